@@ -1,0 +1,111 @@
+"""What a router asks of a replica. Only token ids cross this line, never text."""
+
+from collections.abc import AsyncGenerator, Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Protocol
+
+MAX_TOP_LOGPROBS = 20
+
+
+class Capability(StrEnum):
+    """Something that not every engine can do."""
+
+    PROMPT_LOGPROBS = "prompt_logprobs"
+    # Continue from `generated` with the grammar's state and the penalties as they were.
+    EXACT_RESUME = "exact_resume"
+
+
+class Finish(StrEnum):
+    STOP = "stop"
+    LENGTH = "length"
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """Fully resolved settings: an engine adds no defaults of its own.
+
+    They apply in this order: bias and penalties, temperature, min-p, top-k, top-p. The repetition
+    penalty looks at the prompt and the output, the other two at the output alone.
+    """
+
+    seed: int = 0  # 0 <= seed < 2**63
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """One sequence. The prompt and `max_tokens` together must fit the context."""
+
+    id: str
+    prompt: tuple[int, ...]
+    max_tokens: int  # At least 1, and counts `generated` too.
+    sampling: Sampling = field(default_factory=Sampling)
+    # The only ids that end the sequence: an engine adds no EOS ids of its own.
+    stop_ids: frozenset[int] = frozenset()
+    # Output of an earlier attempt, to continue from. It is not sent again.
+    generated: tuple[int, ...] = ()
+    # How many alternatives to report beside each token's own logprob. None reports nothing.
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    # In llguidance's Lark syntax, already validated. A stop id can be sampled only where the
+    # grammar may end, and a grammar that has ended stops the sequence.
+    grammar: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Logprobs:
+    """One position's raw log-probabilities: before bias, penalties, temperature and masks."""
+
+    chosen: float
+    top: tuple[tuple[int, float], ...] = ()  # (id, logprob), best first
+
+
+@dataclass(frozen=True, slots=True)
+class TokenBatch:
+    """Every token generated since the last batch was read."""
+
+    # A stop id that ends the sequence is sent, as the last id.
+    ids: tuple[int, ...]
+    logprobs: tuple[Logprobs, ...] = ()  # One per id, when asked for.
+    finish: Finish | None = None  # Set on the last batch, and on no other.
+    # These two are set on the first batch alone.
+    cached_tokens: int = 0
+    prompt_logprobs: tuple[Logprobs, ...] = ()  # One per prompt token but the first.
+
+
+@dataclass(frozen=True, slots=True)
+class EngineInfo:
+    engine: str
+    context_length: int
+    vocabulary: str  # See `cluster.vocabulary.fingerprint`.
+    capabilities: frozenset[Capability] = frozenset()
+
+
+class Engine(Protocol):
+    async def info(self) -> EngineInfo: ...
+
+    def generate(self, request: Request) -> AsyncGenerator[TokenBatch, None]:
+        """Stream one sequence, which ends with a finish reason or with a `TokenyardError`.
+
+        The engine does not wait for its reader: a slow reader gets larger batches. Closing the
+        generator cancels the work.
+        """
+        ...
+
+
+class LocalEngine(Engine, Protocol):
+    """An engine in this process, which a replica owns."""
+
+    async def check_health(self) -> None:
+        """Raise `EngineError` if the engine can generate no more."""
+
+    async def close(self) -> None:
+        """End open streams with `UnavailableError`, and free the model."""

@@ -1,0 +1,45 @@
+"""The closed set of errors. Each message is one line that gives the cause and, if any, a remedy."""
+
+
+class TokenyardError(Exception):
+    """An error whose message is written for the user, who needs no traceback."""
+
+
+class ConfigError(TokenyardError):
+    """The configuration, a flag or an input file is wrong."""
+
+
+class ModelError(TokenyardError):
+    """A model cannot be found, read, converted or loaded."""
+
+
+class RequestError(TokenyardError):
+    """The request cannot be honoured as it stands. `param` names the field at fault."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class ContextLengthError(RequestError):
+    """The prompt and its answer do not fit the model's context."""
+
+
+class UnknownModelError(RequestError):
+    """No model goes by the requested name."""
+
+
+class BodyTooLargeError(RequestError):
+    """The request's body is past the size limit."""
+
+
+class OverloadedError(TokenyardError):
+    """The model's queue is full. The same request may succeed later."""
+
+
+class UnavailableError(TokenyardError):
+    """No replica can take the request, or the one that had it is gone."""
+
+
+class EngineError(TokenyardError):
+    """The engine failed while it worked on the request."""

@@ -1,0 +1,20 @@
+"""A fingerprint that tells whether two programs mean the same token by each id."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+
+# A GGUF file names every row of the embedding matrix, also those that no tokenizer knows.
+_PADDING = re.compile(r"\[PAD\d+\]")
+
+
+def fingerprint(tokens: Mapping[int, str]) -> str:
+    """Digest a vocabulary, given each id's spelling in `tokenizer.json` or in a GGUF file."""
+    # Converters differ on whether an added token keeps SentencePiece's mark for a space.
+    rows = [
+        (token_id, token.replace("▁", " "))
+        for token_id, token in sorted(tokens.items())
+        if not _PADDING.fullmatch(token)
+    ]
+    return f"{len(rows)}:{hashlib.sha256(json.dumps(rows).encode()).hexdigest()[:16]}"

@@ -1,0 +1,1 @@
+"""The Ray Serve applications and the command line."""

@@ -1,0 +1,1 @@
+"""Everything that is text: wire protocols, templates, tokens, stops and parsing."""

@@ -1,0 +1,1 @@
+"""How each model family writes a conversation, and how its output is read back."""

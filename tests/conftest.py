@@ -1,0 +1,19 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session")
+def reference_data():
+    """The folder of third-party files that some tests compare against."""
+    folder = os.environ.get("TOKENYARD_TEST_DATA")
+    if not folder:
+        pytest.skip("TOKENYARD_TEST_DATA does not name a folder of reference data")
+    return Path(folder)

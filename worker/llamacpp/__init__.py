@@ -1,0 +1,1 @@
+"""The CPU engine: a continuous-batching loop over llama.cpp."""
