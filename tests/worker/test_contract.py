@@ -1,0 +1,486 @@
+"""The promises of cluster/contract.py, on both real engines. Choose with -k llamacpp or -k vllm.
+
+transformers is the reference. Each engine starts once, so the test that closes it comes last.
+"""
+
+import asyncio
+import json
+import os
+from collections import Counter
+from contextlib import AsyncExitStack, aclosing
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+
+import pytest
+import pytest_asyncio
+
+from cluster.contract import MAX_TOP_LOGPROBS, Capability, Finish, Request, Sampling
+from cluster.errors import (
+    ContextLengthError,
+    EngineError,
+    RequestError,
+    TokenyardError,
+    UnavailableError,
+)
+from cluster.model_files import ModelFiles
+from cluster.vocabulary import fingerprint
+from tests.conftest import SMALL_MODEL
+from tests.models import small_folder, small_gguf
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+
+CONTEXT = 1024
+SEQUENCES = 4
+TOLERANCE = 0.06  # In logprob. llama.cpp keeps its KV cache in half precision.
+GREEDY = Sampling(temperature=0)
+END_OF_TEXT, START_OF_TURN, END_OF_TURN = 0, 1, 2  # The last is the tokenizer's EOS.
+COUNTING = "1, 2, 3, 4, 5,"
+STORY = "Once upon a time"
+PERSON = {
+    "type": "object",
+    "properties": {"name": {"enum": ["Ada Lovelace", "Alan Turing"]}, "alive": {"type": "boolean"}},
+    "required": ["name", "alive"],
+    "additionalProperties": False,
+    "x-guidance": {"whitespace_flexible": False},
+}
+PERSON_GRAMMAR = f"start: %json {json.dumps(PERSON)}"
+
+
+async def start_llamacpp():
+    from worker.llamacpp.engine import LlamaCppEngine
+
+    return await asyncio.to_thread(
+        LlamaCppEngine,
+        small_gguf("f32"),
+        context_length=CONTEXT,
+        max_sequences=SEQUENCES,
+        threads=1,
+    )
+
+
+async def start_vllm():
+    import torch
+
+    from worker.vllm.engine import VllmEngine
+
+    files = ModelFiles(SMALL_MODEL, small_folder())
+    with pytest.MonkeyPatch.context() as patch:
+        # Whatever the caller's shell says, vLLM stays on this machine.
+        patch.setenv("VLLM_HOST_IP", "127.0.0.1")
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        patch.setenv("NCCL_SOCKET_IFNAME", "lo")
+        patch.setenv("HF_HUB_OFFLINE", "1")
+        patch.setenv("OMP_NUM_THREADS", os.environ.get("OMP_NUM_THREADS", "1"))
+        return await VllmEngine.start(
+            files,
+            context_length=CONTEXT,
+            max_sequences=SEQUENCES,
+            gpus=1 if torch.version.cuda else 0,
+            trust_remote_code=False,
+            engine_args={"dtype": "float32", "block_size": 32},
+        )
+
+
+ENGINES = {"llamacpp": ("llama_cpp", start_llamacpp), "vllm": ("vllm", start_vllm)}
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module", params=ENGINES)
+async def engine(request):
+    package, start = ENGINES[request.param]
+    if find_spec(package) is None:
+        pytest.skip(f"{package} is not installed")
+    started = await start()
+    yield started
+    await started.close()
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    from tokenizers import Tokenizer
+
+    return Tokenizer.from_file(str(small_folder() / "tokenizer.json"))
+
+
+@pytest.fixture(scope="module")
+def reference():
+    """Row i holds transformers' logits for the token after ids[i]."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(small_folder(), dtype=torch.float32)
+
+    @torch.no_grad()
+    def logits(ids):
+        return model(torch.tensor([ids])).logits[0]
+
+    return logits
+
+
+@pytest.fixture
+def ask(tokenizer):
+    def build(text, max_tokens=8, sampling=GREEDY, **fields):
+        return Request("test", tuple(tokenizer.encode(text).ids), max_tokens, sampling, **fields)
+
+    return build
+
+
+@dataclass
+class Answer:
+    batches: list
+
+    @property
+    def ids(self):
+        return tuple(token for batch in self.batches for token in batch.ids)
+
+    @property
+    def logprobs(self):
+        return [position for batch in self.batches for position in batch.logprobs]
+
+    @property
+    def finish(self):
+        return self.batches[-1].finish
+
+
+async def run(engine, request):
+    """Collect a stream, and check what holds for every one."""
+    answer = Answer([batch async for batch in engine.generate(request)])
+    assert answer.finish is not None
+    assert all(batch.ids and batch.finish is None for batch in answer.batches[:-1])
+    assert not any(batch.cached_tokens or batch.prompt_logprobs for batch in answer.batches[1:])
+    for batch in answer.batches:
+        assert len(batch.logprobs) == (0 if request.logprobs is None else len(batch.ids))
+    assert not request.stop_ids & set(answer.ids[:-1])
+    room = request.max_tokens - len(request.generated)
+    assert len(answer.ids) == room if answer.finish is Finish.LENGTH else len(answer.ids) <= room
+    return answer
+
+
+async def needs(engine, capability):
+    if capability not in (await engine.info()).capabilities:
+        pytest.skip(f"this engine does not claim {capability}")
+
+
+def chat(question):
+    return f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
+
+
+def assert_logprobs(positions, ids, logits, count):
+    for position, token, row in zip(positions, ids, logits.log_softmax(-1), strict=True):
+        assert position.chosen == pytest.approx(row[token].item(), abs=TOLERANCE)
+        values = [value for _, value in position.top]
+        assert values == sorted(values, reverse=True)
+        assert values == pytest.approx(row.topk(count).values.tolist(), abs=TOLERANCE)
+        assert values == pytest.approx([row[id_].item() for id_, _ in position.top], abs=TOLERANCE)
+
+
+def output_logits(reference, request, answer):
+    return reference([*request.prompt, *answer.ids])[len(request.prompt) - 1 : -1]
+
+
+async def test_info(engine, tokenizer):
+    info = await engine.info()
+    vocabulary = {id_: token for token, id_ in tokenizer.get_vocab().items()}
+    assert info.engine in ENGINES
+    assert info.context_length == CONTEXT
+    assert info.vocabulary == fingerprint(vocabulary)
+    await engine.check_health()
+
+
+# Finishing
+
+
+async def test_greedy_text(engine, ask, tokenizer):
+    answer = await run(engine, ask(COUNTING, 9))
+    assert tokenizer.decode(answer.ids) == " 6, 7, 8,"
+    assert answer.finish is Finish.LENGTH
+
+
+async def test_the_end_of_turn_stops_only_if_asked_to(engine, ask, tokenizer):
+    request = ask(chat("What is the capital of France?"), 40, stop_ids=frozenset({END_OF_TURN}))
+    stopped = await run(engine, request)
+    assert "Paris" in tokenizer.decode(stopped.ids)
+    assert (stopped.ids[-1], stopped.finish) == (END_OF_TURN, Finish.STOP)
+
+    longer = replace(request, stop_ids=frozenset(), max_tokens=len(stopped.ids) + 2)
+    unstopped = await run(engine, longer)
+    assert (unstopped.ids[:-2], unstopped.finish) == (stopped.ids, Finish.LENGTH)
+
+
+@pytest.mark.parametrize("max_tokens", [5, 20])
+async def test_any_id_can_stop_even_as_the_last_allowed(engine, ask, tokenizer, max_tokens):
+    stop_ids = frozenset({tokenizer.token_to_id("7"), END_OF_TEXT})
+    answer = await run(engine, ask(COUNTING, max_tokens, stop_ids=stop_ids))
+    assert (tokenizer.decode(answer.ids), answer.finish) == (" 6, 7", Finish.STOP)
+
+
+async def test_a_sequence_can_fill_the_context(engine):
+    answer = await run(engine, Request("full", tuple(range(100, 100 + CONTEXT - 2)), 2, GREEDY))
+    assert answer.finish is Finish.LENGTH
+
+
+# Sampling
+
+
+async def test_a_seed_fixes_the_answer_in_any_company(engine, ask):
+    seeds = [7, 8, 0, 2**63 - 1]
+    alone = await run(engine, ask(STORY, 12, Sampling(seed=7, temperature=1.5)))
+    together = await asyncio.gather(
+        *(run(engine, ask(STORY, 12, Sampling(seed=seed, temperature=1.5))) for seed in seeds)
+    )
+    assert together[0].ids[:4] == alone.ids[:4]  # Later, rounding in a batch may part them.
+    assert len({answer.ids for answer in together}) == len(seeds)
+    again = await run(engine, ask(STORY, 12, Sampling(seed=7, temperature=1.5)))
+    assert again.ids == alone.ids
+
+
+@pytest.mark.parametrize("cut", [{"top_k": 1}, {"top_p": 1e-6}, {"min_p": 1.0}], ids=str)
+async def test_the_tightest_cut_is_greedy(engine, ask, tokenizer, cut):
+    answer = await run(engine, ask(COUNTING, 6, Sampling(seed=1, temperature=2, **cut)))
+    assert tokenizer.decode(answer.ids) == " 6, 7,"
+
+
+async def test_top_k_samples_among_the_best(engine, ask, reference):
+    request = ask(STORY, 12, Sampling(seed=3, temperature=2, top_k=3))
+    answer = await run(engine, request)
+    rows = list(zip(answer.ids, output_logits(reference, request, answer), strict=True))
+    assert all(row[token] >= row.topk(3).values[-1] - TOLERANCE for token, row in rows)
+    assert any(token != row.argmax() for token, row in rows)
+
+
+async def test_bias_forces_and_bans(engine, ask):
+    (best,) = (await run(engine, ask(COUNTING, 1))).ids
+    banned = await run(engine, ask(COUNTING, 1, replace(GREEDY, logit_bias={best: -100})))
+    forced = await run(engine, ask(COUNTING, 3, Sampling(top_k=1, logit_bias={1234: 100})))
+    assert banned.ids != (best,)
+    assert forced.ids == (1234,) * 3
+
+
+@pytest.mark.parametrize(
+    "penalty",
+    [{"repetition_penalty": 1.8}, {"presence_penalty": 2.0}, {"frequency_penalty": 2.0}],
+    ids=str,
+)
+async def test_penalties_follow_their_formulas(engine, ask, reference, penalty):
+    sampling = replace(GREEDY, **penalty)
+    request = ask("The cat sat on the mat. The cat sat on the", 20, sampling)
+    answer = await run(engine, request)
+    rows = output_logits(reference, request, answer)
+    assert answer.ids != tuple(rows.argmax(-1).tolist())
+    for index, (token, row) in enumerate(zip(answer.ids, rows.clone(), strict=True)):
+        for seen in {*request.prompt, *answer.ids[:index]}:
+            row[seen] *= sampling.repetition_penalty ** (-1 if row[seen] > 0 else 1)
+        for seen, count in Counter(answer.ids[:index]).items():
+            row[seen] -= sampling.presence_penalty + count * sampling.frequency_penalty
+        assert row[token] >= row.max() - TOLERANCE
+
+
+# Logprobs
+
+
+@pytest.mark.parametrize("count", [0, 3, MAX_TOP_LOGPROBS])
+async def test_logprobs_are_raw(engine, ask, reference, count):
+    sampling = Sampling(
+        seed=5, temperature=0.6, top_k=5, repetition_penalty=1.3, logit_bias={1234: 22}
+    )
+    request = ask(STORY, 6, sampling, logprobs=count)
+    answer = await run(engine, request)
+    assert 1234 in answer.ids
+    assert_logprobs(answer.logprobs, answer.ids, output_logits(reference, request, answer), count)
+
+
+async def test_logprobs_are_raw_under_a_grammar(engine, ask, reference, request):
+    if (await engine.info()).engine == "vllm":
+        request.applymarker(pytest.mark.xfail(strict=True, reason="vLLM masks the logits first"))
+    asked = ask(STORY, 3, logprobs=2, grammar="start: /[0-9]{20}/")
+    answer = await run(engine, asked)
+    assert_logprobs(answer.logprobs, answer.ids, output_logits(reference, asked, answer), 2)
+
+
+async def test_prompt_logprobs_cover_a_cached_prompt_too(engine, ask, reference):
+    await needs(engine, Capability.PROMPT_LOGPROBS)
+    request = ask("The quick brown fox jumps over the lazy dog. " * 5, 2)
+    assert (await run(engine, request)).batches[0].prompt_logprobs == ()
+    answer = await run(engine, replace(request, prompt_logprobs=2))
+    logits = reference(list(request.prompt))[:-1]
+    assert_logprobs(answer.batches[0].prompt_logprobs, request.prompt[1:], logits, 2)
+
+
+async def test_a_prompt_of_one_token_has_no_logprobs(engine):
+    await needs(engine, Capability.PROMPT_LOGPROBS)
+    answer = await run(engine, Request("one", (1234,), 1, GREEDY, prompt_logprobs=1))
+    assert answer.batches[0].prompt_logprobs == ()
+
+
+# Scheduling
+
+
+async def test_a_shared_prefix_comes_from_the_cache(engine, ask):
+    prefix = "Seven herons waded through the cold marsh at dawn. " * 8
+    request = ask(prefix + COUNTING, 6)
+    first, again = await run(engine, request), await run(engine, request)
+    other = await run(engine, ask(prefix + STORY, 1))
+    assert first.batches[0].cached_tokens == 0
+    assert 64 <= again.batches[0].cached_tokens <= len(request.prompt)
+    assert 64 <= other.batches[0].cached_tokens <= len(ask(prefix).prompt)
+    assert again.ids == first.ids
+
+
+async def test_more_requests_than_sequences_keep_apart(engine, ask, reference):
+    requests = [
+        ask(f"{start}, {start + 1}, {start + 2},", 3 + start % 5)
+        for start in range(11, 11 + 2 * SEQUENCES + 1)
+    ]
+    answers = await asyncio.gather(*(run(engine, request) for request in requests))
+    for request, answer in zip(requests, answers, strict=True):
+        for token, row in zip(answer.ids, output_logits(reference, request, answer), strict=True):
+            assert row[token] >= row.max() - TOLERANCE
+
+
+async def test_a_slow_reader_gets_larger_batches(engine, ask):
+    request = ask(COUNTING, 12, logprobs=1)
+    async with aclosing(engine.generate(request)) as slow:
+        first = await anext(slow)
+        # This one starts later and is longer, so the first has ended when it does.
+        prompt_reader = await run(engine, replace(request, id="other", max_tokens=14))
+        answer = Answer([first, *[batch async for batch in slow]])
+    assert len(answer.batches) <= 2
+    assert (answer.ids, answer.finish) == (prompt_reader.ids[:12], Finish.LENGTH)
+    assert len(answer.logprobs) == 12
+
+
+@pytest.mark.parametrize("how", ["close", "cancel"])
+async def test_leaving_frees_the_sequence(engine, ask, how):
+    async def read_on(stream):
+        async for _ in stream:
+            pass
+
+    async with AsyncExitStack() as stack:
+        clock, *others = streams = [
+            await stack.enter_async_context(
+                aclosing(engine.generate(replace(ask(STORY, 600), id=f"long-{number}")))
+            )
+            for number in range(SEQUENCES)
+        ]
+        for stream in streams:
+            await anext(stream)
+        for stream in others:
+            if how == "close":
+                await stream.aclose()
+            else:
+                reader = asyncio.create_task(read_on(stream))
+                await asyncio.sleep(0)
+                reader.cancel()
+                await asyncio.wait([reader])
+        # Were the others still running, this would wait for the oldest stream to end.
+        await run(engine, ask(COUNTING, 2))
+        assert (await anext(clock)).finish is None
+
+
+# Grammars
+
+
+@pytest.mark.parametrize("stop_ids", [{END_OF_TURN}, {END_OF_TEXT}, set()], ids=str)
+async def test_a_complete_grammar_stops_the_sequence(engine, ask, tokenizer, stop_ids):
+    request = ask(STORY, 40, Sampling(seed=2), grammar=PERSON_GRAMMAR, stop_ids=frozenset(stop_ids))
+    answer = await run(engine, request)
+    text = tokenizer.decode([t for t in answer.ids if t not in stop_ids], skip_special_tokens=False)
+    assert json.loads(text).keys() == {"name", "alive"}
+    assert answer.finish is Finish.STOP
+
+
+@pytest.mark.parametrize("stop", ["<|im_end|>", "<|endoftext|>", "7"])
+async def test_a_stop_id_waits_until_the_grammar_may_end(engine, ask, tokenizer, stop):
+    stop_id = tokenizer.token_to_id(stop)
+    eager = replace(GREEDY, logit_bias={stop_id: 100})
+    request = ask(COUNTING, 10, eager, grammar="start: /[0-9]{3,}/", stop_ids=frozenset({stop_id}))
+    answer = await run(engine, request)
+    assert (len(answer.ids), answer.ids[-1], answer.finish) == (4, stop_id, Finish.STOP)
+
+
+async def test_a_grammar_adds_no_eos_of_its_own(engine, ask, tokenizer):
+    eager = replace(GREEDY, logit_bias={END_OF_TURN: 100})
+    answer = await run(engine, ask(COUNTING, 5, eager, grammar="start: /[0-9]+/"))
+    assert tokenizer.decode(answer.ids, skip_special_tokens=False).isdigit()
+    assert answer.finish is Finish.LENGTH
+
+
+async def test_a_grammar_can_name_special_tokens(engine, ask, tokenizer):
+    grammar = f'start: <[{START_OF_TURN}]> "é" body\nbody: %json {{"const": 42}}'
+    answer = await run(engine, ask(STORY, 12, grammar=grammar))
+    assert tokenizer.decode(answer.ids, skip_special_tokens=False) == "<|im_start|>é42"
+    assert answer.finish is Finish.STOP
+
+
+# Resuming
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"sampling": replace(GREEDY, repetition_penalty=1.8)},
+        {"sampling": replace(GREEDY, presence_penalty=2.0, frequency_penalty=2.0)},
+        {"grammar": PERSON_GRAMMAR},
+        {"grammar": PERSON_GRAMMAR, "sampling": replace(GREEDY, frequency_penalty=2.0)},
+    ],
+    ids=["plain", "repetition", "counts", "grammar", "grammar-and-counts"],
+)
+async def test_resuming_continues_the_same_answer(engine, ask, fields):
+    if fields:
+        await needs(engine, Capability.EXACT_RESUME)
+    request = ask("The cat sat on the mat. The cat sat on the", 20, logprobs=0, **fields)
+    whole = await run(engine, request)
+    for cut in (len(whole.ids) // 2, len(whole.ids) - 1):
+        rest = await run(engine, replace(request, generated=whole.ids[:cut]))
+        assert (rest.ids, rest.finish) == (whole.ids[cut:], whole.finish)
+        expected = [position.chosen for position in whole.logprobs[cut:]]
+        assert [it.chosen for it in rest.logprobs] == pytest.approx(expected, abs=TOLERANCE)
+
+
+async def test_resuming_after_a_complete_grammar_only_finishes(engine, ask, tokenizer):
+    await needs(engine, Capability.EXACT_RESUME)
+    generated = tuple(tokenizer.encode("42").ids)
+    answer = await run(engine, ask(STORY, grammar='start: "42"', generated=generated))
+    assert (answer.ids, answer.finish) == ((), Finish.STOP)
+
+
+# Failing
+
+
+@pytest.mark.parametrize(
+    ("fields", "error"),
+    [
+        ({"max_tokens": CONTEXT}, ContextLengthError),
+        ({"prompt": (5,) * (CONTEXT + 1)}, ContextLengthError),
+        ({"prompt": ()}, RequestError),
+        ({"prompt": (5, 10**6)}, RequestError),
+        ({"prompt": (5, -1)}, RequestError),
+        ({"generated": (10**6,)}, RequestError),
+        ({"max_tokens": 0}, RequestError),
+        ({"sampling": Sampling(logit_bias={10**6: 1})}, RequestError),
+        ({"grammar": "start: missing"}, TokenyardError),
+        ({"grammar": 'start: "42"', "generated": (1234,)}, TokenyardError),
+    ],
+    ids=lambda value: "-".join(value) if isinstance(value, dict) else value.__name__,
+)
+async def test_a_bad_request_fails_alone(engine, ask, tokenizer, fields, error):
+    good = ask(COUNTING, 3)
+    answer, failure = await asyncio.gather(
+        run(engine, good), run(engine, replace(good, id="bad", **fields)), return_exceptions=True
+    )
+    assert isinstance(failure, error)
+    assert "\n" not in str(failure)
+    assert tokenizer.decode(answer.ids) == " 6,"
+    await engine.check_health()
+
+
+async def test_closing_ends_open_streams_with_an_error(engine, ask):
+    stream = engine.generate(ask(STORY, 900))
+    await anext(stream)
+    await engine.close()
+    with pytest.raises(UnavailableError):
+        _ = [batch async for batch in stream]
+    with pytest.raises(UnavailableError):
+        await run(engine, ask(STORY))
+    with pytest.raises(EngineError):
+        await engine.check_health()

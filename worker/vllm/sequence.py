@@ -1,0 +1,150 @@
+"""One request in vLLM's terms, and vLLM's output in the contract's."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from cluster.contract import Finish, Logprobs, Request, TokenBatch
+from cluster.errors import ContextLengthError, EngineError, RequestError, UnavailableError
+from worker.vllm.masks import Rules
+
+# vLLM's GPU sampler has room for this many, and finds out in a place where it is fatal.
+MAX_LOGIT_BIAS = 1024
+
+_FINISHES = {None: None, "stop": Finish.STOP, "length": Finish.LENGTH}
+
+
+@dataclass(frozen=True, slots=True)
+class Model:
+    context_length: int
+    vocabulary_size: int
+    eos: int
+
+
+class Sequence:
+    def __init__(self, request: Request, model: Model) -> None:
+        _check(request, model)
+        self._request = request
+        self._model = model
+        sampling = request.sampling
+        constrained = request.grammar is not None
+        # Earlier output is cheapest as prompt, but there these two penalties do not see it. With a
+        # grammar alone it can be prompt too, as the matcher skips over it by itself.
+        counted = bool(sampling.presence_penalty or sampling.frequency_penalty)
+        self._skip = () if counted else request.generated
+        self._replay = request.generated if counted else ()
+        # Only a token can stop vLLM. Without stop ids a complete grammar borrows the EOS for that.
+        self._borrows_eos = constrained and not request.stop_ids
+        self._received = 0
+        self._cached_tokens = 0
+        self._prompt_logprobs: tuple[Logprobs, ...] = ()
+        self.prompt = [*request.prompt, *self._skip]
+        self.end_ids = [model.eos] if self._borrows_eos else sorted(request.stop_ids)
+
+    def rules(self) -> Rules | None:
+        if self._request.grammar is None and not self._replay:
+            return None
+        return Rules(
+            grammar=self._request.grammar,
+            generated=list(self._request.generated),
+            replay=bool(self._replay),
+            end_ids=self.end_ids,
+            may_stop_early=not self._borrows_eos,
+        )
+
+    def sampling(self) -> dict[str, Any]:
+        """Keywords for `SamplingParams`."""
+        request, sampling = self._request, self._request.sampling
+        return {
+            "max_tokens": request.max_tokens - len(self._skip),
+            "seed": sampling.seed,
+            "temperature": sampling.temperature,
+            "top_k": min(sampling.top_k, self._model.vocabulary_size),
+            "top_p": sampling.top_p,
+            "min_p": sampling.min_p,
+            "repetition_penalty": sampling.repetition_penalty,
+            "presence_penalty": sampling.presence_penalty,
+            "frequency_penalty": sampling.frequency_penalty,
+            "logit_bias": dict(sampling.logit_bias) or None,
+            "stop_token_ids": self.end_ids,
+            "ignore_eos": True,  # Or vLLM adds the tokenizer's and the generation config's.
+            "logprobs": request.logprobs,
+            "prompt_logprobs": request.prompt_logprobs,
+            "detokenize": False,
+        }
+
+    def read(self, output: Any) -> TokenBatch | None:
+        """Translate a `RequestOutput` delta. None if it holds nothing new for the reader."""
+        delta = output.outputs[0]
+        finish = _finish(delta.finish_reason)
+        if self._received == 0:
+            self._read_prompt(output)
+        replayed = self._replay[self._received : self._received + len(delta.token_ids)]
+        if tuple(delta.token_ids[: len(replayed)]) != replayed:
+            raise EngineError("vLLM did not replay the earlier output, so it cannot be resumed.")
+        self._received += len(delta.token_ids)
+
+        new = slice(len(replayed), -1 if finish is Finish.STOP and self._borrows_eos else None)
+        ids = tuple(delta.token_ids[new])
+        if not ids and finish is None:
+            return None
+        count = self._request.logprobs
+        logprobs = () if count is None else _logprobs(ids, delta.logprobs[new], count)
+        batch = TokenBatch(ids, logprobs, finish, self._cached_tokens, self._prompt_logprobs)
+        self._cached_tokens, self._prompt_logprobs = 0, ()
+        return batch
+
+    def _read_prompt(self, output: Any) -> None:
+        prompt, count = self._request.prompt, self._request.prompt_logprobs
+        self._cached_tokens = min(output.num_cached_tokens or 0, len(prompt))
+        if count is not None and output.prompt_logprobs:
+            positions = output.prompt_logprobs[1 : len(prompt)]
+            self._prompt_logprobs = _logprobs(prompt[1:], positions, count)
+
+
+def _finish(reason: str | None) -> Finish | None:
+    if reason == "abort":
+        raise UnavailableError("The replica shut down before the answer was complete.")
+    if reason not in _FINISHES:
+        raise EngineError(f"vLLM ended the sequence with {reason!r}. See the replica's log.")
+    return _FINISHES[reason]
+
+
+def _logprobs(
+    ids: tuple[int, ...], positions: list[Mapping[int, Any]], count: int
+) -> tuple[Logprobs, ...]:
+    result = []
+    for chosen, position in zip(ids, positions, strict=True):
+        # A position holds the best `count` and the chosen token. Masked tokens fill spare places.
+        pairs = [(token, it.logprob) for token, it in position.items() if it.logprob > -math.inf]
+        pairs.sort(key=lambda pair: -pair[1])
+        result.append(Logprobs(position[chosen].logprob, tuple(pairs[:count])))
+    return tuple(result)
+
+
+def _check(request: Request, model: Model) -> None:
+    """Refuse what vLLM would cut short in silence, or what would take its whole batch down."""
+    if len(request.prompt) + request.max_tokens > model.context_length:
+        raise ContextLengthError(
+            f"A prompt of {len(request.prompt)} tokens and max_tokens of {request.max_tokens} "
+            f"exceed the context of {model.context_length}. Shorten one of them.",
+            "max_tokens",
+        )
+    if not request.prompt:
+        raise RequestError("The prompt is empty.", "prompt")
+    if request.max_tokens <= len(request.generated):
+        raise RequestError("max_tokens leaves no room for another token.", "max_tokens")
+    bias = request.sampling.logit_bias
+    for name, ids in (
+        ("prompt", request.prompt),
+        ("generated", request.generated),
+        ("stop_ids", request.stop_ids),
+        ("logit_bias", bias),
+    ):
+        if ids and (min(ids) < 0 or max(ids) >= model.vocabulary_size):
+            raise RequestError(
+                f"{name} has a token id outside 0 to {model.vocabulary_size - 1}.", name
+            )
+    if len(bias) > MAX_LOGIT_BIAS or not all(map(math.isfinite, bias.values())):
+        raise RequestError(f"logit_bias takes up to {MAX_LOGIT_BIAS} finite values.", "logit_bias")

@@ -1,0 +1,94 @@
+"""What vLLM is told at start: its environment and its engine arguments."""
+
+import difflib
+import os
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from cluster.contract import MAX_TOP_LOGPROBS
+from cluster.errors import ConfigError
+
+_SAMPLING = "each request carries all of its sampling settings"
+_TEXT = "the router owns the tokenizer, grammars and reasoning"
+_DEVICES = "a replica uses tensor parallelism on one node; set the pool's gpus and replicas"
+
+# Engine arguments that would break the contract or contradict the config, each with the reason.
+_RESERVED = {
+    "model": "set the model's source",
+    "revision": "set the model's revision",
+    "max_model_len": "set the model's context_length",
+    "trust_remote_code": "set the model's trust_remote_code",
+    "max_num_seqs": "set the pool's max_sequences",
+    "logging_config": "name a file in VLLM_LOGGING_CONFIG_PATH",
+    **dict.fromkeys(("logprobs_mode", "max_logprobs"), "logprobs are the same on every engine"),
+    **dict.fromkeys(("runner", "convert"), "a replica generates tokens"),
+    **dict.fromkeys(
+        ("generation_config", "override_generation_config", "masked_token_ids"), _SAMPLING
+    ),
+    **dict.fromkeys(
+        ("tokenizer", "skip_tokenizer_init", "tokens_only", "structured_outputs_config"), _TEXT
+    ),
+    **dict.fromkeys(("reasoning_parser", "reasoning_config"), _TEXT),
+    **dict.fromkeys(
+        ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"), _DEVICES
+    ),
+    **dict.fromkeys(("distributed_executor_backend", "nnodes", "device_ids"), _DEVICES),
+}
+
+# For the CPU build, which would otherwise compile for minutes and reserve most of the memory.
+_WITHOUT_GPU = {"enforce_eager": True, "dtype": "float32", "kv_cache_memory_bytes": 2**30}
+
+
+def prepare_environment() -> None:
+    """Call before vLLM is imported."""
+    os.environ["VLLM_NO_USAGE_STATS"] = "1"
+    # A replica has threads and gRPC channels, which do not survive a fork.
+    os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+    # All of a replica's processes share a node, so none need listen beyond it.
+    os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    # The CPU build would pin every replica on a node to the same cores.
+    os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+
+
+def engine_arguments(
+    folder: Path,
+    *,
+    context_length: int | None,
+    max_sequences: int | None,
+    gpus: int,
+    trust_remote_code: bool,
+    engine_args: Mapping[str, Any],
+) -> dict[str, Any]:
+    """Keywords for `AsyncEngineArgs`: our defaults, then the user's, then those we rely on."""
+    for key in engine_args:
+        if key in _RESERVED:
+            raise ConfigError(f"engine_args.{key} cannot be set: {_RESERVED[key]}.")
+    return {
+        # "auto" may choose Mistral's own tokenizer, which spells tokens unlike the router's.
+        "tokenizer_mode": "hf",
+        "disable_log_stats": True,
+        **({} if gpus else _WITHOUT_GPU),
+        **engine_args,
+        "model": str(folder),
+        "max_model_len": context_length,
+        "max_num_seqs": max_sequences,
+        "trust_remote_code": trust_remote_code,
+        "tensor_parallel_size": max(gpus, 1),
+        # Left to choose inside a placement group, vLLM would ask Ray for workers with GPUs of
+        # their own, and wait forever for those that the replica already holds.
+        "distributed_executor_backend": "mp" if gpus > 1 else "uni",
+        "generation_config": "vllm",
+        "logprobs_mode": "raw_logprobs",
+        "max_logprobs": MAX_TOP_LOGPROBS,
+    }
+
+
+def check_known(keys: Collection[str], known: Collection[str]) -> None:
+    for key in keys:
+        if key not in known:
+            near = difflib.get_close_matches(key, known, n=1)
+            remedy = f"Did you mean {near[0]}?" if near else "See `vllm serve --help=all`."
+            raise ConfigError(f"engine_args.{key} is not an argument of this vLLM. {remedy}")
