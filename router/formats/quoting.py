@@ -1,0 +1,70 @@
+"""Marks every string of a request as text, before any markup is put around it."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from router.conversation import Conversation, Message, Tool, ToolCall
+
+Quote = Callable[[str], str]
+
+
+def quoted(conversation: Conversation, quote: Quote) -> Conversation:
+    """The conversation with its strings quoted, and every call's arguments a JSON object."""
+    return replace(
+        conversation,
+        messages=tuple(_message(message, quote) for message in conversation.messages),
+        tools=tuple(_tool(tool, quote) for tool in conversation.tools),
+        template_kwargs=_data(conversation.template_kwargs, quote),
+    )
+
+
+def _message(message: Message, quote: Quote) -> Message:
+    return replace(
+        message,
+        content=_data(message.content, quote),
+        name=_data(message.name, quote),
+        reasoning=_data(message.reasoning, quote),
+        tool_call_id=_data(message.tool_call_id, quote),
+        tool_calls=tuple(
+            ToolCall(quote(call.id), quote(call.name), _arguments(call.arguments, quote))
+            for call in message.tool_calls
+        ),
+    )
+
+
+def _tool(tool: Tool, quote: Quote) -> Tool:
+    return replace(
+        tool,
+        name=quote(tool.name),
+        description=_data(tool.description, quote),
+        parameters=_data(tool.parameters, quote),
+    )
+
+
+def _arguments(text: str, quote: Quote) -> str:
+    if not text.strip():
+        return "{}"
+    try:
+        # Quoted once decoded, since JSON escapes can spell a control token.
+        value = json.loads(text)
+        marked = _data(value, quote)
+        rewritten = json.dumps(marked, ensure_ascii=False)
+        rewritten.encode()  # They can also spell half a character, which no tokenizer takes.
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        return json.dumps({"raw_arguments": quote(text)}, ensure_ascii=False)
+    # The client's own spelling is what the model wrote, and so what its KV cache holds.
+    return text if marked == value and quote(text) == text else rewritten
+
+
+def _data(value: Any, quote: Quote) -> Any:
+    if isinstance(value, str):
+        return value and quote(value)
+    if isinstance(value, Mapping):
+        return {quote(key): _data(item, quote) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_data(item, quote) for item in value]
+    return value

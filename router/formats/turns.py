@@ -1,0 +1,161 @@
+"""Rearranges a conversation's turns into an order that a format can write, losing none."""
+
+import hashlib
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Literal
+
+from router.conversation import Message, ToolCall
+
+IdShape = Literal["any", "nine characters", "numbered"]
+
+
+@dataclass(frozen=True, slots=True)
+class Abilities:
+    """What a format can write by itself. The rest is done for it."""
+
+    system: Literal["anywhere", "first", "nowhere"] = "anywhere"
+    tools: bool = True
+    calls: bool = True
+    results: bool = True
+    parallel_calls: bool = True
+    # What text may share a turn with calls: any, any unless the turn has reasoning too, or none.
+    text_with_calls: Literal["always", "without reasoning", "never"] = "always"
+    ids: IdShape = "any"
+
+
+def arranged(messages: Sequence[Message], abilities: Abilities) -> tuple[Message, ...]:
+    messages = list(_linked(messages, abilities.ids))
+    if abilities.system != "anywhere":
+        messages = _system_folded(messages, keep_first=abilities.system == "first")
+    if not abilities.parallel_calls:
+        messages = list(_one_call_a_turn(messages))
+    if abilities.text_with_calls != "always":
+        lenient = abilities.text_with_calls == "without reasoning"
+        messages = list(_text_before_calls(messages, only_with_reasoning=lenient))
+    return tuple(messages)
+
+
+def paragraphs(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def with_instructions(
+    messages: Sequence[Message], text: str, abilities: Abilities
+) -> tuple[Message, ...]:
+    """Adds text to the opening system message, or to whatever stands in for one."""
+    if abilities.system == "nowhere":
+        return tuple(_system_folded([Message("system", text), *messages], keep_first=False))
+    if messages and messages[0].role == "system":
+        return (replace(messages[0], content=paragraphs(messages[0].content, text)), *messages[1:])
+    return (Message("system", text), *messages)
+
+
+def _system_folded(messages: Sequence[Message], *, keep_first: bool) -> list[Message]:
+    """Moves each system message into the first user turn after it, or else the last one."""
+    turns: list[Message] = []
+    waiting: list[str] = []
+    for is_system, run in groupby(messages, lambda message: message.role == "system"):
+        if is_system and keep_first and not turns:
+            turns.append(Message("system", paragraphs(*(message.content for message in run))))
+        elif is_system:
+            waiting += (message.content for message in run)
+        else:
+            for message in run:
+                if message.role == "user" and waiting:
+                    message = replace(message, content=paragraphs(*waiting, message.content))
+                    waiting = []
+                turns.append(message)
+    if not waiting:
+        return turns
+    last = max((at for at, turn in enumerate(turns) if turn.role == "user"), default=None)
+    if last is None or turns[-1].role == "assistant":
+        turns.append(Message("user", paragraphs(*waiting)))
+    else:
+        turns[last] = replace(turns[last], content=paragraphs(turns[last].content, *waiting))
+    return turns
+
+
+def _linked(messages: Sequence[Message], shape: IdShape) -> Iterator[Message]:
+    """Gives each call an id of the right shape, and each result the id of its call."""
+    ids: dict[str, str] = {}
+    latest: dict[str | None, str] = {}  # For the older `function` role, which has only a name.
+    count = 0
+    for message in messages:
+        if message.role == "tool":
+            sent = message.tool_call_id
+            known = ids.get(sent) if sent else latest.get(message.name, latest.get(None))
+            linked = known or _shaped(sent or "", message.name or "", count, shape)
+            message = replace(message, tool_call_id=linked)
+        elif message.tool_calls:
+            calls = []
+            for call in message.tool_calls:
+                shaped = _shaped(call.id, call.name, count, shape)
+                ids[call.id] = latest[call.name] = latest[None] = shaped
+                calls.append(replace(call, id=shaped))
+                count += 1
+            message = replace(message, tool_calls=tuple(calls))
+        yield message
+
+
+def _shaped(sent: str, name: str, number: int, shape: IdShape) -> str:
+    # Never random: the same history must give the same prompt, or no prefix is ever reused.
+    if shape == "numbered" and not re.fullmatch(r"functions\.[^:]+:[0-9]+", sent):
+        return f"functions.{name}:{number}"
+    if shape == "nine characters" and not re.fullmatch("[A-Za-z0-9]{9}", sent):
+        return hashlib.sha256(f"{number} {sent}".encode()).hexdigest()[:9]
+    return sent or f"call_{number}"
+
+
+def named_results(messages: Sequence[Message]) -> Iterator[Message]:
+    """Gives each result the name of the tool that its id points to."""
+    calls: dict[str | None, ToolCall] = {}
+    for message in messages:
+        calls.update((call.id, call) for call in message.tool_calls)
+        if message.role == "tool" and not message.name:
+            call = calls.get(message.tool_call_id)
+            message = replace(message, name=call.name if call else "unknown")
+        yield message
+
+
+def _one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
+    """Retells parallel calls as a series, each call just before its result."""
+    waiting: list[Message] = []
+    results: dict[str | None, list[Message]] = {}
+
+    def series() -> Iterator[Message]:
+        for turn in waiting:
+            yield turn
+            yield from results.pop(turn.tool_calls[0].id, ())
+        for strays in results.values():
+            yield from strays
+        waiting.clear()
+        results.clear()
+
+    for message in messages:
+        if waiting and message.role == "tool":
+            results.setdefault(message.tool_call_id, []).append(message)
+            continue
+        yield from series()
+        if len(message.tool_calls) > 1:
+            waiting.append(replace(message, tool_calls=message.tool_calls[:1]))
+            waiting += (Message("assistant", tool_calls=(call,)) for call in message.tool_calls[1:])
+        else:
+            yield message
+    yield from series()
+
+
+def _text_before_calls(
+    messages: Sequence[Message], *, only_with_reasoning: bool
+) -> Iterator[Message]:
+    for message in messages:
+        if (
+            message.tool_calls
+            and message.content
+            and (message.reasoning or not only_with_reasoning)
+        ):
+            yield Message("assistant", message.content, message.name)
+            message = replace(message, content="")
+        yield message
