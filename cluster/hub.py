@@ -1,0 +1,123 @@
+"""One commit of a Hugging Face repo: from the Hub, or from the cache when that is out of reach."""
+
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from uuid import uuid4
+
+from huggingface_hub import HfApi, constants, errors, hf_hub_download
+
+# The base of every transport error, from whichever HTTP client this version of the library uses.
+from huggingface_hub.errors import HTTPError  # type: ignore[attr-defined]
+from huggingface_hub.file_download import repo_folder_name
+
+from cluster.errors import ModelError
+
+# The library's own default is to wait for ever.
+TIMEOUT_SECONDS = 10.0
+
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    repo: str
+    commit: str
+    sizes: Mapping[str, int]  # By file name.
+    # Why the Hub was not used, if it was not. `sizes` then lists only what is cached.
+    outage: str | None = None
+
+    @property
+    def folder(self) -> Path:
+        return _cache_of(self.repo) / "snapshots" / self.commit
+
+    def download(self, name: str, progress: Callable[[str], None]) -> Path:
+        if (self.folder / name).is_file():
+            return self.folder / name
+        size = f" ({self.sizes[name] / 1e6:,.0f} MB)" if self.sizes[name] >= 1e6 else ""
+        progress(f"Downloading {name}{size} from {self.repo}")
+        try:
+            hf_hub_download(self.repo, name, revision=self.commit, endpoint=constants.ENDPOINT)
+        except (HTTPError, OSError, RuntimeError) as error:  # Xet raises RuntimeError.
+            raise _refusal(error, self.repo, self.commit) or ModelError(
+                f"Cannot download {name} from {self.repo} ({_summary(error)}): "
+                f"check the network and the free space in {constants.HF_HUB_CACHE}"
+            ) from error
+        return self.folder / name
+
+
+def open_snapshot(repo: str, revision: str | None) -> Snapshot:
+    revision = revision or "main"
+    try:
+        info = HfApi().model_info(
+            repo, revision=revision, files_metadata=True, timeout=TIMEOUT_SECONDS
+        )
+    except errors.OfflineModeIsEnabled:
+        return _cached(repo, revision, "HF_HUB_OFFLINE is set: unset it")
+    except (HTTPError, OSError, ValueError) as error:
+        if refusal := _refusal(error, repo, revision):
+            raise refusal from error
+        outage = f"the Hub is out of reach ({_summary(error)}): check the network and HF_ENDPOINT"
+        return _cached(repo, revision, outage)
+    commit = info.sha or ""
+    if not _COMMIT.fullmatch(commit):
+        raise ModelError(f"The Hub named no commit for {repo}: check HF_ENDPOINT")
+    if revision != commit:
+        _remember(repo, revision, commit)
+    return Snapshot(repo, commit, {file.rfilename: file.size or 0 for file in info.siblings or ()})
+
+
+def _cache_of(repo: str) -> Path:
+    return Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=repo, repo_type="model")
+
+
+def _remember(repo: str, revision: str, commit: str) -> None:
+    """Record where a branch points, for offline starts. A download by commit does not."""
+    ref = _cache_of(repo) / "refs" / revision
+    with suppress(OSError):  # A warm cache may be read-only.
+        ref.parent.mkdir(parents=True, exist_ok=True)
+        draft = ref.with_name(f".{uuid4().hex}")
+        draft.write_text(commit)
+        draft.replace(ref)
+
+
+def _cached(repo: str, revision: str, outage: str) -> Snapshot:
+    ref = _cache_of(repo) / "refs" / revision
+    commit = ref.read_text().strip() if ref.is_file() else revision
+    folder = _cache_of(repo) / "snapshots" / commit
+    if not folder.is_dir():
+        raise ModelError(f"{repo} is not a local path and not cached at {revision}, and {outage}")
+    files = (path for path in folder.rglob("*") if path.is_file())
+    sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
+    return Snapshot(repo, commit, sizes, outage)
+
+
+def _refusal(error: Exception, repo: str, revision: str) -> ModelError | None:
+    """What to say if the Hub answered no. None if it gave no answer."""
+    page = f"{constants.ENDPOINT}/{repo}"
+    match error:
+        case errors.GatedRepoError():
+            return ModelError(f"{repo} is gated: ask for access at {page}, then set HF_TOKEN")
+        case errors.RevisionNotFoundError():
+            return ModelError(
+                f"{repo} has no revision {revision!r}: use a branch, tag or commit from {page}"
+            )
+        case errors.RepositoryNotFoundError() | errors.HFValidationError():
+            return ModelError(
+                f"{repo!r} is neither a local path nor a repo on the Hub: "
+                "check the spelling, and set HF_TOKEN if the repo is private"
+            )
+        case errors.HfHubHTTPError() if error.response.status_code in (401, 403, 404):
+            return ModelError(
+                f"The Hub refused {repo} (HTTP {error.response.status_code}): "
+                "check the spelling, and that HF_TOKEN is valid and may read it"
+            )
+    return None
+
+
+def _summary(error: Exception) -> str:
+    if isinstance(error, errors.HfHubHTTPError):
+        return f"HTTP {error.response.status_code}"
+    return str(error).strip().partition("\n")[0] or type(error).__name__

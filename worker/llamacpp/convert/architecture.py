@@ -1,0 +1,135 @@
+"""The architectures that can be converted: their sizes, and the tensors that each must have."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import gguf
+
+# llama.cpp's name for each `model_type`.
+_NAMES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
+
+
+class UnsupportedError(Exception):
+    """The GGUF would not compute what the checkpoint does. The message completes "as ..."."""
+
+
+@dataclass(frozen=True, slots=True)
+class Weight:
+    source: str  # Its name in the checkpoint, less the "model." that most begin with.
+    name: str  # Its name in the GGUF.
+    shape: tuple[int, ...]
+    # transformers rotates the two halves of a head against each other, and llama.cpp's Llama
+    # rotates neighbours. If set, this many heads have their rows interleaved to match.
+    interleaved_heads: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Architecture:
+    name: str
+    vocabulary: int
+    context: int
+    layers: int
+    width: int
+    feed_forward: int
+    heads: int
+    kv_heads: int
+    head_width: int
+    norm_epsilon: float
+    tied: bool
+    attention_bias: bool
+    mlp_bias: bool
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> Self:
+        _check_supported(config)
+        width, heads = _size(config, "hidden_size"), _size(config, "num_attention_heads")
+        kind = config["model_type"]
+        model = cls(
+            name=_NAMES[kind],
+            vocabulary=_size(config, "vocab_size"),
+            context=_context(config),
+            layers=_size(config, "num_hidden_layers"),
+            width=width,
+            feed_forward=_size(config, "intermediate_size"),
+            heads=heads,
+            kv_heads=_size(config, "num_key_value_heads", heads),
+            head_width=_size(config, "head_dim", 128 if kind == "qwen3" else width // heads),
+            norm_epsilon=config.get("rms_norm_eps") or 1e-6,
+            tied=bool(config.get("tie_word_embeddings")),
+            attention_bias=kind == "llama" and bool(config.get("attention_bias")),
+            mlp_bias=kind == "llama" and bool(config.get("mlp_bias")),
+        )
+        if kind == "qwen2" and model.head_width * heads != width:
+            raise UnsupportedError("its head_dim is not hidden_size / num_attention_heads")
+        return model
+
+    def describe(self, writer: gguf.GGUFWriter) -> None:
+        writer.add_vocab_size(self.vocabulary)
+        writer.add_context_length(self.context)
+        writer.add_block_count(self.layers)
+        writer.add_embedding_length(self.width)
+        writer.add_feed_forward_length(self.feed_forward)
+        writer.add_head_count(self.heads)
+        writer.add_head_count_kv(self.kv_heads)
+        writer.add_key_length(self.head_width)
+        writer.add_value_length(self.head_width)
+        writer.add_layer_norm_rms_eps(self.norm_epsilon)
+
+    def weights(self) -> Iterator[Weight]:
+        yield Weight("embed_tokens.weight", "token_embd.weight", (self.vocabulary, self.width))
+        for layer in range(self.layers):
+            yield from self._layer(f"layers.{layer}", f"blk.{layer}")
+        yield Weight("norm.weight", "output_norm.weight", (self.width,))
+        if not self.tied:
+            yield Weight("lm_head.weight", "output.weight", (self.vocabulary, self.width))
+
+    def _layer(self, old: str, new: str) -> Iterator[Weight]:
+        width, inner = self.width, self.feed_forward
+        queries, keys = self.heads * self.head_width, self.kv_heads * self.head_width
+        q_heads, k_heads = (self.heads, self.kv_heads) if self.name == "llama" else (0, 0)
+        qkv_bias = self.attention_bias or self.name == "qwen2"
+        for source, name, shape, bias, heads in (
+            ("self_attn.q_proj", "attn_q", (queries, width), qkv_bias, q_heads),
+            ("self_attn.k_proj", "attn_k", (keys, width), qkv_bias, k_heads),
+            ("self_attn.v_proj", "attn_v", (keys, width), qkv_bias, 0),
+            ("self_attn.o_proj", "attn_output", (width, queries), self.attention_bias, 0),
+            ("mlp.gate_proj", "ffn_gate", (inner, width), self.mlp_bias, 0),
+            ("mlp.up_proj", "ffn_up", (inner, width), self.mlp_bias, 0),
+            ("mlp.down_proj", "ffn_down", (width, inner), self.mlp_bias, 0),
+        ):
+            yield Weight(f"{old}.{source}.weight", f"{new}.{name}.weight", shape, heads)
+            if bias:
+                yield Weight(f"{old}.{source}.bias", f"{new}.{name}.bias", shape[:1], heads)
+        norms = [
+            ("input_layernorm", "attn_norm", width),
+            ("post_attention_layernorm", "ffn_norm", width),
+        ]
+        if self.name == "qwen3":
+            norms += [(f"self_attn.{x}_norm", f"attn_{x}_norm", self.head_width) for x in "qk"]
+        for source, name, size in norms:
+            yield Weight(f"{old}.{source}.weight", f"{new}.{name}.weight", (size,))
+
+
+def _check_supported(config: Mapping[str, Any]) -> None:
+    if (kind := config.get("model_type")) not in _NAMES:
+        raise UnsupportedError(f"its architecture is {kind!r}, not one of {', '.join(_NAMES)}")
+    if config.get("quantization_config") or config.get("quantization"):
+        raise UnsupportedError("it is already quantized")
+    if (activation := config.get("hidden_act", "silu")) not in ("silu", "swish"):
+        raise UnsupportedError(f"its activation is {activation!r}, not 'silu'")
+
+
+def _size(config: Mapping[str, Any], key: str, default: int | None = None) -> int:
+    value = config.get(key) or default
+    if not isinstance(value, int) or not 0 < value < 2**31:
+        raise UnsupportedError(f"its config.json has no valid {key}")
+    return value
+
+
+def _context(config: Mapping[str, Any]) -> int:
+    """llama.cpp has no sliding window for these models, so it is right only within the first."""
+    context = _size(config, "max_position_embeddings")
+    if config["model_type"] == "mistral" or config.get("use_sliding_window"):
+        return min(context, config.get("sliding_window", 4096) or context)
+    return context

@@ -1,0 +1,82 @@
+"""The cache of converted models, which replicas share and any of them may be killed filling."""
+
+import hashlib
+import os
+import re
+from pathlib import Path
+
+from filelock import FileLock
+
+from cluster.errors import ModelError
+from cluster.model_files import ModelFiles, Progress, silent, weight_files
+from worker.llamacpp.convert.tensors import Quantization
+from worker.llamacpp.convert.writer import write_gguf
+
+# Raise this when the converter's output changes, so that older files are converted again.
+_VERSION = 1
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("TOKENYARD_CACHE"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tokenyard"
+
+
+def ensure_gguf(
+    files: ModelFiles, quantization: Quantization = "q8_0", progress: Progress = silent
+) -> Path:
+    """The model as a GGUF file: its own if it is one, else a cached conversion."""
+    if files.is_gguf:
+        return files.path
+    folder = cache_folder() / "gguf" / _name(files.path)
+    try:
+        target = folder / f"{quantization}-{_stamp(files.path)}.gguf"
+        if target.exists():
+            return target
+        folder.mkdir(parents=True, exist_ok=True)
+        progress(f"Converting {files.source} to GGUF ({quantization})")
+        # The system frees the lock of a process that dies.
+        with FileLock(folder / f"{quantization}.lock"):
+            if not target.exists():
+                _convert(files, quantization, target, progress)
+    except OSError as error:
+        raise ModelError(
+            f"Cannot convert {files.source} into {folder} ({error}): "
+            "free some space, or set TOKENYARD_CACHE to a folder that can be written"
+        ) from error
+    return target
+
+
+def _convert(
+    files: ModelFiles, quantization: Quantization, target: Path, progress: Progress
+) -> None:
+    # Under the lock one name will do, and what a killed process left is overwritten.
+    draft = target.with_name(f"{quantization}.partial")
+    try:
+        write_gguf(files, quantization, draft, progress)
+        with draft.open("rb+") as file:
+            os.fsync(file.fileno())
+        for outdated in target.parent.glob(f"{quantization}-*.gguf"):
+            outdated.unlink()
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _name(folder: Path) -> str:
+    """One name for each folder or Hub commit, which a person can recognise."""
+    folder = folder.resolve()
+    label = folder.parents[1].name if folder.parent.name == "snapshots" else folder.name
+    label = re.sub(r"[^\w.-]", "_", label.removeprefix("models--"), flags=re.ASCII)
+    return f"{label[:100]}-{_digest(str(folder))}"
+
+
+def _stamp(folder: Path) -> str:
+    """Changes when any input of the conversion does."""
+    inputs = {*weight_files(folder), *folder.glob("*.json"), *folder.glob("**/*.jinja")}
+    stats = [(path.name, path.stat()) for path in sorted(inputs)]
+    return _digest((_VERSION, [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats]))
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:12]
