@@ -1,0 +1,147 @@
+"""The llama.cpp engine: the contract's asynchronous face on the loop's thread."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import AsyncGenerator
+from concurrent.futures import Future
+from contextlib import ExitStack, closing
+from functools import cache
+from pathlib import Path
+
+from cluster.contract import Capability, EngineInfo, Request, TokenBatch
+from cluster.errors import ConfigError, EngineError, UnavailableError
+from cluster.vocabulary import fingerprint
+from worker.llamacpp.generation import Generation, check_request
+from worker.llamacpp.grammar import GrammarMask
+from worker.llamacpp.loop import Loop
+from worker.llamacpp.native import MAX_SLOTS, MAX_THREADS, Context, Model, Shape, measure
+from worker.llamacpp.scheduler import Scheduler
+from worker.llamacpp.sizing import Sizes, available_memory, choose_sizes
+from worker.llamacpp.slots import Slots
+from worker.llamacpp.stream import Stream
+
+logger = logging.getLogger(__name__)
+
+_CAPABILITIES = frozenset({Capability.PROMPT_LOGPROBS, Capability.EXACT_RESUME})
+_MAX_STEP_TOKENS = 4096
+_MAX_CELLS = 2**31 - 1
+
+
+class LlamaCppEngine:
+    def __init__(
+        self,
+        path: Path,
+        *,
+        context_length: int | None,
+        max_sequences: int,
+        threads: int,
+        kv_tokens: int | None = None,
+        step_tokens: int | None = None,
+    ) -> None:
+        """Load the model, which blocks. It needs no event loop."""
+        _check_range("max_sequences", max_sequences, 1, MAX_SLOTS)
+        _check_range("threads", threads, 1, MAX_THREADS)
+        _check_range("step_tokens", step_tokens, max_sequences, _MAX_STEP_TOKENS)
+        _check_range("context_length", context_length, 2, _MAX_CELLS)
+        _check_range("kv_tokens", kv_tokens, 2, _MAX_CELLS)
+        shape = Shape(max_sequences, step_tokens or max(128, 2 * max_sequences), threads)
+        sizes = _plan(path, shape, context_length, kv_tokens)
+        # Compiling a grammar reads the model's vocabulary, which must not be freed meanwhile.
+        self._compiling = threading.Lock()
+        loaded: Future[None] = Future()
+        self._thread = threading.Thread(
+            target=self._live, args=(path, shape, sizes, loaded), name="llamacpp", daemon=True
+        )
+        self._thread.start()
+        loaded.result()
+
+    def _live(self, path: Path, shape: Shape, sizes: Sizes, loaded: Future[None]) -> None:
+        # Loading happens here too. OpenMP keeps a team for every thread that has computed, and
+        # once its threads outnumber the cores they sleep at each barrier instead of spinning.
+        resources = ExitStack()
+        try:
+            self._load(resources, path, shape, sizes)
+        except Exception as error:
+            resources.close()
+            loaded.set_exception(error)
+            return
+        loaded.set_result(None)
+        self._loop.run()
+        with self._compiling:
+            resources.close()
+
+    def _load(self, resources: ExitStack, path: Path, shape: Shape, sizes: Sizes) -> None:
+        model = resources.enter_context(closing(Model(path)))
+        context = resources.enter_context(closing(Context(model, shape, sizes.kv_tokens)))
+        slots = Slots(context, context.slots, sizes.kv_tokens)
+        self._loop = Loop(context, Scheduler(slots, shape.max_sequences, shape.step_tokens))
+        self._guidance = cache(model.guidance)
+        self._vocabulary_size = model.vocabulary_size
+        vocabulary = fingerprint(model.spellings())
+        self._info = EngineInfo("llamacpp", sizes.context_length, vocabulary, _CAPABILITIES)
+
+    async def info(self) -> EngineInfo:
+        return self._info
+
+    async def generate(self, request: Request) -> AsyncGenerator[TokenBatch, None]:
+        check_request(request, self._vocabulary_size, self._info.context_length)
+        if request.grammar is None:
+            generation = Generation(request, None)
+        else:
+            generation = await asyncio.to_thread(self._constrained, request, request.grammar)
+        if generation.finish:
+            yield TokenBatch((), finish=generation.finish)
+            return
+        stream = Stream()
+        self._loop.submit(generation, stream)
+        try:
+            while True:
+                batch = await stream.read()
+                yield batch
+                if batch.finish:
+                    return
+        finally:
+            self._loop.cancel(generation)
+
+    def _constrained(self, request: Request, grammar: str) -> Generation:
+        with self._compiling:
+            self._loop.check_open()
+            return Generation(request, GrammarMask(self._guidance(), grammar, request.stop_ids))
+
+    async def check_health(self) -> None:
+        try:
+            self._loop.check_open()
+        except UnavailableError:
+            raise EngineError("The llama.cpp engine is closed.") from None
+
+    async def close(self) -> None:
+        self._loop.stop()
+        await asyncio.to_thread(self._thread.join)
+
+
+def _check_range(name: str, value: int | None, low: int, high: int) -> None:
+    if value is not None and not low <= value <= high:
+        raise ConfigError(f"{name} is {value}: with llama.cpp it must be from {low} to {high}.")
+
+
+def _plan(path: Path, shape: Shape, context_length: int | None, kv_tokens: int | None) -> Sizes:
+    footprint = measure(path, shape)
+    sizes = choose_sizes(
+        footprint,
+        available_memory(),
+        context_length=context_length,
+        kv_tokens=kv_tokens,
+        max_sequences=shape.max_sequences,
+    )
+    if context_length is None and sizes.context_length < footprint.trained_length:
+        logger.warning(
+            "The context is %d tokens instead of the model's %d, to fit %s: "
+            "set context_length to choose another.",
+            sizes.context_length,
+            footprint.trained_length,
+            "kv_tokens" if kv_tokens else "the available memory",
+        )
+    megabytes = sizes.kv_tokens * footprint.per_token / 2**20
+    logger.info("The KV cache holds %d tokens in %.0f MiB.", sizes.kv_tokens, megabytes)
+    return sizes

@@ -1,0 +1,48 @@
+"""Which tokens a grammar allows next."""
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer
+
+from cluster.errors import EngineError
+from worker.llamacpp.sampler import Mask
+
+
+class GrammarMask:
+    """One sequence's place in its grammar.
+
+    The tokenizer's end token must be an extra id just past the vocabulary. It stands for the
+    request's stop ids, and leaves the model's own EOS a token like any other.
+    """
+
+    def __init__(self, tokenizer: LLTokenizer, grammar: str, stop_ids: frozenset[int]) -> None:
+        self._matcher = LLMatcher(tokenizer, LLMatcher.grammar_from_lark(grammar), log_level=0)
+        self._end = tokenizer.eos_token
+        self._stop_ids = np.fromiter(stop_ids, np.intp)
+        self._check()
+
+    @property
+    def ended(self) -> bool:
+        return self._matcher.is_stopped()
+
+    def accept(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._check()
+
+    def allowed(self) -> Mask | None:
+        """A flag for each token, or None if the grammar is satisfied and no token can follow."""
+        packed = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check()
+        bits = np.unpackbits(packed, bitorder="little").view(np.bool_)
+        allowed, may_end = bits[: self._end], bits[self._end]
+        allowed[self._stop_ids] = may_end
+        if allowed.any():
+            return allowed
+        if may_end:
+            return None
+        raise EngineError("The grammar can go on only with a token that stops the sequence.")
+
+    def _check(self) -> None:
+        # A failed matcher also says that it has stopped, which must not pass for a finished answer.
+        if self._matcher.is_error():
+            reason = self._matcher.get_error().strip().partition("\n")[0]
+            raise EngineError(f"The grammar could not be enforced: {reason}")

@@ -1,0 +1,119 @@
+"""From a row of logits to a token, in the order that `cluster.contract.Sampling` gives."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cluster.contract import Logprobs, Sampling
+from cluster.errors import EngineError
+
+Floats = NDArray[np.float32]
+Mask = NDArray[np.bool_]
+
+_GREEDY_BELOW = 1e-5  # Dividing by less could overflow, and would pick the same token.
+_BLOCK = 256
+
+
+class Sampler:
+    """One sequence's sampler. Its state is a function of the prompt and the output so far."""
+
+    def __init__(self, sampling: Sampling, prompt: Iterable[int]) -> None:
+        self._sampling = sampling
+        self._bias_ids = np.fromiter(sampling.logit_bias.keys(), np.intp)
+        self._bias = np.fromiter(sampling.logit_bias.values(), np.float32)
+        self._seen = set(prompt) if sampling.repetition_penalty != 1 else set()
+        self._counts: Counter[int] = Counter()
+        self._position = 0
+
+    def accept(self, token: int) -> None:
+        self._seen.add(token)
+        self._counts[token] += 1
+        self._position += 1
+
+    def sample(self, logits: Floats, allowed: Mask | None = None) -> int:
+        """Choose the next token. `logits` is left as it is."""
+        sampling = self._sampling
+        scores = self._penalized(logits)
+        if allowed is not None:
+            scores = np.where(allowed, scores, -np.inf)
+        best = int(scores.argmax())
+        if not math.isfinite(scores[best]):
+            raise EngineError(
+                f"No token can be sampled, as the best score is {scores[best]}: "
+                "check the penalties, the logit bias and the model's file."
+            )
+        if sampling.temperature < _GREEDY_BELOW:
+            return best
+        weights = scores - scores[best]
+        weights /= sampling.temperature
+        np.exp(weights, out=weights)
+        if floor := _floor(weights, sampling):
+            weights *= weights >= floor
+        return _draw(weights, np.random.default_rng((self._position, sampling.seed)))
+
+    def _penalized(self, logits: Floats) -> Floats:
+        sampling = self._sampling
+        repetition = sampling.repetition_penalty
+        counted = sampling.presence_penalty or sampling.frequency_penalty
+        if not sampling.logit_bias and repetition == 1 and not counted:
+            return logits
+        scores = logits.copy()
+        scores[self._bias_ids] += self._bias
+        if repetition != 1:
+            ids = np.fromiter(self._seen, np.intp)
+            seen = scores[ids]
+            scores[ids] = np.where(seen > 0, seen / repetition, seen * repetition)
+        if counted:
+            ids = np.fromiter(self._counts.keys(), np.intp)
+            counts = np.fromiter(self._counts.values(), np.float32)
+            scores[ids] -= counts * sampling.frequency_penalty + sampling.presence_penalty
+        return scores
+
+
+def _floor(weights: Floats, sampling: Sampling) -> float:
+    """The least weight that min-p, top-k and top-p keep, where the best token weighs 1."""
+    floor = sampling.min_p
+    if 0 < sampling.top_k < len(weights):
+        floor = max(floor, float(np.partition(weights, -sampling.top_k)[-sampling.top_k]))
+    if sampling.top_p < 1:
+        kept = weights[weights >= floor] if floor else weights
+        total = float(kept.sum())
+        # Tokens lighter than this cannot add up to the mass that top-p drops, so they are all
+        # dropped, and only the few others need sorting.
+        light = (1 - sampling.top_p) * total / len(kept)
+        heavy = np.sort(kept[kept >= min(light, 1)])[::-1]
+        last = np.searchsorted(heavy.cumsum(dtype=np.float64), sampling.top_p * total)
+        floor = float(heavy[min(int(last), len(heavy) - 1)])
+    return floor
+
+
+def _draw(weights: Floats, random: np.random.Generator) -> int:
+    """Draw a block of ids, then an id in it.
+
+    Logits vary a little with the batch they were computed in. That seldom changes who wins a race,
+    but it would shift every boundary of a cumulative sum. Two short races need far fewer random
+    numbers than one across the vocabulary.
+    """
+    blocks = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK))
+    start = _race(blocks, random) * _BLOCK
+    return start + _race(weights[start : start + _BLOCK], random)
+
+
+def _race(weights: Floats, random: np.random.Generator) -> int:
+    return int((weights / random.standard_exponential(len(weights))).argmax())
+
+
+def logprobs_of(logits: Floats, token: int, alternatives: int) -> Logprobs:
+    shifted = logits - logits.max()
+    normalizer = math.log(np.exp(shifted).sum())
+    top: list[int] = []
+    if count := min(alternatives, len(logits)):
+        ids = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
+        top = ids[np.argsort(-logits[ids], kind="stable")[:count]].tolist()
+    return Logprobs(
+        float(shifted[token]) - normalizer,
+        tuple((each, float(shifted[each]) - normalizer) for each in top),
+    )

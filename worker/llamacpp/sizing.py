@@ -1,0 +1,116 @@
+"""How long a context and how large a KV cache the memory allows."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from cluster.errors import ModelError
+
+CELL_MULTIPLE = 256  # llama.cpp rounds its cache up to this.
+_RESERVE = 128 * 2**20  # For Python, the vocabulary and grammars.
+_SHORTEST_DEFAULT = 2048
+_TOKENS_PER_SEQUENCE = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Footprint:
+    """What a model needs, in bytes."""
+
+    trained_length: int
+    weights: int
+    buffers: int  # Whatever the size of the cache.
+    per_token: int
+
+
+@dataclass(frozen=True, slots=True)
+class Sizes:
+    context_length: int
+    kv_tokens: int
+
+
+def choose_sizes(
+    footprint: Footprint,
+    available: int,
+    *,
+    context_length: int | None,
+    kv_tokens: int | None,
+    max_sequences: int,
+) -> Sizes:
+    trained = footprint.trained_length
+    if context_length and context_length > trained:
+        raise ModelError(
+            f"context_length is {context_length}, but the model was trained for {trained} tokens: "
+            f"set it to {trained} or less."
+        )
+    if context_length and kv_tokens and kv_tokens < context_length:
+        raise ModelError(
+            f"kv_tokens is {kv_tokens}, which cannot hold one context of {context_length}: "
+            "raise kv_tokens or lower context_length."
+        )
+    left = available - footprint.weights - footprint.buffers - _RESERVE
+    room = _round_down(left // max(1, footprint.per_token))
+    # A size that nobody asked for leaves half to the routers and to other replicas.
+    share = _round_down(room // 2)
+    if context_length is None:
+        context_length = min(trained, kv_tokens or max(share, _SHORTEST_DEFAULT))
+    if kv_tokens is None:
+        wanted = max_sequences * min(context_length, _TOKENS_PER_SEQUENCE)
+        kv_tokens = max(context_length, min(wanted, share))
+    if kv_tokens > room:
+        raise _too_large(footprint, available, kv_tokens, room)
+    return Sizes(context_length, kv_tokens)
+
+
+def _round_down(cells: int) -> int:
+    return cells - cells % CELL_MULTIPLE
+
+
+def _too_large(footprint: Footprint, available: int, kv_tokens: int, room: int) -> ModelError:
+    remedy = "use a smaller model or quantization"
+    if room > 0:
+        remedy = f"lower context_length (and kv_tokens, if set) to {room}"
+    return ModelError(
+        f"The model needs {_mib(footprint.weights)} for weights, "
+        f"{_mib(kv_tokens * footprint.per_token)} for a KV cache of {kv_tokens} tokens and "
+        f"{_mib(footprint.buffers + _RESERVE)} to work in, but {_mib(available)} is available: "
+        f"{remedy}, or free some memory."
+    )
+
+
+def _mib(size: int) -> str:
+    return f"{size / 2**20:,.0f} MiB"
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    """Bytes that this process can still take, within the machine and each cgroup above it."""
+    amounts = [psutil.virtual_memory().available]
+    membership = root / "proc/self/cgroup"
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controllers, name = line.split(":", 2)
+        if not controllers:
+            mount, files = "", ("memory.max", "memory.current", "")
+        elif "memory" in controllers.split(","):
+            mount, files = "memory", ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+        else:
+            continue
+        group = Path(name.lstrip("/"))
+        for level in (group, *group.parents):
+            headroom = _headroom(root / "sys/fs/cgroup" / mount / level, *files)
+            if headroom is not None:
+                amounts.append(headroom)
+    return max(0, min(amounts))
+
+
+def _headroom(group: Path, limit_file: str, usage_file: str, stat_prefix: str) -> int | None:
+    try:
+        limit = (group / limit_file).read_text().strip()
+        usage = int((group / usage_file).read_text())
+        stats = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+    except OSError:  # A container sees only some levels of the hierarchy.
+        return None
+    if limit == "max":
+        return None
+    # Usage counts cached files, a model just downloaded among them, which the kernel gives back.
+    cached = sum(int(stats.get(f"{stat_prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
+    return int(limit) - usage + cached
