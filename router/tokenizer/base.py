@@ -1,0 +1,72 @@
+"""The half of a tokenizer that is the same whichever library splits the words."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+from llguidance import LLTokenizer
+
+from cluster.errors import RequestError
+from cluster.vocabulary import fingerprint
+from router.tokenizer import quoting
+
+
+class BaseTokenizer(ABC):
+    """Implements `Tokenizer`, given `_encode` and `_build_guidance`."""
+
+    def __init__(
+        self,
+        *,
+        size: int,
+        spellings: Mapping[int, str],
+        pieces: Mapping[int, bytes],
+        added: Mapping[str, int],
+        control_ids: frozenset[int],
+        leading_ids: Sequence[int],
+    ) -> None:
+        self.size = size
+        self.fingerprint = fingerprint(spellings)
+        self.added = added
+        self.control_ids = control_ids
+        self._pieces = pieces
+        self._leading_ids = list(leading_ids)
+        self._controls = quoting.TokenFinder(t for t, i in added.items() if i in control_ids)
+        self.adds_space = b"".join(map(self.bytes_of, self._encode("a"))).startswith(b" ")
+
+    def quote(self, text: str) -> str:
+        return quoting.MARK.join(self._controls.cut(quoting.escape(text)))
+
+    def unquote(self, text: str) -> str:
+        return quoting.unquote(text)
+
+    def encode_rendered(self, prompt: str) -> list[int]:
+        try:
+            prompt.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(
+                f"The text holds U+{ord(prompt[error.start]):04X}, half of a surrogate pair: "
+                "send whole characters"
+            ) from None
+        return self._encode(prompt)
+
+    def encode(self, text: str) -> list[int]:
+        ids = self.encode_rendered(quoting.escape(text))
+        leading = self._leading_ids
+        return ids if ids[: len(leading)] == leading else leading + ids
+
+    def bytes_of(self, token: int) -> bytes:
+        return self._pieces.get(token, b"")
+
+    def guidance(self) -> LLTokenizer:
+        return self._guidance
+
+    @cached_property
+    def _guidance(self) -> LLTokenizer:
+        return self._build_guidance()
+
+    @abstractmethod
+    def _encode(self, prompt: str) -> list[int]:
+        """Read the added tokens that are whole, then the text between them without its marks."""
+
+    @abstractmethod
+    def _build_guidance(self) -> LLTokenizer: ...

@@ -1,0 +1,137 @@
+"""A tokenizer from a GGUF file, on llama.cpp's vocabulary alone."""
+
+import ctypes
+import logging
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import llama_cpp as llama
+from llguidance import LLTokenizer
+from llguidance.llamacpp import lltokenizer_from_vocab
+
+from cluster.checkpoint import SPECIAL_TOKEN_KEYS, is_control
+from cluster.errors import ModelError
+from router.tokenizer.base import BaseTokenizer
+from router.tokenizer.quoting import TokenFinder, unquote
+
+_ADD_SPACE = "tokenizer.ggml.add_space_prefix"
+_SPACE_SCHEME = "tokenizer.ggml.metaspace.prepend_scheme"
+_FLAGGED = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN
+_ADDED = _FLAGGED | llama.LLAMA_TOKEN_ATTR_USER_DEFINED
+_WHITESPACE = " \t\n\v\f\r"
+
+
+class GgufTokenizer(BaseTokenizer):
+    """Finds added tokens itself, and gives llama.cpp only the text between them.
+
+    llama.cpp would match an unflagged role marker even when told to parse no special tokens, and
+    takes quadratic time over many matches.
+    """
+
+    def __init__(self, path: Path, header: Mapping[str, Any]) -> None:
+        sentencepiece = header.get("tokenizer.ggml.model") == "llama"
+        self._vocab = vocab = self._load(path, sentencepiece)
+        self._spaced = bool(header.get(_ADD_SPACE, True)) and sentencepiece
+        self._scheme = header.get(_SPACE_SCHEME)
+        ids = range(llama.llama_vocab_n_tokens(vocab))
+        spellings = {i: llama.llama_vocab_get_text(vocab, i).decode(errors="replace") for i in ids}
+        every = ((i, llama.llama_vocab_get_attr(vocab, i)) for i in ids)
+        self._flags = {i: flags for i, flags in every if flags & _ADDED}
+        added = {spellings[i]: i for i in self._flags}
+        self._added = TokenFinder(added)
+        self.eos_ids = frozenset(i for i in ids if llama.llama_vocab_is_eog(vocab, i))
+        named = {name: header.get(key) for name, key in SPECIAL_TOKEN_KEYS.items()}
+        bos = llama.llama_vocab_bos(vocab)
+        if sentencepiece:  # llama.cpp's defaults are right for no other kind.
+            named |= {"bos_token": bos, "eos_token": llama.llama_vocab_eos(vocab)}
+        self.special_tokens = {name: spellings[i] for name, i in named.items() if i in spellings}
+        super().__init__(
+            size=len(ids),
+            spellings=spellings,
+            pieces=self._read_pieces(spellings),
+            added=added,
+            control_ids=frozenset(
+                i for text, i in added.items() if is_control(text, bool(self._flags[i] & _FLAGGED))
+            ),
+            leading_ids=[bos] if llama.llama_vocab_get_add_bos(vocab) and bos >= 0 else [],
+        )
+
+    def _load(self, path: Path, sentencepiece: bool) -> llama.llama_vocab_p:
+        # The binding prints whatever its logger's level lets through, by default everything.
+        logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
+        # llama.cpp would put a space before each piece of text that it is given.
+        overrides = (llama.llama_model_kv_override * 3)()
+        overrides[0].key = _SPACE_SCHEME.encode()
+        overrides[0].tag = llama.LLAMA_KV_OVERRIDE_TYPE_STR
+        overrides[0].value.val_str = b"never"
+        if sentencepiece:
+            overrides[1].key = _ADD_SPACE.encode()
+            overrides[1].tag = llama.LLAMA_KV_OVERRIDE_TYPE_BOOL
+            overrides[1].value.val_bool = False
+        params = llama.llama_model_default_params()
+        params.vocab_only = True
+        params.kv_overrides = overrides
+        model = llama.llama_model_load_from_file(bytes(path), params)
+        if not model:
+            raise ModelError(
+                f"llama.cpp cannot read the vocabulary in {path}: "
+                "use a GGUF of a text model whose architecture this version of llama.cpp knows"
+            )
+        weakref.finalize(self, llama.llama_model_free, model).atexit = False
+        vocab = llama.llama_model_get_vocab(model)
+        if not vocab or llama.llama_vocab_type(vocab) == llama.LLAMA_VOCAB_TYPE_NONE:
+            raise ModelError(f"{path} has no tokenizer: use a GGUF that was converted with one")
+        return vocab
+
+    def _read_pieces(self, spellings: Mapping[int, str]) -> dict[int, bytes]:
+        room = 16 * max(map(len, spellings.values()))
+        buffer = ctypes.create_string_buffer(room)
+        return {
+            token: ctypes.string_at(
+                buffer,
+                max(0, llama.llama_token_to_piece(self._vocab, token, buffer, room, 0, True)),
+            )
+            for token in spellings
+        }
+
+    def _encode(self, prompt: str) -> list[int]:
+        pieces = self._added.split(prompt)
+        tokens = [self.added[text] for text in pieces[1::2]]
+        ids: list[int] = []
+        for before, text, after in zip([-1, *tokens], pieces[::2], [*tokens, -1], strict=True):
+            if self._flags.get(before, 0) & llama.LLAMA_TOKEN_ATTR_RSTRIP:
+                text = text.lstrip(_WHITESPACE)
+            if self._flags.get(after, 0) & llama.LLAMA_TOKEN_ATTR_LSTRIP:
+                text = text.rstrip(_WHITESPACE)
+            if text:
+                first, *rest = self._added.cut(unquote(text))
+                ids += self._tokenize(self._space_before(text, first=before < 0) + first)
+                for piece in rest:
+                    ids += self._tokenize(piece)
+            if after >= 0:
+                ids.append(after)
+        return ids
+
+    def _space_before(self, text: str, first: bool) -> str:
+        if self._scheme is None:
+            return " " if self._spaced else ""
+        wanted = self._scheme == "always" or (self._scheme == "first" and first)
+        return " " if wanted and not text.startswith((" ", "▁")) else ""
+
+    def _tokenize(self, text: str) -> list[int]:
+        data = text.encode()
+        room = len(data) + 1
+        while True:
+            ids = (llama.llama_token * room)()
+            count = llama.llama_tokenize(self._vocab, data, len(data), ids, room, False, False)
+            if count >= 0:
+                return ids[:count]
+            room = -count
+
+    def _build_guidance(self) -> LLTokenizer:
+        guidance: LLTokenizer = lltokenizer_from_vocab(
+            self._vocab, eos_token=sorted(self.eos_ids) or None
+        )
+        return guidance

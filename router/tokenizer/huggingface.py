@@ -1,0 +1,115 @@
+"""A tokenizer from `tokenizer.json`."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+
+import tokenizers
+from llguidance import LLTokenizer
+from tokenizers import normalizers
+
+from cluster.checkpoint import is_control, leading_ids
+from cluster.errors import ModelError
+from router.tokenizer.base import BaseTokenizer
+from router.tokenizer.quoting import MARK, QUOTING, unquote
+
+_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+
+# Byte-level BPE spells a visible Latin-1 byte as itself, and the others from U+0100 on.
+_INVISIBLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+_TO_LATIN_1 = {0x100 + index: byte for index, byte in enumerate(_INVISIBLE)}
+_BYTE_LEVEL = re.compile("[!-~¡-¬®-Ń]*")
+
+
+class HuggingFaceTokenizer(BaseTokenizer):
+    def __init__(
+        self, backend: tokenizers.Tokenizer, rows: int | None, eos_ids: Sequence[int]
+    ) -> None:
+        """Takes `backend` over. `rows` is the height of the model's embedding matrix."""
+        self._backend = backend
+        self._eos_ids = list(eos_ids)
+        self._definition = backend.to_str()
+        spellings = {token: text for text, token in backend.get_vocab().items()}
+        added = backend.get_added_tokens_decoder()
+        controls = {i: t for i, t in added.items() if is_control(t.content, t.special)}
+        decode = _piece_decoder(backend)
+        pieces = {token: decode(text) for token, text in spellings.items()}
+        literal = added if decode is _from_byte_level else controls
+        _drop_marks_after_matching(backend, list(controls.values()))
+        super().__init__(
+            size=rows or max(spellings, default=-1) + 1,
+            spellings=spellings,
+            pieces=pieces | {i: token.content.encode() for i, token in literal.items()},
+            added={token.content: i for i, token in added.items()},
+            control_ids=frozenset(controls),
+            leading_ids=leading_ids(backend),
+        )
+
+    def _encode(self, prompt: str) -> list[int]:
+        # Only the batch calls release the GIL. The fast one keeps no offsets.
+        if MARK not in prompt:
+            (encoding,) = self._backend.encode_batch_fast([prompt], add_special_tokens=False)
+            return list(encoding.ids)
+        (encoding,) = self._backend.encode_batch([prompt], add_special_tokens=False)
+        ids = []
+        for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            # Some vocabularies also reach a control token by merging its letters.
+            if token in self.control_ids and MARK in prompt[start:end]:
+                ids.extend(self._spell(unquote(prompt[start:end])))
+            else:
+                ids.append(token)
+        return ids
+
+    def _spell(self, text: str) -> Iterator[int]:
+        for character in text:
+            yield from (token.id for token in self._backend.model.tokenize(character))
+
+    def _build_guidance(self) -> LLTokenizer:
+        rows = max(self.size, max(self._pieces) + 1)
+        try:
+            return LLTokenizer(self._definition, n_vocab=rows, eos_token=self._eos_ids or None)
+        except ValueError as error:
+            raise ModelError(f"llguidance cannot use this model's tokenizer: {error}") from error
+
+
+def _drop_marks_after_matching(
+    backend: tokenizers.Tokenizer, controls: list[tokenizers.AddedToken]
+) -> None:
+    """Control tokens are matched on the raw text. Then the normalizer deletes the marks."""
+    backend.add_tokens(
+        [
+            tokenizers.AddedToken(
+                token.content,
+                single_word=token.single_word,
+                lstrip=token.lstrip,
+                rstrip=token.rstrip,
+                normalized=False,
+            )
+            for token in controls
+        ]
+    )
+    steps = [normalizers.Replace(tokenizers.Regex(QUOTING), ""), backend.normalizer]
+    backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
+
+
+def _piece_decoder(backend: tokenizers.Tokenizer) -> Callable[[str], bytes]:
+    decoder = json.loads(backend.decoder.__getstate__()) if backend.decoder else {}
+    kinds = {step.get("type") for step in decoder.get("decoders", [decoder])}
+    if "ByteLevel" in kinds:
+        return _from_byte_level
+    if kinds & {"ByteFallback", "Metaspace", "Replace"}:
+        return _from_sentencepiece
+    raise ModelError(
+        "The model's tokenizer.json is neither byte-level nor SentencePiece: serve a GGUF of it"
+    )
+
+
+def _from_byte_level(text: str) -> bytes:
+    if _BYTE_LEVEL.fullmatch(text):
+        return text.translate(_TO_LATIN_1).encode("latin-1")
+    return text.encode()
+
+
+def _from_sentencepiece(text: str) -> bytes:
+    byte = _BYTE.fullmatch(text)
+    return bytes.fromhex(byte[1]) if byte else text.replace("▁", " ").encode()
