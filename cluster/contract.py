@@ -58,6 +58,10 @@ class Request:
     # In llguidance's Lark syntax, already validated. A stop id can be sampled only where the
     # grammar may end, and a grammar that has ended stops the sequence.
     grammar: str | None = None
+    # Only requests with the same salt share cached prefixes.
+    cache_salt: str = ""
+    # For routing alone: the turns of one conversation have the same topic.
+    topic: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +70,12 @@ class Logprobs:
 
     chosen: float
     top: tuple[tuple[int, float], ...] = ()  # (id, logprob), best first
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    pool: str
+    replica: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +89,7 @@ class TokenBatch:
     # These two are set on the first batch alone.
     cached_tokens: int = 0
     prompt_logprobs: tuple[Logprobs, ...] = ()  # One per prompt token but the first.
+    origin: Origin | None = None  # The replica adds it to the first batch that its engine gives.
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,6 +98,12 @@ class EngineInfo:
     context_length: int
     vocabulary: str  # See `cluster.vocabulary.fingerprint`.
     capabilities: frozenset[Capability] = frozenset()
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    progress: int  # Rises with every step that the engine computes, also in a long prefill.
+    kv_usage: float  # The part of the KV cache that running sequences hold, from 0 to 1.
 
 
 class Engine(Protocol):
@@ -103,6 +120,8 @@ class Engine(Protocol):
 
 class LocalEngine(Engine, Protocol):
     """An engine in this process, which a replica owns."""
+
+    def load(self) -> Load: ...
 
     async def check_health(self) -> None:
         """Raise `EngineError` if the engine can generate no more."""

@@ -33,8 +33,24 @@ class BodyTooLargeError(RequestError):
     """The request's body is past the size limit."""
 
 
+class UnknownKeyError(TokenyardError):
+    """The request has no API key, or one that is not listed."""
+
+
+class ForbiddenError(TokenyardError):
+    """The API key does not allow this."""
+
+
 class OverloadedError(TokenyardError):
     """The model's queue is full. The same request may succeed later."""
+
+    def __init__(self, message: str, retry_after_s: float = 1.0) -> None:
+        super().__init__(message)
+        self.retry_after_s = retry_after_s
+
+
+class RateLimitError(OverloadedError):
+    """The API key has used up its rate."""
 
 
 class UnavailableError(TokenyardError):

@@ -1,0 +1,183 @@
+"""The configuration's schema. `docs/configuration.md` describes each key."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+
+def _no_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number, but YAML reads this value as {str(value).lower()}")
+    return value
+
+
+def _printable(name: str) -> str:
+    # Names travel in headers, URLs and the names of Serve applications.
+    if not name or not all(c.isascii() and (c.isalnum() or c in "._-/:@+") for c in name):
+        raise ValueError(f"{name!r} is not a name: use letters, digits and . _ - / : @ +")
+    return name
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+Name = Annotated[str, AfterValidator(_printable)]
+Names = Annotated[tuple[Name, ...], BeforeValidator(_as_list)]
+Count = Annotated[PositiveInt, BeforeValidator(_no_boolean)]
+CountOrZero = Annotated[NonNegativeInt, BeforeValidator(_no_boolean)]
+Seconds = Annotated[NonNegativeFloat, BeforeValidator(_no_boolean)]
+Weight = Annotated[NonNegativeFloat, BeforeValidator(_no_boolean)]
+Amount = Annotated[PositiveFloat, BeforeValidator(_no_boolean)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, str_strip_whitespace=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_is_unset(cls, data: Any) -> Any:
+        """A key whose lines were all commented out takes its default."""
+        if not isinstance(data, dict):
+            return data
+        return {k: v for k, v in data.items() if v is not None or k not in cls.model_fields}
+
+
+class Bounds(Section):
+    """How many replicas to run. A bare number fixes it."""
+
+    min: CountOrZero = 1
+    max: Count = 1
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand(cls, data: Any) -> Any:
+        if isinstance(data, int | str):
+            return {"min": data, "max": data}
+        if isinstance(data, dict) and data.get("min") and "max" not in data:
+            return {**data, "max": data["min"]}
+        return data
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.min > self.max:
+            raise ValueError(f"min ({self.min}) is above max ({self.max})")
+        return self
+
+
+class LlamaCppArgs(Section):
+    """The `engine_args` of a llama.cpp pool."""
+
+    quantization: Literal["q8_0", "f16", "f32"] = "q8_0"
+    kv_tokens: Count | None = None
+    step_tokens: Count | None = None
+
+
+class PoolConfig(Section):
+    name: Name | None = None
+    engine: Literal["auto", "vllm", "llamacpp"] = "auto"
+    source: str | None = None
+    revision: str | None = None
+    replicas: Bounds = Bounds()
+    gpus: CountOrZero | None = None
+    accelerator: str | None = None
+    threads: Count | None = None
+    max_sequences: Count | None = None
+    engine_args: dict[str, Any] = {}
+    scale_up_after_s: Seconds = 5
+    scale_down_after_s: Seconds = 300
+
+    @property
+    def label(self) -> str:
+        return self.name or self.engine
+
+    @model_validator(mode="after")
+    def _suits_its_engine(self) -> Self:
+        if self.engine == "llamacpp":
+            if self.gpus or self.accelerator:
+                raise ValueError("llamacpp runs on CPUs: remove gpus and accelerator, or use vllm")
+            for key in self.engine_args.keys() - LlamaCppArgs.model_fields.keys():
+                known = ", ".join(LlamaCppArgs.model_fields)
+                raise ValueError(f"engine_args.{key} is unknown: llamacpp takes {known}")
+            LlamaCppArgs.model_validate(self.engine_args)
+        if self.engine == "auto" and self.engine_args:
+            raise ValueError("engine_args belong to one engine: set engine to vllm or llamacpp")
+        return self
+
+
+class ModelConfig(Section):
+    name: Name
+    source: Annotated[str, Field(min_length=1)]
+    revision: str | None = None
+    trust_remote_code: bool = False
+    aliases: Names = ()
+    context_length: Count | None = None
+    chat_format: str = "auto"
+    tool_parser: str = "auto"
+    dedupe_tool_calls: bool = False
+    stream_tool_arguments: bool = False
+    reasoning_field: Literal["reasoning_content", "reasoning"] = "reasoning_content"
+    routing: Literal["prefix", "load"] = "prefix"
+    pools: Annotated[tuple[PoolConfig, ...], Field(min_length=1)] = (PoolConfig(),)
+
+    @property
+    def lineage(self) -> str:
+        """Names the weights. An answer may move between replicas of one lineage alone."""
+        return f"{self.source}@{self.revision}"
+
+    @model_validator(mode="after")
+    def _pools_are_distinct(self) -> Self:
+        for name in _repeated(pool.label for pool in self.pools):
+            raise ValueError(f"two pools are called {name!r}: give each its own name")
+        return self
+
+
+class Limits(Section):
+    max_body_bytes: Count = 8 * 1024 * 1024
+    max_queue: CountOrZero = 256
+    queue_timeout_s: Amount = 60
+    wake_timeout_s: Amount = 300
+    stall_timeout_s: Annotated[Amount, Field(ge=3)] = 60
+    drain_timeout_s: Seconds = 600
+
+
+class Config(Section):
+    models: Annotated[tuple[ModelConfig, ...], Field(min_length=1)]
+    # For each alias, the models that share its traffic, by weight.
+    splits: dict[Name, dict[Name, Weight]] = {}
+    routers: Bounds = Bounds()
+    keys_file: str | None = None
+    limits: Limits = Limits()
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        names = [name for model in self.models for name in (model.name, *model.aliases)]
+        for name in _repeated([*names, *self.splits]):
+            raise ValueError(f"{name!r} is the name of two models, aliases or splits")
+        for alias, weights in self.splits.items():
+            for name in weights.keys() - {model.name for model in self.models}:
+                raise ValueError(f"splits.{alias} names {name!r}, which is not a model's name")
+            if not any(weights.values()):
+                raise ValueError(f"splits.{alias} needs a model with a weight above 0")
+        if self.routers.min < 1:
+            raise ValueError("routers.min is 0, but only a running router can take a request")
+        return self
+
+
+def _repeated(names: Iterable[str]) -> list[str]:
+    return [name for name, count in Counter(names).items() if count > 1]
