@@ -36,6 +36,13 @@ GREEDY = Sampling(temperature=0)
 END_OF_TEXT, START_OF_TURN, END_OF_TURN = 0, 1, 2  # The last is the tokenizer's EOS.
 COUNTING = "1, 2, 3, 4, 5,"
 STORY = "Once upon a time"
+QUIZ = (
+    "<|im_start|>system\nAnswer briefly.<|im_end|>\n"
+    "<|im_start|>user\nWhat is the capital of Italy?<|im_end|>\n"
+    "<|im_start|>assistant\nRome.<|im_end|>\n"
+    "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n"
+    "<|im_start|>assistant\n"
+)
 PERSON = {
     "type": "object",
     "properties": {"name": {"enum": ["Ada Lovelace", "Alan Turing"]}, "alive": {"type": "boolean"}},
@@ -107,6 +114,7 @@ def reference():
     import torch
     from transformers import AutoModelForCausalLM
 
+    torch.set_num_threads(1)  # On busy cores, threads that wait for each other are far slower.
     model = AutoModelForCausalLM.from_pretrained(small_folder(), dtype=torch.float32)
 
     @torch.no_grad()
@@ -160,10 +168,6 @@ async def needs(engine, capability):
         pytest.skip(f"this engine does not claim {capability}")
 
 
-def chat(question):
-    return f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
-
-
 def assert_logprobs(positions, ids, logits, count):
     for position, token, row in zip(positions, ids, logits.log_softmax(-1), strict=True):
         assert position.chosen == pytest.approx(row[token].item(), abs=TOLERANCE)
@@ -196,9 +200,9 @@ async def test_greedy_text(engine, ask, tokenizer):
 
 
 async def test_the_end_of_turn_stops_only_if_asked_to(engine, ask, tokenizer):
-    request = ask(chat("What is the capital of France?"), 40, stop_ids=frozenset({END_OF_TURN}))
+    request = ask(QUIZ, 10, stop_ids=frozenset({END_OF_TURN}))
     stopped = await run(engine, request)
-    assert "Paris" in tokenizer.decode(stopped.ids)
+    assert tokenizer.decode(stopped.ids) == "Paris."
     assert (stopped.ids[-1], stopped.finish) == (END_OF_TURN, Finish.STOP)
 
     longer = replace(request, stop_ids=frozenset(), max_tokens=len(stopped.ids) + 2)

@@ -116,8 +116,8 @@ class VllmEngine:
             output_kind=RequestOutputKind.DELTA,
             skip_clone=True,
         )
-        outputs: AsyncGenerator[Any, None]
-        outputs = self._llm.generate(tokens_input(sequence.prompt), parameters, name)
+        prompt = tokens_input(sequence.prompt)
+        outputs: AsyncGenerator[Any, None] = self._llm.generate(prompt, parameters, name)
         return outputs
 
     def _translate(self, error: Exception) -> TokenyardError:

@@ -109,6 +109,8 @@ class Masks:
             allowed = token == self._forced[self._taken]
         elif token in self._rules.end_ids:
             allowed = self._ended = matcher is None or matcher.is_accepting()
+        elif token == self._eos and matcher is not None and matcher.is_accepting():
+            allowed = False  # llguidance would take it as the end, but it is no stop id.
         else:
             # Validated first, because a matcher never recovers from a token that it refused.
             allowed = matcher is None or (
