@@ -60,7 +60,11 @@ class ToolMarkup:
     # Without, the tools join the client's system turn.
     preamble: str | None = None
     declares_no_tools: bool = False  # Whether an empty list of tools is declared too.
-    abilities: Abilities = Abilities()
+    parallel_calls: bool = True
+
+    @property
+    def abilities(self) -> Abilities:
+        return Abilities(parallel_calls=self.parallel_calls)
 
     def write(self, conversation: Conversation) -> str:
         tools = conversation.tools
@@ -81,17 +85,16 @@ class ToolMarkup:
     def _turn(self, message: Message, has_tools: bool) -> str:
         if message.role == "tool":
             return self.result.format(message.content, name=message.name)
-        elif message.tool_calls:
+        if message.tool_calls:
             text = message.content and self.text_before_calls.format(message.content)
             calls = self.between_calls.join(
                 self.call.format(name=call.name, arguments=call.arguments)
                 for call in message.tool_calls
             )
             return self.calling_turn.format(text + calls)
-        else:
-            assistant = (self.assistant_with_tools if has_tools else None) or self.assistant
-            patterns = {"system": self.system, "user": self.user, "assistant": assistant}
-            return patterns[message.role].format(message.content)
+        assistant = (self.assistant_with_tools if has_tools else None) or self.assistant
+        patterns = {"system": self.system, "user": self.user, "assistant": assistant}
+        return patterns[message.role].format(message.content)
 
 
 def _has_system(messages: Sequence[Message]) -> bool:

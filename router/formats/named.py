@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from router.conversation import Tool
 from router.formats.markup import PlainMarkup, ToolMarkup
-from router.formats.turns import Abilities
 from router.formats.typescript import Namespace
 
 _ASSISTANT = "You are an assistant. Answer the user clearly and accurately."
@@ -218,7 +217,7 @@ NAMED_FORMATS: Mapping[str, PlainMarkup | ToolMarkup] = {
         text_before_calls="assistant:\n{}\n",
         call="assistant to=functions.{name}:\n{arguments}</s>\n",
         result="function name=functions.{name}:\n{}\n",
-        abilities=Abilities(parallel_calls=False),
+        parallel_calls=False,
     ),
     "functionary-v1": ToolMarkup(
         dialect="functionary-v1",
@@ -235,7 +234,7 @@ NAMED_FORMATS: Mapping[str, PlainMarkup | ToolMarkup] = {
         text_before_calls="{}\n",
         call="<|START_OF_FUNCTION_CALL|>{name}:\n{arguments}<|END_OF_FUNCTION_CALL|>",
         result="function name={name}:\n{}<|END_OF_FUNCTION_RESULT|>\n",
-        abilities=Abilities(parallel_calls=False),
+        parallel_calls=False,
     ),
     "functionary-v2": ToolMarkup(
         dialect="functionary-v2",

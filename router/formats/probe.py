@@ -4,14 +4,14 @@ Each question lists its possible answers, the commonest first. The first answer 
 marked word goes missing is kept, and the next question builds on it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from cluster.errors import ModelError, RequestError
 from router.conversation import Conversation, Message, Tool, ToolCall
-from router.formats.template import ChatTemplate
-from router.formats.turns import Abilities, arranged
+from router.formats.template import REASONING_PART, ChatTemplate
+from router.formats.turns import Abilities, SystemPlace
 
 _SCHEMA = {
     "type": "object",
@@ -28,10 +28,17 @@ _RESULT = Message("tool", "zqresult", "zqtool", tool_call_id="zqcall001")
 _SECOND_CALL = ToolCall("zqcall002", "zqtool", '{"zqkey": "zqother"}')
 _SECOND_RESULT = Message("tool", "zqsecond", "zqtool", tool_call_id="zqcall002")
 
-# What arguments look like when a template was handed the wrong form.
-_GARBLED = ("'zqkey': 'zqvalue'", r"\"zqvalue\"")
+# What arguments and content look like when a template was handed the wrong form.
+_GARBLED = ("'zqkey': 'zqvalue'", "'type': 'text'", r"\"zqvalue\"")
 
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "thought", "tool_plan")
+_REASONING_KEYS = (
+    "reasoning_content",
+    "thinking",
+    "reasoning",
+    "thought",
+    "tool_plan",
+    REASONING_PART,
+)
 _THINKING_SWITCHES = (
     ("enable_thinking", True, False),
     ("thinking", True, False),
@@ -43,43 +50,39 @@ _THINKING_SWITCHES = (
 
 
 @dataclass(slots=True)
-class _Probe:
+class _Trial:
     template: ChatTemplate
-    refusal: str = ""
+    tools: tuple[Tool, ...] = ()
+    refusal: str = ""  # The first that the template gave.
 
-    def prompt(self, *messages: Message, tools: Iterable[Tool] = (), **options: Any) -> str:
+    def prompt(self, *messages: Message, **options: Any) -> str:
         """What the template writes, or nothing if it refuses."""
-        conversation = Conversation(arranged(messages, Abilities()), tuple(tools), **options)
         try:
-            return self.template.write(conversation)
+            return self.template.write(Conversation(messages, self.tools, thinking=True, **options))
         except RequestError as error:
-            self.refusal = " ".join(str(error.__cause__).split())
+            self.refusal = self.refusal or " ".join(str(error.__cause__).split())
             return ""
 
-    def shows(self, words: str, *messages: Message, tools: Iterable[Tool] = ()) -> bool:
-        prompt = self.prompt(*messages, tools=tools)
-        # Python's spelling of a content part, or of nothing, is no way to show a word.
-        if "'text': 'zq" in prompt or any(garbled in prompt for garbled in _GARBLED):
+    def shows(self, words: str, *messages: Message) -> bool:
+        prompt = self.prompt(*messages)
+        if any(garbled in prompt for garbled in _GARBLED):
             return False
-        if prompt.count("None") > self.prompt(_USER).count("None"):
+        if prompt.count("None") > self.offering().prompt(_USER).count("None"):
             return False
         return all(word in prompt for word in words.split())
+
+    def offering(self, *tools: Tool) -> "_Trial":
+        return _Trial(self.template, tools)
 
     def adopt(self, **shapes: Any) -> None:
         self.template = replace(self.template, shapes=replace(self.template.shapes, **shapes))
 
-    def settle(
-        self,
-        answers: Iterable[dict[str, Any]],
-        words: str,
-        *messages: Message,
-        tools: Iterable[Tool] = (),
-    ) -> bool:
+    def settle(self, answers: Iterable[Mapping[str, Any]], words: str, *messages: Message) -> bool:
         """Adopts the first of the answers that shows the words, if any does."""
         before = self.template
         for answer in answers:
             self.adopt(**answer)
-            if self.shows(words, *messages, tools=tools):
+            if self.shows(words, *messages):
                 return True
             self.template = before
         return False
@@ -87,25 +90,23 @@ class _Probe:
 
 def probe(template: ChatTemplate) -> tuple[ChatTemplate, Abilities]:
     """The template with the shapes that it reads, and what it can write by itself."""
-    trial = _Probe(template)
+    trial = _Trial(template)
     _learn_chat(trial)
-    abilities = _learn_tools(trial)
-    tools = [_TOOL] if abilities.tools else []
+    tools = _learn_tools(trial)
+    calls = _learn_calls(trial)
+    # A plain template prints any role that it is given, though its model has never seen it.
+    results = (tools or calls) and _learn_results(trial, _CALL if calls else _ANSWER)
+    ending = (_CALL, _RESULT) if calls and results else (_ANSWER,)
+    abilities = Abilities(
+        system=_system_place(trial, ending), tools=tools, calls=calls, results=results
+    )
     _learn_reasoning(trial, abilities)
-    if abilities.calls:
+    if calls:
         abilities = _learn_call_turns(trial, abilities)
-
-    later = (_ANSWER, Message("system", "zqlater"), Message("user", "zqagain"))
-    if not all(trial.shows("zqsystem zquser", _SYSTEM, _USER, tools=some) for some in ([], tools)):
-        abilities = replace(abilities, system="nowhere")
-    elif not trial.shows(
-        "zqsystem zqmore zqlater", _SYSTEM, Message("system", "zqmore"), _USER, *later
-    ):
-        abilities = replace(abilities, system="first")
     return trial.template, abilities
 
 
-def _learn_chat(trial: _Probe) -> None:
+def _learn_chat(trial: _Trial) -> None:
     answers = [
         {"content": content, "no_tools": no_tools}
         for no_tools in ("none", "empty list")
@@ -114,78 +115,86 @@ def _learn_chat(trial: _Probe) -> None:
     if not trial.settle(answers, "zquser", _USER):
         cause = trial.refusal or "it leaves the message out"
         raise ModelError(f"it cannot write a user's message ({cause})")
-    strict = {"reasoning_key": _REASONING_KEYS[0], "always_reasoning": True}
-    trial.settle([{}, strict, {"content": "parts"}], "zqanswer", _USER, _ANSWER, _USER)
+    demands: list[dict[str, Any]] = [{}, {"always_reasoning": True}, {"content": "parts"}]
+    trial.settle(demands, "zqanswer", _USER, _ANSWER, _USER)
 
 
-def _learn_tools(trial: _Probe) -> Abilities:
-    places = [{"tools": "variable"}, {"tools": "on a message"}]
-    tools = trial.settle(places, "zqtool zqkey", _USER, tools=[_TOOL])
-    bare = [Tool("zqbare"), Tool("zqempty", "Empty.", {"type": "object"})]
-    if tools and not trial.shows("zqbare zqempty", _USER, tools=bare):
-        trial.adopt(complete_tools=True)
+def _learn_tools(trial: _Trial) -> bool:
+    """If the template takes tools, the later questions are asked with one on offer."""
+    trial.tools = (_TOOL,)
+    if not trial.settle([{"tools": "variable"}, {"tools": "on a message"}], "zqkey", _USER):
+        trial.tools = ()
+        return False
+    bare = trial.offering(Tool("zqbare"), Tool("zqempty", "Empty.", {"type": "object"}))
+    trial.adopt(complete_tools=not bare.shows("zqbare zqempty", _USER))
+    return True
 
-    offered = [_TOOL] if tools else []
+
+def _learn_calls(trial: _Trial) -> bool:
     forms = [
         {"calls": form, "silent_call": content}
-        for form in ("object", "string", "metadata")
+        for form in ("object", "string")
         for content in ("", None)
     ]
-    # A call that was written as a turn shows its arguments anywhere, so the name must show too.
-    unlisted = replace(_CALL, tool_calls=(replace(_CALL.tool_calls[0], name="zqcalled"),))
-    calls = trial.settle(forms, "zqcalled zqvalue", _USER, unlisted, _RESULT, tools=offered)
+    if trial.settle(forms, "zqvalue", _USER, _CALL, _RESULT):
+        return True
+    # Any template shows the arguments of a call that is written as a turn. Few show its name.
+    call = replace(_CALL, tool_calls=(replace(_CALL.tool_calls[0], name="zqcalled"),))
+    return bool(trial.tools) and trial.settle([{"calls": "metadata"}], "zqcalled", _USER, call)
 
-    # A plain template prints any role that it is given, though its model has never seen it.
-    roles = ["tool", "ipython", "observation", "function"] if tools or calls else []
+
+def _learn_results(trial: _Trial, asking: Message) -> bool:
+    roles = ["tool", "ipython", "observation", "function"]
     if trial.template.shapes.calls == "metadata":
         roles.insert(0, "observation")
-    asking = _CALL if calls else _ANSWER
-    answers = [{"result_role": role} for role in roles]
-    results = trial.settle(answers, "zqresult", _USER, asking, _RESULT, tools=offered)
-    if results:
-        named = trial.prompt(_USER, asking, replace(_RESULT, name="zqname"), tools=offered)
-        nameless = trial.prompt(_USER, asking, replace(_RESULT, name=None), tools=offered)
-        holes = (named.replace("zqname", filler) for filler in ("", "None"))
-        trial.adopt(named_results=not nameless or ("zqname" in named and nameless in holes))
-    return Abilities(tools=tools, calls=calls, results=results)
+    if not trial.settle([{"result_role": r} for r in roles], "zqresult", _USER, asking, _RESULT):
+        return False
+    named = trial.prompt(_USER, asking, replace(_RESULT, name="zqname"))
+    nameless = trial.prompt(_USER, asking, replace(_RESULT, name=None))
+    holes = (named.replace("zqname", filler) for filler in ("", "None"))
+    trial.adopt(named_results=not nameless or ("zqname" in named and nameless in holes))
+    return True
 
 
-def _learn_reasoning(trial: _Probe, abilities: Abilities) -> None:
-    # Templates drop the reasoning of finished turns, so a turn that awaits a result is tried too.
-    keys = [{"reasoning_key": key} for key in _REASONING_KEYS]
-    calling = replace(_CALL, reasoning="zqthought")
-    tools = [_TOOL] if abilities.tools else []
-    if not (
-        abilities.calls and trial.settle(keys, "zqthought", _USER, calling, _RESULT, tools=tools)
+def _system_place(trial: _Trial, ending: tuple[Message, ...]) -> SystemPlace:
+    if not all(t.shows("zqsystem zquser", _SYSTEM, _USER) for t in (trial, trial.offering())):
+        return "nowhere"
+    # Mistral's write it inside the last turn, and so lose it all through a tool loop.
+    if trial.shows("zquser", _USER, *ending) and not trial.shows(
+        "zqsystem", _SYSTEM, _USER, *ending
     ):
-        trial.settle(keys, "zqthought", _USER, replace(_ANSWER, reasoning="zqthought"))
+        return "first, if the user is last"
+    several = (_SYSTEM, Message("system", "zqmore"), _USER, _ANSWER, Message("system", "zqlater"))
+    return "anywhere" if trial.shows("zqsystem zqmore zqlater", *several, _USER) else "first"
 
+
+def _learn_reasoning(trial: _Trial, abilities: Abilities) -> None:
     for name, on, off in _THINKING_SWITCHES:
         prompts = {trial.prompt(_USER, template_kwargs={name: value}) for value in (on, off)}
         if len(prompts) == 2:
             trial.adopt(thinking={True: {name: on}, False: {name: off}})
-            return
+            break
+
+    # Templates drop the reasoning of finished turns, so one that awaits a result is tried first.
+    keys = [{"reasoning_key": key} for key in _REASONING_KEYS]
+    calling = replace(_CALL, reasoning="zqthought")
+    if not (abilities.calls and trial.settle(keys, "zqthought", _USER, calling, _RESULT)):
+        trial.settle(keys, "zqthought", _USER, replace(_ANSWER, reasoning="zqthought"))
 
 
-def _learn_call_turns(trial: _Probe, abilities: Abilities) -> Abilities:
-    tools = [_TOOL] if abilities.tools else []
-
-    def shows(words: str, call: Message, *results: Message) -> bool:
-        return trial.shows(words, _USER, call, *(results or [_RESULT]), tools=tools)
-
+def _learn_call_turns(trial: _Trial, abilities: Abilities) -> Abilities:
     both = replace(_CALL, tool_calls=(*_CALL.tool_calls, _SECOND_CALL))
     words = "zqvalue zqother" + " zqresult zqsecond" * abilities.results
-    if not shows(words, both, _RESULT, _SECOND_RESULT):
+    if not trial.shows(words, _USER, both, _RESULT, _SECOND_RESULT):
         abilities = replace(abilities, parallel_calls=False)
 
-    talking = replace(_CALL, content="zqanswer")
-    if not shows("zqanswer zqvalue", talking):
-        abilities = replace(abilities, text_with_calls="never")
-    elif not shows("zqanswer zqvalue", replace(talking, reasoning="zqthought")):
-        abilities = replace(abilities, text_with_calls="without reasoning")
+    loop = (_USER, replace(_CALL, content="zqaside"), _RESULT, _ANSWER, _USER)
+    if not trial.shows("zqaside zqvalue", *loop):
+        apart = trial.shows("zqanswer", _USER, _ANSWER, _CALL, _RESULT, _ANSWER, _USER)
+        abilities = replace(abilities, text_with_calls=False, one_answer=not apart)
 
     long_id = "call_0123456789abcdef"
     call = replace(_CALL, tool_calls=(replace(_CALL.tool_calls[0], id=long_id),))
-    if not shows("zqvalue", call, replace(_RESULT, tool_call_id=long_id)):
+    if not trial.shows("zqvalue", _USER, call, replace(_RESULT, tool_call_id=long_id)):
         abilities = replace(abilities, ids="nine characters")
     return abilities

@@ -30,8 +30,6 @@ _BY_ARCHITECTURE = (
     ({"baichuan"}, None, "baichuan-2"),
 )
 
-_SIGNS_OF_REASONING = ("</think>", "[/THINK]", "<|channel|>")
-
 
 class NoFormatError(ModelError):
     """Nothing says how to chat with this model, as is usual for a base model."""
@@ -145,7 +143,7 @@ def _templated(
         can_reason=any(
             template.shapes.thinking
             or template.shapes.reasoning_key
-            or any(sign in source for sign in _SIGNS_OF_REASONING)
+            or any(tags.close.strip() in source for tags in dialect.thinking)
             for source, (template, _) in probed.items()
         ),
         without_tools=writers[plain_source],
@@ -164,7 +162,7 @@ def _probed(source: str, metadata: Metadata) -> tuple[ChatTemplate, Abilities]:
 def _dialect_of(source: str, abilities: Abilities) -> tuple[Dialect, str]:
     found = identify(source)
     # GLM-4 is known by its opening tokens, which templates that have no tools share.
-    if found and (abilities.tools or abilities.calls or found[0].name != "glm4"):
+    if found and (abilities.tools or found[0].name != "glm4"):
         return found
     if abilities.tools:
         reason = "the template has tools in no known dialect; set tool_parser if calls are missed"

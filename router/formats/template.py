@@ -11,6 +11,8 @@ from cluster.errors import RequestError
 from router.conversation import Conversation, Message, Tool, ToolCall
 from router.formats.turns import named_results
 
+REASONING_PART = "a part of the content"
+
 _OURS = frozenset({"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"})
 
 
@@ -26,7 +28,7 @@ class Shapes:
     silent_call: Literal[""] | None = ""  # The content of a turn that has only calls.
     result_role: str = "tool"
     named_results: bool = False
-    reasoning_key: str | None = None
+    reasoning_key: str | None = None  # Or REASONING_PART. None where it was not seen to read any.
     always_reasoning: bool = False  # Whether that key must be there even when empty.
     # The variables that switch thinking on (under True) and off (under False).
     thinking: Mapping[bool | None, Mapping[str, Any]] = field(default_factory=dict)
@@ -93,13 +95,17 @@ class ChatTemplate:
             entry["name"] = message.name
         if message.role == "tool":
             entry |= {"role": shapes.result_role, "tool_call_id": message.tool_call_id}
-        needs_reasoning = shapes.always_reasoning and message.role == "assistant"
-        if shapes.reasoning_key and (message.reasoning or needs_reasoning):
-            entry[shapes.reasoning_key] = message.reasoning
         if message.tool_calls:
             entry["tool_calls"] = [self._call(call) for call in message.tool_calls]
             if not message.content and shapes.silent_call is None:
                 entry["content"] = None
+        if message.reasoning and shapes.reasoning_key == REASONING_PART:
+            entry["content"] = [
+                {"type": "thinking", "thinking": message.reasoning},
+                {"type": "text", "text": message.content},
+            ]
+        elif message.reasoning or (shapes.always_reasoning and message.role == "assistant"):
+            entry[shapes.reasoning_key or "reasoning_content"] = message.reasoning
         return entry
 
     def _call(self, call: ToolCall) -> dict[str, Any]:

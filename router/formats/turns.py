@@ -9,6 +9,7 @@ from typing import Literal
 
 from router.conversation import Message, ToolCall
 
+SystemPlace = Literal["anywhere", "first", "first, if the user is last", "nowhere"]
 IdShape = Literal["any", "nine characters", "numbered"]
 
 
@@ -16,25 +17,29 @@ IdShape = Literal["any", "nine characters", "numbered"]
 class Abilities:
     """What a format can write by itself. The rest is done for it."""
 
-    system: Literal["anywhere", "first", "nowhere"] = "anywhere"
+    system: SystemPlace = "anywhere"
     tools: bool = True
     calls: bool = True
     results: bool = True
     parallel_calls: bool = True
-    # What text may share a turn with calls: any, any unless the turn has reasoning too, or none.
-    text_with_calls: Literal["always", "without reasoning", "never"] = "always"
-    ids: IdShape = "any"
+    text_with_calls: bool = True
+    one_answer: bool = False  # Whether just one turn of text may come between two of the user's.
+    ids: SystemPlace = Literal["anywhere", "first", "first, if the user is last", "nowhere"]
+
+
+IdShape = "any"
 
 
 def arranged(messages: Sequence[Message], abilities: Abilities) -> tuple[Message, ...]:
     messages = list(_linked(messages, abilities.ids))
     if abilities.system != "anywhere":
-        messages = _system_folded(messages, keep_first=abilities.system == "first")
+        messages = _system_folded(messages, keep_first=_takes_system(messages, abilities))
     if not abilities.parallel_calls:
         messages = list(_one_call_a_turn(messages))
-    if abilities.text_with_calls != "always":
-        lenient = abilities.text_with_calls == "without reasoning"
-        messages = list(_text_before_calls(messages, only_with_reasoning=lenient))
+    if abilities.one_answer:
+        messages = list(_texts_gathered(messages))
+    if not abilities.text_with_calls:
+        messages = list(_text_before_calls(messages))
     return tuple(messages)
 
 
@@ -46,11 +51,17 @@ def with_instructions(
     messages: Sequence[Message], text: str, abilities: Abilities
 ) -> tuple[Message, ...]:
     """Adds text to the opening system message, or to whatever stands in for one."""
-    if abilities.system == "nowhere":
+    if not _takes_system(messages, abilities):
         return tuple(_system_folded([Message("system", text), *messages], keep_first=False))
     if messages and messages[0].role == "system":
         return (replace(messages[0], content=paragraphs(messages[0].content, text)), *messages[1:])
     return (Message("system", text), *messages)
+
+
+def _takes_system(messages: Sequence[Message], abilities: Abilities) -> bool:
+    if abilities.system == "first, if the user is last":
+        return bool(messages) and messages[-1].role == "user"
+    return abilities.system != "nowhere"
 
 
 def _system_folded(messages: Sequence[Message], *, keep_first: bool) -> list[Message]:
@@ -147,15 +158,26 @@ def _one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
     yield from series()
 
 
-def _text_before_calls(
-    messages: Sequence[Message], *, only_with_reasoning: bool
-) -> Iterator[Message]:
+def _texts_gathered(messages: Sequence[Message]) -> Iterator[Message]:
+    """Moves the text that came with a reply's calls into that reply's last turn of text."""
+    for _, group in groupby(messages, lambda message: message.role == "user"):
+        reply = list(group)
+        spoken = [at for at, turn in enumerate(reply) if turn.role == "assistant" and turn.content]
+        if any(reply[at].tool_calls for at in spoken):
+            text = paragraphs(*(reply[at].content for at in spoken))
+            for at in spoken:
+                reply[at] = replace(reply[at], content=text if at == spoken[-1] else "")
+            reply = [
+                turn
+                for turn in reply
+                if turn.role != "assistant" or turn.content or turn.tool_calls
+            ]
+        yield from reply
+
+
+def _text_before_calls(messages: Sequence[Message]) -> Iterator[Message]:
     for message in messages:
-        if (
-            message.tool_calls
-            and message.content
-            and (message.reasoning or not only_with_reasoning)
-        ):
+        if message.tool_calls and message.content:
             yield Message("assistant", message.content, message.name)
             message = replace(message, content="")
         yield message
