@@ -14,6 +14,7 @@ import vllm.v1.structured_output
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 from vllm.v1.structured_output.backend_guidance import GuidanceBackend
+from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 
 from worker.vllm.masks import Masks, Rules
 
@@ -40,6 +41,7 @@ EXECUTORS = {"uni": OneProcess, "mp": ProcessPerGpu}
 
 def _move_in() -> None:
     vllm.v1.structured_output.GuidanceBackend = MaskBackend
+    StructuredOutputGrammar.register(Masks)  # The scheduler of vLLM 0.26 asserts the type.
     threading.Thread(target=_end_with_replica, name="end-with-replica", daemon=True).start()
 
 
