@@ -1,0 +1,191 @@
+"""Reading one call's name and arguments: a method for each kind of syntax."""
+
+import json
+import re
+from collections.abc import Sequence
+
+from router.conversation import Tool
+from router.formats.parser.brackets import Brackets
+from router.formats.parser.cursor import SPACE, BrokenCallError, Cursor, Reading, Write
+from router.formats.parser.dialect import JSON, Form, JsonCall, LiteralCall, NamedJson, TaggedCall
+from router.formats.parser.output import Calls
+from router.formats.parser.schema import ArgumentTypes
+from router.formats.parser.values import (
+    as_json,
+    escape,
+    read_members,
+    read_raw_string,
+    read_string,
+    read_value,
+)
+
+TAGGED_KEY = re.compile(r'[^<>"\n]*')
+_ID = re.compile(r"[A-Za-z0-9_-]*")
+_TYPE_BY_INITIAL = {
+    '"': "string",
+    "{": "object",
+    "[": "array",
+    "t": "boolean",
+    "f": "boolean",
+    "n": "null",
+}
+
+
+class Bodies:
+    def __init__(self, cursor: Cursor, tools: Sequence[Tool], calls: Calls) -> None:
+        self._cursor = cursor
+        self._calls = calls
+        self._tools = {tool.name: tool for tool in tools}
+        # One name may be the start of another.
+        self._names = sorted(self._tools, key=len, reverse=True)
+        self._types: dict[str, ArgumentTypes] = {}
+
+    def read(self, form: Form) -> Reading[None]:
+        match form.body:
+            case JsonCall():
+                yield from self._json_call(form.marked)
+            case NamedJson() as body:
+                yield from self._named_json(body)
+            case TaggedCall() as body:
+                yield from self._tagged_call(body)
+            case LiteralCall() as body:
+                yield from self._literal_call(body)
+
+    def sees_name(self) -> Reading[bool]:
+        """Whether a tool's name comes next, perhaps after whitespace."""
+        return (yield from self._cursor.sees(self._names, after_gap=True)) is not None
+
+    def _name(self) -> Reading[str]:
+        yield from self._cursor.span(SPACE)
+        name = yield from self._cursor.accept(*self._names)
+        if name is None:
+            raise BrokenCallError
+        return name
+
+    def _json_string(self) -> Reading[str]:
+        """A string as it was written, quotes included."""
+        pieces: list[str] = []
+        yield from self._cursor.span(SPACE)
+        if not (yield from read_string(self._cursor, JSON, pieces.append)):
+            raise BrokenCallError
+        return "".join(pieces)
+
+    def _json_call(self, marked: bool) -> Reading[None]:
+        cursor, calls = self._cursor, self._calls
+        name: str | None = None
+        early: list[str] = []  # Arguments that came before the name.
+        has_arguments = False
+        yield from cursor.expect("{")
+        while True:
+            key = (yield from self._json_string())[1:-1]
+            yield from cursor.expect(":")
+            if key == "name" and name is None:
+                name = json.loads((yield from self._json_string()))
+                if name not in self._tools:
+                    raise BrokenCallError
+            elif key in ("arguments", "parameters") and not has_arguments:
+                has_arguments = True
+                if name is not None:
+                    yield from self._json_arguments(name, None, marked)
+                else:
+                    yield from self._json_arguments(None, early.append, marked)
+            # With no marker to go by, any other key shows that this is an answer in JSON.
+            elif key in ("type", "id") or (marked and key not in ("name", "arguments")):
+                yield from read_value(cursor, JSON, lambda _: None)
+            else:
+                raise BrokenCallError
+            if not (yield from cursor.skip(",")):
+                break
+        yield from cursor.expect("}")
+        if name is None or not (has_arguments or marked):
+            raise BrokenCallError
+        if early or not has_arguments:
+            calls.begin(name)
+            calls.write("".join(early) or "{}")
+
+    def _json_arguments(self, name: str | None, held: Write | None, marked: bool) -> Reading[None]:
+        """Read an object. Some models write it into a string, as the OpenAI API does."""
+        yield from self._cursor.span(SPACE)
+        text = None
+        if (yield from self._cursor.peek()) != "{":
+            text = as_json(json.loads((yield from self._json_string()))) if marked else None
+            if not (text and text.startswith("{") and _is_encodable(text)):
+                raise BrokenCallError
+        if name is not None:
+            self._calls.begin(name)
+        write = held or self._calls.write
+        if text:
+            write(text)
+        else:
+            yield from read_value(self._cursor, JSON, write)
+
+    def _named_json(self, body: NamedJson) -> Reading[None]:
+        name = yield from self._name()
+        if body.id_open and (yield from self._cursor.skip(body.id_open)):
+            yield from self._cursor.span(SPACE)
+            yield from self._cursor.span(_ID)
+        yield from self._cursor.expect(*body.between)
+        yield from self._json_arguments(name, None, marked=False)
+
+    def _literal_call(self, body: LiteralCall) -> Reading[None]:
+        name = yield from self._name()
+        yield from self._cursor.expect(body.open)
+        self._calls.begin(name)
+        write = self._calls.write
+        yield from read_members(self._cursor, body.notation, write, body.assign, body.close)
+
+    def _tagged_call(self, body: TaggedCall) -> Reading[None]:
+        cursor, write = self._cursor, self._calls.write
+        name = yield from self._name()
+        yield from cursor.expect(body.name_close)
+        # Where nothing closes the name, only what follows shows that it was the whole name.
+        if not body.name_close and (yield from cursor.peek()) not in "< \t\r\n":
+            raise BrokenCallError
+        if name not in self._types:
+            self._types[name] = ArgumentTypes(self._tools[name].parameters)
+        self._calls.begin(name)
+        write("{")
+        comma = ""
+        while (yield from cursor.skip(body.key_open)):
+            key = yield from cursor.span(TAGGED_KEY)
+            write(f'{comma}"{escape(key)}": ')
+            comma = ", "
+            if body.json_open and (yield from cursor.skip(body.json_open)):
+                types = None
+            else:
+                yield from cursor.expect(body.value_open)
+                types = frozenset({"string"}) if body.json_open else self._types[name].of(key)
+            yield from self._tagged_value(body, types)
+        yield from cursor.expect(body.end)
+        write("}")
+
+    def _tagged_value(self, body: TaggedCall, types: frozenset[str] | None) -> Reading[None]:
+        """`types` is None where the tag itself says that the value is JSON."""
+        cursor, write = self._cursor, self._calls.write
+        closers = (body.padding + body.value_close, body.value_close)
+        yield from cursor.accept(body.padding)
+        if types == {"string"}:
+            yield from read_raw_string(cursor, closers, write)
+            return
+        pieces: list[str] = []
+        kind = _TYPE_BY_INITIAL.get((yield from cursor.peek()))
+        if kind in ("array", "object") and (types is None or kind in types):
+            yield from Brackets().copy(cursor, pieces.append)  # Its strings may hold the closer.
+        closer = yield from cursor.copy_until(closers, pieces.append)
+        if closer is None:
+            raise BrokenCallError
+        cursor.position += len(closer)
+        text = "".join(pieces)
+        value = as_json(text)
+        if types is None or "string" not in types:
+            # A word of the wrong type is the client's to refuse, as it would be in a JSON dialect.
+            if value is None and (types is None or kind in ("array", "object")):
+                raise BrokenCallError
+        elif value and _TYPE_BY_INITIAL.get(value[0], "number") not in types - {"string"}:
+            value = None
+        write(value or f'"{escape(text)}"')
+
+
+def _is_encodable(text: str) -> bool:
+    """An escape in the outer string can leave half of a surrogate pair in the inner one."""
+    return not re.search("[\ud800-\udfff]", text)

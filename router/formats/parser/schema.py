@@ -1,0 +1,79 @@
+"""What a tool's schema says about an argument's type, for dialects that write no quotes."""
+
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import unquote
+
+ALL_TYPES = frozenset({"string", "number", "boolean", "null", "array", "object"})
+
+
+def type_of(value: Any) -> str:
+    match value:
+        case None:
+            return "null"
+        case bool():
+            return "boolean"
+        case int() | float():
+            return "number"
+        case str():
+            return "string"
+    return "object" if isinstance(value, Mapping) else "array"
+
+
+def referent(root: Any, reference: Any) -> Any:
+    """What a local `$ref` points to, or None."""
+    if not isinstance(reference, str) or reference.partition("/")[0] != "#":
+        return None
+    node = root
+    for step in unquote(reference).split("/")[1:]:
+        if isinstance(node, list):
+            node = {str(index): item for index, item in enumerate(node)}
+        if not isinstance(node, Mapping):
+            return None
+        node = node.get(step.replace("~1", "/").replace("~0", "~"))
+    return node
+
+
+class ArgumentTypes:
+    """Reads a schema that nobody has validated: what it cannot follow says nothing."""
+
+    def __init__(self, parameters: Mapping[str, Any] | None) -> None:
+        self._root = parameters
+        self._objects = self._parts(parameters)
+        self._known: dict[str, frozenset[str]] = {}
+
+    def of(self, key: str) -> frozenset[str]:
+        """The types that an argument may have. Integers count as numbers."""
+        if key not in self._known:
+            schemas = [
+                part["properties"][key]
+                for part in self._objects
+                if isinstance(part.get("properties"), Mapping) and key in part["properties"]
+            ] or [part.get("additionalProperties") for part in self._objects]
+            parts = self._parts(*schemas)
+            self._known[key] = frozenset().union(*map(_stated_types, parts)) or ALL_TYPES
+        return self._known[key]
+
+    def _parts(self, *schemas: Any) -> list[Mapping[str, Any]]:
+        """The schemas, and all that they refer to or combine."""
+        found: dict[int, Mapping[str, Any]] = {}
+        pending = list(schemas)
+        while pending:
+            schema = pending.pop()
+            if isinstance(schema, Mapping) and id(schema) not in found:
+                found[id(schema)] = schema
+                pending.append(referent(self._root, schema.get("$ref")))
+                for keyword in ("anyOf", "oneOf", "allOf"):
+                    if isinstance(schema.get(keyword), list):
+                        pending += schema[keyword]
+        return list(found.values())
+
+
+def _stated_types(schema: Mapping[str, Any]) -> frozenset[str]:
+    if "const" in schema:
+        return frozenset({type_of(schema["const"])})
+    if isinstance(schema.get("enum"), list):
+        return frozenset(map(type_of, schema["enum"]))
+    stated = schema.get("type")
+    names = stated if isinstance(stated, list) else [stated]
+    return ALL_TYPES & {"number" if name == "integer" else str(name) for name in names}
