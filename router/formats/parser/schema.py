@@ -39,18 +39,21 @@ class ArgumentTypes:
 
     def __init__(self, parameters: Mapping[str, Any] | None) -> None:
         self._root = parameters
-        self._objects = self._parts(parameters)
-        self._known: dict[str, frozenset[str]] = {}
+        objects = self._parts(parameters)
+        declared: dict[str, list[Any]] = {}
+        for part in objects:
+            if isinstance(part.get("properties"), Mapping):
+                for key, schema in part["properties"].items():
+                    declared.setdefault(key, []).append(schema)
+        self.declared = declared
+        self._others = [part.get("additionalProperties") for part in objects]
+        self._known: dict[str | None, frozenset[str]] = {}
 
-    def of(self, key: str) -> frozenset[str]:
+    def of(self, key: str | None) -> frozenset[str]:
         """The types that an argument may have. Integers count as numbers."""
+        key = key if key in self.declared else None
         if key not in self._known:
-            schemas = [
-                part["properties"][key]
-                for part in self._objects
-                if isinstance(part.get("properties"), Mapping) and key in part["properties"]
-            ] or [part.get("additionalProperties") for part in self._objects]
-            parts = self._parts(*schemas)
+            parts = self._parts(*(self._others if key is None else self.declared[key]))
             self._known[key] = frozenset().union(*map(_stated_types, parts)) or ALL_TYPES
         return self._known[key]
 

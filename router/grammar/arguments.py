@@ -1,0 +1,263 @@
+"""The grammar of a tool's arguments, where a dialect does not write them as one JSON object."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from router.formats.parser import JSON, LiteralCall, Notation, TaggedCall
+from router.formats.parser.bodies import TAGGED_KEY
+from router.formats.parser.schema import ALL_TYPES, ArgumentTypes, type_of
+from router.formats.parser.values import BARE_KEY, as_json
+from router.grammar.lark import (
+    Grammar,
+    Lexeme,
+    UnenforceableError,
+    all_of,
+    containing,
+    json_source,
+    literal,
+    one_of,
+    quoted,
+    regex,
+)
+from router.grammar.schemas import standalone
+from router.grammar.shapes import Shape, raw_string, shapes
+
+_SIMPLE_OBJECT = {"type", "properties", "required", "additionalProperties"}
+_SIMPLE_ARRAY = {"type", "items", "minItems", "maxItems"}
+_FREE_KEY = r"[A-Za-z_][\w-]{0,63}"
+
+# Raw text that the parser would read as a value of another type, if the schema allows that type.
+_SCALAR_TEXT = {
+    "null": "null|None",
+    "boolean": "true|false|True|False",
+    "number": r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?",
+}
+_CONTAINER_START = {"array": r"[\[(]", "object": r"\{"}
+
+# Gives the grammar of one member from its key (None for a key of the model's choosing) and schema.
+_Member = Callable[[str | None, Any], str]
+
+
+def tagged_arguments(grammar: Grammar, body: TaggedCall, schema: Any, root: Any) -> str:
+    tags = _Tags(grammar, body, root)
+    objects = [tags.members(shape.schema) for shape in _argument_shapes(schema, root)]
+    return f"{grammar.rule(*objects)} {grammar.join(*grammar.framing(body.gap + body.end))}"
+
+
+def literal_arguments(grammar: Grammar, body: LiteralCall, schema: Any, root: Any) -> str:
+    """From just inside the opening bracket."""
+    literals = _Literals(grammar, body.notation, root)
+    objects = [
+        literals.members(shape.schema, body.assign, bare_keys=True)
+        for shape in _argument_shapes(schema, root)
+    ]
+    return f"{grammar.rule(*objects)} {grammar.join(literal(body.close))}"
+
+
+def _argument_shapes(schema: Any, root: Any) -> list[Shape]:
+    found = shapes(schema, root)
+    for shape in found:
+        if extra := shape.schema.keys() - _SIMPLE_OBJECT:
+            raise UnenforceableError(
+                f"at #, {', '.join(sorted(extra))} cannot be applied to the arguments as a whole, "
+                "since this model writes them one by one"
+            )
+    return found
+
+
+def _members(
+    grammar: Grammar, schema: Mapping[str, Any], member: _Member, separator: str, *, sort: bool
+) -> str:
+    """Each declared key at most once and in order, then others if the schema asks for them."""
+    others = schema.get("additionalProperties", "properties" not in schema)
+    required = dict.fromkeys(schema.get("required", ()))
+    declared = dict(schema.get("properties", {}))
+    for key in required:
+        declared.setdefault(key, schema.get("additionalProperties", True))
+    # Built from the end: what may come if nothing came before, and what may come after a member.
+    first = later = ""
+    if others is not False and (free := member(None, others)):
+        later = f"({separator} {free})*"
+        first = f"({free} {later})?"
+    for key in sorted(declared, key=str.lower, reverse=True) if sort else reversed(declared):
+        if not (item := member(key, declared[key])):
+            if key in required:
+                raise UnenforceableError(f"no value of {key!r} can be written by this model")
+        elif key in required:
+            first = grammar.rule(f"{item} {later}")
+            later = grammar.rule(f"{separator} {first}")
+        else:
+            first = grammar.rule(f"{item} {later}", first)
+            later = grammar.rule(f"({separator} {item})? {later}")
+    return first
+
+
+def _declared(schema: Mapping[str, Any]) -> list[str]:
+    return [*schema.get("properties", ()), *schema.get("required", ())]
+
+
+def _json(grammar: Grammar, schema: Any, root: Any) -> str:
+    return grammar.rule(json_source(standalone(schema, root)))
+
+
+class _Literals:
+    """Values in Python's or Gemma's notation. What has no simple form is JSON, as both allow."""
+
+    def __init__(self, grammar: Grammar, notation: Notation, root: Any) -> None:
+        self._grammar = grammar
+        self._notation = notation
+        self._root = root
+        self._comma = grammar.join(regex(", ?" if notation.space else ","))
+        self._rules: dict[str, str] = {}
+
+    def members(self, schema: Mapping[str, Any], assign: str, *, bare_keys: bool) -> str:
+        def spelled(key: str) -> Lexeme:
+            is_bare = bare_keys and key and key == key.strip() and BARE_KEY.fullmatch(key)
+            return literal(key if is_bare else json.dumps(key, ensure_ascii=False))
+
+        def member(key: str | None, value_schema: Any) -> str:
+            if key is None:
+                free = regex(_FREE_KEY if bare_keys else r'"[^"\\\x00-\x1f]{0,64}"')
+                name = all_of(free, but=map(spelled, _declared(schema)))
+            else:
+                name = spelled(key)
+            value = self._value(value_schema)
+            return value and self._grammar.join(name, literal(assign), value)
+
+        return _members(self._grammar, schema, member, self._comma, sort=self._notation.sorted_keys)
+
+    def _value(self, schema: Any) -> str:
+        """Empty if no value fits."""
+        if (key := json.dumps(schema)) not in self._rules:
+            found = shapes(schema, self._root)
+            self._rules[key] = name = self._grammar.reserve() if found else ""
+            if found:
+                self._grammar.define(name, " | ".join(map(self._shape, found)))
+        return self._rules[key]
+
+    def _shape(self, shape: Shape) -> str:
+        grammar, notation, schema = self._grammar, self._notation, shape.schema
+        match shape.kind:
+            case "enum":
+                return grammar.rule(*map(self._constant, schema["enum"]))
+            case "boolean":
+                return grammar.rule(self._constant(True), self._constant(False))
+            case "null":
+                return self._constant(None)
+            case "string" if notation.raw_quote and (text := raw_string(schema)):
+                return self._raw(all_of(text, but=[containing(quoted(notation.raw_quote))]))
+            case "object" if schema.keys() <= _SIMPLE_OBJECT:
+                members = self.members(schema, f":{notation.space}", bare_keys=notation.bare_keys)
+                return f'"{{" {members} "}}"'
+            case "array" if schema.keys() <= _SIMPLE_ARRAY and _has_uniform_items(schema):
+                if item := self._value(schema.get("items", True)):
+                    least, most = int(schema.get("minItems", 0)), schema.get("maxItems")
+                    count = f"{max(least - 1, 0)},{'' if most is None else int(most) - 1}"
+                    return (
+                        f'"[" ({item} ({self._comma} {item}){{{count}}}){"" if least else "?"} "]"'
+                    )
+        return _json(grammar, schema, self._root)
+
+    def _constant(self, value: Any) -> str:
+        quote = self._notation.raw_quote
+        if quote and isinstance(value, str) and quote not in value:
+            return self._raw(literal(value))
+        text = json.dumps(value, ensure_ascii=False)
+        native = dict(zip(JSON.constants, self._notation.constants, strict=True))
+        return self._grammar.join(literal(native.get(text, text)))
+
+    def _raw(self, text: Lexeme) -> str:
+        quote = self._grammar.framing(self._notation.raw_quote)
+        return self._grammar.join(*quote, text, *quote)
+
+
+def _has_uniform_items(schema: Mapping[str, Any]) -> bool:
+    return not isinstance(schema.get("items"), list) and schema.get("maxItems", 2) > 1
+
+
+class _Tags:
+    """Arguments between tags, where the parser knows a string from a number only by the schema."""
+
+    def __init__(self, grammar: Grammar, body: TaggedCall, root: Any) -> None:
+        self._grammar = grammar
+        self._body = body
+        self._root = root
+        self._types = ArgumentTypes(root)
+        self._close = grammar.framing(body.padding + body.value_close)
+
+    def members(self, schema: Mapping[str, Any]) -> str:
+        grammar, body = self._grammar, self._body
+
+        def member(key: str | None, value_schema: Any) -> str:
+            if key is None:
+                name = all_of(regex(_FREE_KEY), but=map(literal, self._types.declared))
+            elif TAGGED_KEY.fullmatch(key):
+                name = literal(key)
+            else:
+                raise UnenforceableError(f"the key {key!r} cannot stand in this model's tags")
+            types = ALL_TYPES if body.json_open else self._types.of(key)
+            strings, others = self._values(key, value_schema, types)
+            head = [*grammar.framing(body.gap + body.key_open), name]
+            options = [
+                grammar.join(*head, *grammar.framing(opener + body.padding), grammar.rule(*values))
+                for opener, values in (
+                    (body.value_open, strings),
+                    (body.json_open or body.value_open, others),
+                )
+                if values
+            ]
+            return grammar.rule(*options) if options else ""
+
+        return _members(grammar, schema, member, "", sort=False)
+
+    def _values(
+        self, key: str | None, schema: Any, types: frozenset[str]
+    ) -> tuple[list[str], list[str]]:
+        """The ways to write a string, and those to write anything else, with the closing tag."""
+        # The types for which the parser might take a string.
+        rivals = frozenset() if self._body.json_open else types - {"string"}
+        strings: list[Lexeme] = []
+        others: list[Any] = []
+        for shape in shapes(schema, self._root):
+            if shape.kind == "enum":
+                values = shape.schema["enum"]
+                strings += [self._word(key, v, rivals) for v in values if isinstance(v, str)]
+                if rest := [v for v in values if type_of(v) in types - {"string"}]:
+                    others.append({"enum": rest})
+            elif shape.kind == "string" and (text := raw_string(shape.schema)):
+                if "string" in types:
+                    strings.append(all_of(text, but=self._misread(rivals)))
+            elif shape.kind in ("string", "other"):
+                if "string" in types and not self._body.json_open:
+                    raise UnenforceableError(
+                        f"at {key!r}, this use of {', '.join(sorted(shape.schema))} cannot be "
+                        "applied to a string that this model writes without quotes"
+                    )
+                others.append(shape.schema)
+            elif shape.kind in types:
+                others.append(shape.schema)
+        join = self._grammar.join
+        return (
+            [join(one_of(strings), *self._close)] if strings else [],
+            [join(_json(self._grammar, other, self._root), *self._close) for other in others],
+        )
+
+    def _word(self, key: str | None, text: str, rivals: frozenset[str]) -> Lexeme:
+        value = as_json(text)
+        if self._body.value_close in text or (value and type_of(json.loads(value)) in rivals):
+            raise UnenforceableError(f"at {key!r}, this model has no way to write {text[:80]!r}")
+        return literal(text)
+
+    def _misread(self, rivals: frozenset[str]) -> list[Lexeme]:
+        """Strings that the parser would cut short, or take for something else."""
+        found = [containing(quoted(self._body.value_close))]
+        # A string must also stop being possible where the tag after a scalar starts, or the
+        # lexer would stay with the string.
+        tag = quoted((self._body.padding + self._body.value_close)[0])
+        for kind in sorted(rivals):
+            if kind in _SCALAR_TEXT:
+                found.append(regex(rf"[ \t\r\n]*({_SCALAR_TEXT[kind]})([ \t\r\n]*|{tag}(?s:.*))"))
+            else:
+                found.append(regex(rf"[ \t\r\n]*{_CONTAINER_START[kind]}(?s:.*)"))
+        return found

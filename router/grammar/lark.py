@@ -1,0 +1,143 @@
+"""Writing Lark text, and having llguidance check it. Users' strings enter only through here.
+
+llguidance cuts text into lexemes greedily and never backs up. So open-ended text has to be one
+lexeme with the text that ends it, which is what `Grammar.join` is for.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+from llguidance import LLMatcher, LLTokenizer, regex_to_lark
+
+MAX_SOURCE = 1 << 20
+MAX_GRAMMAR = 4 * MAX_SOURCE
+
+# Whitespace between JSON's tokens is one optional space, so that it cannot use up max_tokens.
+_JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+
+class UnenforceableError(Exception):
+    """Why something cannot become a grammar. The caller knows which field it came from."""
+
+
+@dataclass(frozen=True, slots=True)
+class Lexeme:
+    """A regular expression in Lark's syntax, which can be fused with its neighbours."""
+
+    source: str
+
+
+# A plain string is a piece of a rule: a rule's name, a token, or an expression made of those.
+Piece = Lexeme | str
+
+
+def literal(text: str) -> Lexeme:
+    return Lexeme(json.dumps(text))
+
+
+def regex(pattern: str) -> Lexeme:
+    # The group keeps an empty pattern from reading as a comment.
+    return Lexeme(f"/(?:{regex_to_lark(pattern, 'dw')})/")
+
+
+def quoted(text: str) -> str:
+    """A pattern for exactly this text."""
+    return "".join(c if c.isalnum() else f"\\x{{{ord(c):x}}}" for c in text)
+
+
+def one_of(lexemes: Iterable[Lexeme]) -> Lexeme:
+    return Lexeme(f"({' | '.join(lexeme.source for lexeme in lexemes)})")
+
+
+def all_of(*lexemes: Lexeme, but: Iterable[Lexeme] = ()) -> Lexeme:
+    terms = [lexeme.source for lexeme in lexemes] + [f"~{lexeme.source}" for lexeme in but]
+    return Lexeme(f"({' & '.join(terms)})")
+
+
+def containing(*patterns: str) -> Lexeme:
+    return regex(f"(?s:.*)(?:{'|'.join(patterns)})(?s:.*)")
+
+
+ANY_TEXT = regex("(?s:.*)")
+
+
+def json_source(schema: Mapping[str, Any]) -> str:
+    return f"%json {json.dumps({**schema, 'x-guidance': _JSON_OPTIONS})}"
+
+
+class Grammar:
+    """A growing set of definitions. `tokens` are the markers that text cannot spell."""
+
+    def __init__(self, tokens: Mapping[str, int]) -> None:
+        self._tokens = tokens
+        longest_first = sorted(tokens, key=len, reverse=True)
+        self._token_text = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._lines: list[str] = []
+        self._names: dict[str, str] = {}
+        self._count = 0
+        self._size = 0
+
+    def framing(self, text: str) -> list[Piece]:
+        """A dialect's own text. Nothing from a user may come this way, and become a token."""
+        parts = filter(None, self._token_text.split(text))
+        return [f"<[{self._tokens[p]}]>" if p in self._tokens else literal(p) for p in parts]
+
+    def join(self, *pieces: Piece) -> str:
+        """A sequence in which neighbouring lexemes are one."""
+        parts = []
+        for _, group in groupby(filter(None, pieces), type):
+            run = list(group)
+            source = " ".join(p.source if isinstance(p, Lexeme) else p for p in run)
+            parts.append(self._named("T", source) if isinstance(run[0], Lexeme) else source)
+        return " ".join(parts)
+
+    def rule(self, *alternatives: str) -> str:
+        return self._named("r", " | ".join(body or '""' for body in alternatives))
+
+    def reserve(self, prefix: str = "r") -> str:
+        """A name to define later, for a rule that refers to itself."""
+        self._count += 1
+        return f"{prefix}{self._count}"
+
+    def define(self, name: str, body: str) -> None:
+        self._size += len(body)
+        if self._size > MAX_GRAMMAR:
+            raise UnenforceableError(f"its grammar is too large (over {MAX_GRAMMAR} characters)")
+        self._lines.append(f"{name}: {body}")
+
+    def text(self, start: str) -> str:
+        # The first line tells vLLM that this is Lark and not GBNF.
+        return "\n".join(["%llguidance {}", f"start: {start}", *self._lines, ""])
+
+    def _named(self, prefix: str, body: str) -> str:
+        if (key := prefix + body) not in self._names:
+            self._names[key] = self.reserve(prefix)
+            self.define(self._names[key], body)
+        return self._names[key]
+
+
+def fault(lark: str, tokenizer: LLTokenizer | None = None) -> str:
+    """What llguidance has against a grammar, or "". With a tokenizer, it also tries to start."""
+    grammar = LLMatcher.grammar_from_lark(lark)
+    if tokenizer is None:
+        failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
+        return _one_line(messages[0]) if failed else ""
+    matcher = LLMatcher(tokenizer, grammar, log_level=0)
+    if matcher.is_error():
+        return _one_line(matcher.get_error())
+    matcher.compute_bitmask()
+    if matcher.is_error() or (matcher.is_stopped() and not matcher.is_accepting()):
+        return f"no output can match it ({_one_line(matcher.get_error())})"
+    return ""
+
+
+def _one_line(message: str) -> str:
+    """Leave out the quoted source, and the place in a text that the user has not seen."""
+    message = re.split(r"\n +\d+ \| |\n<state>", message, maxsplit=1)[0]
+    message = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", message)
+    line = " ".join(message.split()).partition(" Enable 'coerce_one_of'")[0].rstrip(".")
+    return line if len(line) <= 300 else f"{line[:150]} ... {line[-150:]}"

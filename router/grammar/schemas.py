@@ -1,0 +1,129 @@
+"""Checking that a JSON schema can be enforced, and cutting parts out of one."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+from router.formats.parser.schema import referent
+from router.grammar.lark import MAX_SOURCE, UnenforceableError, fault, json_source
+
+MAX_DEPTH = 40
+MAX_REFERENCES = 500
+_MAX_PROBES = 64  # Each costs a compilation, and only improves an error message.
+
+_MAPS = ("properties", "patternProperties")
+_CHILDREN = ("items", "prefixItems", "additionalItems", "additionalProperties")
+_COMBINATIONS = ("anyOf", "oneOf", "allOf")
+# Every reference is resolved here, which leaves these with nothing to do.
+_LOOKUP = ("$defs", "definitions", "$id", "id", "$anchor", "x-guidance")
+
+
+def _rebuilt(schema: Mapping[str, Any], change: Callable[[str, Any], Any]) -> dict[str, Any]:
+    """A copy with `change(path, child)` in place of each schema directly inside this one."""
+    copy = dict(schema)
+    for keyword, value in schema.items():
+        if keyword in _MAPS and isinstance(value, Mapping):
+            copy[keyword] = {key: change(f"{keyword}/{key}", value[key]) for key in value}
+        elif keyword in (*_CHILDREN, *_COMBINATIONS) and isinstance(value, list):
+            copy[keyword] = [change(f"{keyword}/{i}", child) for i, child in enumerate(value)]
+        elif keyword in _CHILDREN:
+            copy[keyword] = change(keyword, value)
+    return copy
+
+
+def standalone(schema: Any, root: Any) -> dict[str, Any]:
+    """`schema`, a part of `root`, with all that it refers to under its own `$defs`."""
+    return _with_references(schema, root)[0]
+
+
+def _with_references(schema: Any, root: Any) -> tuple[dict[str, Any], list[str]]:
+    references: list[str] = []
+
+    def copy(node: Any, path: str, depth: int) -> Any:
+        if not isinstance(node, Mapping):
+            return node
+        if depth > MAX_DEPTH:
+            raise UnenforceableError(f"it nests more than {MAX_DEPTH} levels deep")
+        kept = {keyword: value for keyword, value in node.items() if keyword not in _LOOKUP}
+        result = _rebuilt(kept, lambda step, child: copy(child, f"{path}/{step}", depth + 1))
+        if "$ref" in node:
+            reference = node["$ref"]
+            if reference not in references:
+                if not isinstance(referent(root, reference), Mapping | bool):
+                    raise UnenforceableError(
+                        f"at {path}, $ref {reference!r} is no pointer to a part of this schema"
+                    )
+                if len(references) == MAX_REFERENCES:
+                    raise UnenforceableError(f"it refers to more than {MAX_REFERENCES} definitions")
+                references.append(reference)
+            result["$ref"] = f"#/$defs/{references.index(reference)}"
+        return result
+
+    top = copy(schema if isinstance(schema, Mapping) else {"allOf": [schema]}, "#", 0)
+    # The list grows as it is read.
+    definitions = [copy(referent(root, reference), reference, 0) for reference in references]
+    if definitions:
+        top["$defs"] = {str(index): definition for index, definition in enumerate(definitions)}
+    return top, references
+
+
+def check_schema(schema: Any) -> None:
+    if not isinstance(schema, Mapping | bool):
+        raise UnenforceableError("a schema must be a JSON object")
+    if len(json.dumps(schema)) > MAX_SOURCE:
+        raise UnenforceableError(f"it is too large (over {MAX_SOURCE} characters)")
+    whole, references = _with_references(schema, schema)
+    if reason := fault(f"start: {json_source(whole)}"):
+        raise UnenforceableError(f"at {_culprit(schema, reason)}, {reason}")
+    # llguidance takes a definition that must contain itself, and a model would never get out.
+    ending: set[str] = set()
+    pending = {f"#/$defs/{key}": value for key, value in whole.get("$defs", {}).items()}
+    while found := [key for key, definition in pending.items() if _can_end(definition, ending)]:
+        ending.update(found)
+        pending = {key: definition for key, definition in pending.items() if key not in ending}
+    if pending:
+        reference = references[int(next(iter(pending)).rpartition("/")[2])]
+        raise UnenforceableError(f"at {reference}, no finite value fits, as it requires itself")
+
+
+def _can_end(schema: Any, ending: set[str]) -> bool:
+    """Whether some value fits that needs no definitions but those in `ending`."""
+    if not isinstance(schema, Mapping):
+        return True
+    if "$ref" in schema and schema["$ref"] not in ending:
+        return False
+    needed = list(schema.get("allOf", ()))
+    if schema.get("type") == "object":
+        needed += [schema.get("properties", {}).get(key) for key in schema.get("required", ())]
+    if schema.get("type") == "array" and (least := schema.get("minItems")):
+        needed += [*schema.get("prefixItems", ()), schema.get("items")][: int(least)]
+    return all(_can_end(part, ending) for part in needed) and all(
+        any(_can_end(branch, ending) for branch in schema[keyword])
+        for keyword in ("anyOf", "oneOf")
+        if keyword in schema
+    )
+
+
+def _culprit(root: Any, reason: str) -> str:
+    """The path of the innermost part that fails for the same reason on its own."""
+    seen = {id(root)}
+
+    def probes(path: str, schema: Any) -> Iterator[str | None]:
+        """Yield once for each part tried: its path if it fails, and then go into it."""
+        if not isinstance(schema, Mapping):
+            return
+        parts: list[tuple[str, Any]] = []
+        _rebuilt(schema, lambda step, child: parts.append((f"{path}/{step}", child)))
+        if "$ref" in schema:
+            parts.append((schema["$ref"], referent(root, schema["$ref"])))
+        for part_path, part in parts:
+            if id(part) not in seen:
+                seen.add(id(part))
+                if fault(f"start: {json_source(standalone(part, root))}") == reason:
+                    yield part_path
+                    yield from probes(part_path, part)
+                    return
+                yield None
+
+    return ["#", *filter(None, islice(probes("#", root), _MAX_PROBES))][-1]
