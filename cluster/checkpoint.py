@@ -4,6 +4,8 @@ The router and the GGUF converter both start here, so they agree on every token.
 """
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -78,7 +80,8 @@ class Checkpoint:
                 case str(template) if template:
                     return {"default": template}, origin
                 case list(variants) if variants:
-                    return {variant["name"]: variant["template"] for variant in variants}, origin
+                    with _well_formed(self.folder / origin, "chat_template"):
+                        return {entry["name"]: entry["template"] for entry in variants}, origin
                 case dict(variants) if variants:
                     return variants, origin
         return {}, ""
@@ -94,7 +97,7 @@ class Checkpoint:
     def eos_ids(self, tokenizer: Tokenizer) -> list[int]:
         """Every id that any of the files says ends a generation, the tokenizer's first."""
         own = tokenizer.token_to_id(self.special_tokens().get("eos_token", ""))
-        ids = []
+        ids: list[object] = []
         for entry in (own, self.generation.get("eos_token_id"), self.setting("eos_token_id")):
             ids += entry if isinstance(entry, list) else [entry]
         size = tokenizer.get_vocab_size()
@@ -117,8 +120,9 @@ class Checkpoint:
             raise ModelError(f"Cannot read {path} ({error}): download it again") from error
         tokenizer.no_truncation()
         tokenizer.no_padding()
-        self._add_declared_tokens(tokenizer)
-        self._apply_llama_spacing(tokenizer)
+        with _well_formed(self.folder / "tokenizer_config.json", "added_tokens_decoder"):
+            self._add_declared_tokens(tokenizer)
+        self._apply_class_rules(tokenizer)
         return tokenizer
 
     def _add_declared_tokens(self, tokenizer: Tokenizer) -> None:
@@ -142,20 +146,29 @@ class Checkpoint:
             + [text for text in unnamed if text and text not in added]
         )
 
-    def _apply_llama_spacing(self, tokenizer: Tokenizer) -> None:
-        """transformers' LlamaTokenizer sets its own rule for SentencePiece's leading space."""
+    def _apply_class_rules(self, tokenizer: Tokenizer) -> None:
+        """Two classes in transformers 5 split words their own way, whatever the file says."""
         settings = self.tokenizer_config
-        is_llama = str(settings.get("tokenizer_class")).startswith("LlamaTokenizer")
-        # Other architectures name that class too, and transformers leaves their files alone.
-        if not is_llama or self.config.get("model_type") != "llama":
+        # Other architectures name these classes too, and transformers leaves their files alone.
+        if self.config.get("model_type") != "llama":
             return
-        if not getattr(tokenizer.model, "byte_fallback", False):
-            return
-        scheme = "always" if settings.get("legacy") else "first"
-        if settings.get("add_prefix_space") is False:
-            scheme = "never"
-        tokenizer.normalizer = None
-        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+        name = str(settings.get("tokenizer_class")).removesuffix("Fast")
+        prefix = settings.get("add_prefix_space")
+        if name == "GPT2Tokenizer":
+            tokenizer.normalizer = None
+            tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix))
+        elif name == "LlamaTokenizer" and getattr(tokenizer.model, "byte_fallback", False):
+            scheme = "never" if prefix is False else "always" if settings.get("legacy") else "first"
+            tokenizer.normalizer = None
+            tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+
+
+@contextmanager
+def _well_formed(path: Path, key: str) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ModelError(f"{path} has a malformed {key}: mend it or download it again") from error
 
 
 def _content(entry: object) -> str | None:

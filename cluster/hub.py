@@ -39,7 +39,7 @@ class Snapshot:
         size = f" ({self.sizes[name] / 1e6:,.0f} MB)" if self.sizes[name] >= 1e6 else ""
         progress(f"Downloading {name}{size} from {self.repo}")
         try:
-            hf_hub_download(self.repo, name, revision=self.commit, endpoint=constants.ENDPOINT)
+            hf_hub_download(self.repo, name, revision=self.commit)
         except (HTTPError, OSError, RuntimeError) as error:  # Xet raises RuntimeError.
             raise _refusal(error, self.repo, self.commit) or ModelError(
                 f"Cannot download {name} from {self.repo} ({_summary(error)}): "

@@ -2,6 +2,8 @@
 
 import ctypes
 import logging
+import re
+import unicodedata
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,6 +23,9 @@ _SPACE_SCHEME = "tokenizer.ggml.metaspace.prepend_scheme"
 _FLAGGED = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN
 _ADDED = _FLAGGED | llama.LLAMA_TOKEN_ATTR_USER_DEFINED
 _WHITESPACE = " \t\n\v\f\r"
+# On a long run of like characters llama.cpp overflows the stack, or takes quadratic time. So it
+# gets a few thousand at once, if possible up to the end of a word, where tokens end anyway.
+_PORTION = re.compile(r".{1,4096}(?:\Z|(?<=[^\W_])(?=[ \n，。]))|.{1,4096}", re.DOTALL)
 
 
 class GgufTokenizer(BaseTokenizer):
@@ -35,6 +40,8 @@ class GgufTokenizer(BaseTokenizer):
         self._vocab = vocab = self._load(path, sentencepiece)
         self._spaced = bool(header.get(_ADD_SPACE, True)) and sentencepiece
         self._scheme = header.get(_SPACE_SCHEME)
+        # llama.cpp reads this key too, but heeds it for few kinds of vocabulary.
+        self._composes = header.get("tokenizer.ggml.normalizer.nfc")
         ids = range(llama.llama_vocab_n_tokens(vocab))
         spellings = {i: llama.llama_vocab_get_text(vocab, i).decode(errors="replace") for i in ids}
         every = ((i, llama.llama_vocab_get_attr(vocab, i)) for i in ids)
@@ -60,9 +67,9 @@ class GgufTokenizer(BaseTokenizer):
 
     def _load(self, path: Path, sentencepiece: bool) -> llama.llama_vocab_p:
         # The binding prints whatever its logger's level lets through, by default everything.
-        logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
+        logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
         # llama.cpp would put a space before each piece of text that it is given.
-        overrides = (llama.llama_model_kv_override * 3)()
+        overrides: Any = (llama.llama_model_kv_override * 3)()
         overrides[0].key = _SPACE_SCHEME.encode()
         overrides[0].tag = llama.LLAMA_KV_OVERRIDE_TYPE_STR
         overrides[0].value.val_str = b"never"
@@ -80,7 +87,7 @@ class GgufTokenizer(BaseTokenizer):
                 "use a GGUF of a text model whose architecture this version of llama.cpp knows"
             )
         weakref.finalize(self, llama.llama_model_free, model).atexit = False
-        vocab = llama.llama_model_get_vocab(model)
+        vocab: llama.llama_vocab_p | None = llama.llama_model_get_vocab(model)
         if not vocab or llama.llama_vocab_type(vocab) == llama.LLAMA_VOCAB_TYPE_NONE:
             raise ModelError(f"{path} has no tokenizer: use a GGUF that was converted with one")
         return vocab
@@ -106,13 +113,17 @@ class GgufTokenizer(BaseTokenizer):
             if self._flags.get(after, 0) & llama.LLAMA_TOKEN_ATTR_LSTRIP:
                 text = text.rstrip(_WHITESPACE)
             if text:
-                first, *rest = self._added.cut(unquote(text))
-                ids += self._tokenize(self._space_before(text, first=before < 0) + first)
-                for piece in rest:
-                    ids += self._tokenize(piece)
+                ids += self._encode_text(unquote(text), first=before < 0)
             if after >= 0:
                 ids.append(after)
         return ids
+
+    def _encode_text(self, text: str, first: bool) -> list[int]:
+        if self._composes:
+            text = unicodedata.normalize("NFC", text)
+        pieces = self._added.cut(self._space_before(text, first) + text)
+        portions = (portion for piece in pieces for portion in _PORTION.findall(piece))
+        return [token for portion in portions for token in self._tokenize(portion)]
 
     def _space_before(self, text: str, first: bool) -> str:
         if self._scheme is None:

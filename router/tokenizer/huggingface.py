@@ -51,7 +51,7 @@ class HuggingFaceTokenizer(BaseTokenizer):
             (encoding,) = self._backend.encode_batch_fast([prompt], add_special_tokens=False)
             return list(encoding.ids)
         (encoding,) = self._backend.encode_batch([prompt], add_special_tokens=False)
-        ids = []
+        ids: list[int] = []
         for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
             # Some vocabularies also reach a control token by merging its letters.
             if token in self.control_ids and MARK in prompt[start:end]:

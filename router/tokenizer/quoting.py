@@ -33,7 +33,8 @@ class TokenFinder:
 
     def split(self, text: str) -> list[str]:
         """Text and tokens by turns, text first and last. The longest token wins."""
-        pieces, start = [], 0
+        pieces: list[str] = []
+        start = 0
         for match in self._pattern.finditer(text):
             pieces += text[start : match.start()], match[0]
             start = match.end()

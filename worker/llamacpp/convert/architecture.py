@@ -55,7 +55,7 @@ class Architecture:
             heads=heads,
             kv_heads=_size(config, "num_key_value_heads", heads),
             head_width=_size(config, "head_dim", 128 if kind == "qwen3" else width // heads),
-            norm_epsilon=config.get("rms_norm_eps") or 1e-6,
+            norm_epsilon=config.get("rms_norm_eps", 1e-6),
             tied=bool(config.get("tie_word_embeddings")),
             attention_bias=kind == "llama" and bool(config.get("attention_bias")),
             mlp_bias=kind == "llama" and bool(config.get("mlp_bias")),
@@ -116,6 +116,8 @@ def _check_supported(config: Mapping[str, Any]) -> None:
         raise UnsupportedError(f"its architecture is {kind!r}, not one of {', '.join(_NAMES)}")
     if config.get("quantization_config") or config.get("quantization"):
         raise UnsupportedError("it is already quantized")
+    if not isinstance(config.get("rms_norm_eps", 0), int | float):
+        raise UnsupportedError("its config.json has no valid rms_norm_eps")
     if (activation := config.get("hidden_act", "silu")) not in ("silu", "swish"):
         raise UnsupportedError(f"its activation is {activation!r}, not 'silu'")
 

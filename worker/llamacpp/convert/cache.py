@@ -13,7 +13,7 @@ from worker.llamacpp.convert.tensors import Quantization
 from worker.llamacpp.convert.writer import write_gguf
 
 # Raise this when the converter's output changes, so that older files are converted again.
-_VERSION = 1
+_VERSION = 2
 
 
 def cache_folder() -> Path:

@@ -1,0 +1,141 @@
+"""Tiny checkpoints in Hugging Face's layout, with the tokenizer pipelines of the real families."""
+
+import json
+from functools import cache
+
+from tokenizers import (
+    AddedToken,
+    Regex,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+    trainers,
+)
+
+CORPUS = [
+    "the quick brown fox jumps over the lazy dog, and then the other dog sleeps",
+    "hello world! it's 2024 and there are 1234 things to say:\n\n  hello again",
+    "a user asks the assistant about the weather in the café",
+]
+TEMPLATE = "{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"
+QWEN_SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+ROWS = 448  # More than any of these tokenizers has, so that some rows are padding.
+KINDS = ("qwen", "llama3", "prepend", "first", "always")
+
+
+@cache
+def _definition(kind):
+    tokenizer = _byte_level(kind) if kind in ("qwen", "llama3") else _sentencepiece(kind)
+    tokenizer.add_special_tokens(["<s>", "</s>", "[INST]"])
+    # Two role markers that lack their flag, and an ordinary added token.
+    unflagged = ("<|turn|>", "<｜User｜>", "<think>")
+    tokenizer.add_tokens([AddedToken(text, normalized=False) for text in unflagged])
+    if kind != "qwen":
+        bos = [("<s>", tokenizer.token_to_id("<s>"))]
+        tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=bos)
+    return tokenizer.to_str()
+
+
+def _byte_level(kind):
+    tokenizer = Tokenizer(models.BPE(ignore_merges=kind == "llama3"))
+    split = QWEN_SPLIT if kind == "qwen" else QWEN_SPLIT.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+    if kind == "qwen":
+        tokenizer.normalizer = normalizers.NFC()
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(split), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=380, initial_alphabet=alphabet, show_progress=False)
+    tokenizer.train_from_iterator(CORPUS, trainer)
+    return tokenizer
+
+
+def _sentencepiece(kind):
+    learner = Tokenizer(models.BPE())
+    learner.pre_tokenizer = pre_tokenizers.Metaspace()
+    lines = [line for text in CORPUS for line in text.split("\n")]
+    learner.train_from_iterator(lines, trainers.BpeTrainer(vocab_size=120, show_progress=False))
+    learned = json.loads(learner.to_str())["model"]
+    pieces = [
+        "<unk>",
+        "<s>",
+        "</s>",
+        *(f"<0x{byte:02X}>" for byte in range(256)),
+        *learned["vocab"],
+    ]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    merges = [tuple(pair) for pair in learned["merges"]]
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
+    tokenizer.add_special_tokens(["<unk>"])
+    if kind == "prepend":
+        steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+        tokenizer.normalizer = normalizers.Sequence(steps)
+    else:
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=kind, split=False)
+    tokenizer.decoder = decoders.Sequence(
+        [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", 1),
+        ]
+    )
+    return tokenizer
+
+
+def tiny_tokenizer(kind):
+    return Tokenizer.from_str(_definition(kind))
+
+
+def update_json(path, **changes):
+    content = json.loads(path.read_text()) if path.exists() else {}
+    path.write_text(json.dumps(content | changes))
+
+
+def write_text_side(folder, kind="qwen", **settings):
+    folder.mkdir(parents=True, exist_ok=True)
+    tiny_tokenizer(kind).save(str(folder / "tokenizer.json"))
+    defaults = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": "<s>",
+        "eos_token": "</s>",
+        "chat_template": TEMPLATE,
+    }
+    update_json(folder / "tokenizer_config.json", **defaults | settings)
+    if not (folder / "config.json").exists():
+        update_json(folder / "config.json", model_type="llama", vocab_size=ROWS)
+    return folder
+
+
+def write_model(folder, model_type="llama", kind="qwen", dtype="bfloat16", shard="1GB", **config):
+    """Every weight is random, norms and biases too, so that a misplaced one shows."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = {
+        "vocab_size": ROWS,
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 256,
+        "bos_token_id": None,
+        "eos_token_id": None,
+    }
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **sizes | config))
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in model.named_parameters():
+        weight.data.normal_(1 if "norm" in name else 0, 0.15, generator=generator)
+    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)
+    return write_text_side(folder, kind)
