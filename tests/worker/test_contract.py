@@ -329,6 +329,26 @@ async def test_a_shared_prefix_comes_from_the_cache(engine, ask):
     assert again.ids == first.ids
 
 
+async def test_only_the_same_salt_shares_a_prefix(engine, ask):
+    request = ask("Nine otters slid down the muddy bank at dusk. " * 6, 1)
+    cached = [
+        (await run(engine, replace(request, cache_salt=salt))).batches[0].cached_tokens
+        for salt in ("a", "a", "b", "")
+    ]
+    assert [count > 0 for count in cached] == [False, True, False, False]
+
+
+async def test_load_follows_the_work(engine, ask):
+    before = engine.load()
+    async with aclosing(engine.generate(ask(STORY, 600))) as stream:
+        received = 0
+        while received < 4:
+            received += len((await anext(stream)).ids)
+        during = engine.load()
+    assert during.progress >= before.progress + 3
+    assert 0 < during.kv_usage < 1
+
+
 async def test_more_requests_than_sequences_keep_apart(engine, ask, reference):
     requests = [
         ask(f"{start}, {start + 1}, {start + 2},", 3 + start % 5)

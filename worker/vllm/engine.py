@@ -2,13 +2,13 @@
 
 import asyncio
 import itertools
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
 
-from cluster.contract import Capability, EngineInfo, Request, TokenBatch
+from cluster.contract import Capability, EngineInfo, Load, Request, TokenBatch
 from cluster.errors import EngineError, ModelError, RequestError, TokenyardError, UnavailableError
 from cluster.model_files import ModelFiles
 from cluster.vocabulary import fingerprint
@@ -18,8 +18,11 @@ from worker.vllm.settings import engine_arguments
 
 
 class VllmEngine:
-    def __init__(self, llm: Any, scratch: TemporaryDirectory[str]) -> None:
+    def __init__(
+        self, llm: Any, gauge: Callable[[], Load], scratch: TemporaryDirectory[str]
+    ) -> None:
         self._llm = llm
+        self._gauge = gauge
         self._scratch = scratch
         self._serials = itertools.count()
         self._running: set[str] = set()
@@ -63,13 +66,13 @@ class VllmEngine:
         )
         scratch = TemporaryDirectory(prefix="tokenyard-vllm-")
         try:
-            llm = await asyncio.to_thread(launch, arguments, Path(scratch.name))
+            llm, gauge = await asyncio.to_thread(launch, arguments, Path(scratch.name))
         except TokenyardError:
             scratch.cleanup()
             raise
         # Cached from here on, so no request waits for it where `close` could not abort it.
         await llm.get_supported_tasks()
-        return cls(llm, scratch)
+        return cls(llm, gauge, scratch)
 
     async def info(self) -> EngineInfo:
         return self._info
@@ -92,6 +95,9 @@ class VllmEngine:
             raise self._translate(error) from error
         finally:
             self._running.discard(name)
+
+    def load(self) -> Load:
+        return self._gauge()
 
     async def check_health(self) -> None:
         if self._closed or self._llm.errored:
@@ -116,7 +122,7 @@ class VllmEngine:
             output_kind=RequestOutputKind.DELTA,
             skip_clone=True,
         )
-        prompt = tokens_input(sequence.prompt)
+        prompt = tokens_input(sequence.prompt, cache_salt=sequence.cache_salt)
         outputs: AsyncGenerator[Any, None] = self._llm.generate(prompt, parameters, name)
         return outputs
 

@@ -5,13 +5,14 @@ import dataclasses
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
+from cluster.contract import Load
 from cluster.errors import ConfigError, ModelError
 from worker.vllm.settings import check_known, prepare_environment
 
@@ -23,8 +24,8 @@ _CAUSE = re.compile(
 _ABOUT_MEMORY = re.compile(r"out of memory|(?:free|available)\b.* memory|allocate memory", re.I)
 
 
-def launch(arguments: Mapping[str, Any], scratch: Path) -> Any:
-    """Block until an `AsyncLLM` is ready. `scratch` is a folder that must outlive it."""
+def launch(arguments: Mapping[str, Any], scratch: Path) -> tuple[Any, Callable[[], Load]]:
+    """Block until an `AsyncLLM` is ready, and return it with a gauge. `scratch` must outlive it."""
     prepare_environment()
     try:
         from vllm.config import StructuredOutputsConfig
@@ -33,6 +34,7 @@ def launch(arguments: Mapping[str, Any], scratch: Path) -> Any:
         from vllm.v1.engine.async_llm import AsyncLLM
 
         from worker.vllm.core import EXECUTORS
+        from worker.vllm.meter import Meter
     except ImportError as error:
         raise ConfigError(
             f"vLLM cannot be imported ({one_line(error)}). "
@@ -40,6 +42,7 @@ def launch(arguments: Mapping[str, Any], scratch: Path) -> Any:
         ) from error
 
     check_known(arguments, [field.name for field in dataclasses.fields(AsyncEngineArgs)])
+    meter = Meter()
     with _errors_copied_to(scratch / "errors.log") as log:
         try:
             grammars = StructuredOutputsConfig(backend="guidance")
@@ -49,14 +52,16 @@ def launch(arguments: Mapping[str, Any], scratch: Path) -> Any:
         except Exception as error:
             raise ConfigError(f"vLLM refuses this model or setting: {one_line(error)}") from error
         try:
-            return AsyncLLM(
+            llm = AsyncLLM(
                 config,
                 EXECUTORS[config.parallel_config.distributed_executor_backend],
                 log_stats=not parsed.disable_log_stats,
                 log_requests=parsed.enable_log_requests,
+                stat_loggers=[lambda *_, **__: meter],
             )
         except Exception as error:
             raise explain_failure(log.read_text(errors="replace"), error) from error
+    return llm, lambda: meter.load
 
 
 def explain_failure(log: str, error: Exception) -> ModelError:

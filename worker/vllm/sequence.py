@@ -40,6 +40,7 @@ class Sequence:
         self._cached_tokens = 0
         self._prompt_logprobs: tuple[Logprobs, ...] = ()
         self.prompt = [*request.prompt, *self._skip]
+        self.cache_salt = request.cache_salt or None
         self.end_ids = [model.eos] if self._borrows_eos else sorted(request.stop_ids)
 
     def rules(self) -> Rules | None:
