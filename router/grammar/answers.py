@@ -7,6 +7,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 from router.conversation import Constraint
 from router.grammar.lark import (
+    MAX_PATTERN,
     MAX_SOURCE,
     Grammar,
     UnenforceableError,
@@ -17,6 +18,11 @@ from router.grammar.lark import (
     regex,
 )
 from router.grammar.schemas import check_schema, standalone
+
+MAX_GRAMMAR_SOURCE = 1 << 16
+# llguidance follows rules by recursion, and a long chain overflows the process's stack. Each
+# level needs a colon or a bracket, so their number bounds the depth without parsing the text.
+MAX_RULES_AND_GROUPS = 1500
 
 
 def answer_rule(grammar: Grammar, constraint: Constraint, tokenizer: LLTokenizer) -> str:
@@ -32,25 +38,29 @@ def answer_rule(grammar: Grammar, constraint: Constraint, tokenizer: LLTokenizer
             _text("".join(choices))
             body = grammar.join(one_of(map(literal, choices)))
         case "regex":
-            pattern = _text(value)
+            pattern = _text(value, MAX_PATTERN)
             # regex_to_lark would drop it without a word.
             if (len(pattern) - len(pattern.rstrip("\\"))) % 2:
                 raise UnenforceableError("the pattern ends in a lone backslash")
             _check(f"start: /{regex_to_lark(pattern or '()', 'dw')}/", tokenizer)
             body = grammar.join(regex(pattern))
         case "grammar":
-            lark = _as_lark(_text(value))
+            lark = _as_lark(_text(value, MAX_GRAMMAR_SOURCE))
+            if sum(map(lark.count, ":([{")) > MAX_RULES_AND_GROUPS:
+                raise UnenforceableError(
+                    f"it is too large (over {MAX_RULES_AND_GROUPS} colons and opening brackets)"
+                )
             # What stands on its own has no stray brace with which to leave the block.
             _check(lark, tokenizer)
             body = f"%lark {{\n{lark}\n}}"
     return grammar.rule(body)
 
 
-def _text(value: Any) -> str:
+def _text(value: Any, limit: int = MAX_SOURCE) -> str:
     if not isinstance(value, str):
         raise UnenforceableError(f"it holds a {type(value).__name__} where a string belongs")
-    if len(value) > MAX_SOURCE:
-        raise UnenforceableError(f"it is too large (over {MAX_SOURCE} characters)")
+    if len(value) > limit:
+        raise UnenforceableError(f"it is too large (over {limit} characters)")
     return value
 
 

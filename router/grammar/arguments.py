@@ -23,6 +23,9 @@ from router.grammar.lark import (
 from router.grammar.schemas import standalone
 from router.grammar.shapes import Shape, raw_string, shapes
 
+# Each key and each kind of value adds to a chain of rules, which llguidance follows by recursion.
+MAX_PARTS = 500
+
 _SIMPLE_OBJECT = {"type", "properties", "required", "additionalProperties"}
 _SIMPLE_ARRAY = {"type", "items", "minItems", "maxItems"}
 _FREE_KEY = r"[A-Za-z_][\w-]{0,63}"
@@ -66,31 +69,20 @@ def _argument_shapes(schema: Any, root: Any) -> list[Shape]:
     return found
 
 
-def _members(
-    grammar: Grammar, schema: Mapping[str, Any], member: _Member, separator: str, *, sort: bool
-) -> str:
-    """Each declared key at most once and in order, then others if the schema asks for them."""
+def _members(schema: Mapping[str, Any], member: _Member) -> tuple[dict[str, tuple[str, bool]], str]:
+    """Each declared key's grammar and whether it is required, and that of other keys, if any."""
     others = schema.get("additionalProperties", "properties" not in schema)
     required = dict.fromkeys(schema.get("required", ()))
     declared = dict(schema.get("properties", {}))
     for key in required:
         declared.setdefault(key, schema.get("additionalProperties", True))
-    # Built from the end: what may come if nothing came before, and what may come after a member.
-    first = later = ""
-    if others is not False and (free := member(None, others)):
-        later = f"({separator} {free})*"
-        first = f"({free} {later})?"
-    for key in sorted(declared, key=str.lower, reverse=True) if sort else reversed(declared):
-        if not (item := member(key, declared[key])):
-            if key in required:
-                raise UnenforceableError(f"no value of {key!r} can be written by this model")
+    items = {}
+    for key, value_schema in declared.items():
+        if item := member(key, value_schema):
+            items[key] = (item, key in required)
         elif key in required:
-            first = grammar.rule(f"{item} {later}")
-            later = grammar.rule(f"{separator} {first}")
-        else:
-            first = grammar.rule(f"{item} {later}", first)
-            later = grammar.rule(f"({separator} {item})? {later}")
-    return first
+            raise UnenforceableError(f"no value of {key!r} can be written by this model")
+    return items, "" if others is False else member(None, others)
 
 
 def _declared(schema: Mapping[str, Any]) -> list[str]:
@@ -110,6 +102,7 @@ class _Literals:
         self._root = root
         self._comma = grammar.join(regex(", ?" if notation.space else ","))
         self._rules: dict[str, str] = {}
+        self._parts = 0
 
     def members(self, schema: Mapping[str, Any], assign: str, *, bare_keys: bool) -> str:
         def spelled(key: str) -> Lexeme:
@@ -125,11 +118,30 @@ class _Literals:
             value = self._value(value_schema)
             return value and self._grammar.join(name, literal(assign), value)
 
-        return _members(self._grammar, schema, member, self._comma, sort=self._notation.sorted_keys)
+        items, free = _members(schema, member)
+        keys = sorted(items, key=str.lower) if self._notation.sorted_keys else list(items)
+        return self._with_commas([items[key] for key in keys], free)
+
+    def _with_commas(self, items: list[tuple[str, bool]], free: str) -> str:
+        rule, comma = self._grammar.rule, self._comma
+        # Built from the end: what may come if nothing came before, and what may follow a member.
+        later = f"({comma} {free})*" if free else ""
+        first = f"({free} {later})?" if free else ""
+        for item, required in reversed(items):
+            self._count_part()
+            first = rule(f"{item} {later}", *([] if required else [first]))
+            later = rule(f"({comma} {item}){'' if required else '?'} {later}")
+        return first
+
+    def _count_part(self) -> None:
+        self._parts += 1
+        if self._parts > MAX_PARTS:
+            raise UnenforceableError(f"it is too large (over {MAX_PARTS} keys and kinds of value)")
 
     def _value(self, schema: Any) -> str:
         """Empty if no value fits."""
         if (key := json.dumps(schema)) not in self._rules:
+            self._count_part()
             found = shapes(schema, self._root)
             self._rules[key] = name = self._grammar.reserve() if found else ""
             if found:
@@ -209,7 +221,9 @@ class _Tags:
             ]
             return grammar.rule(*options) if options else ""
 
-        return _members(grammar, schema, member, "", sort=False)
+        items, free = _members(schema, member)
+        sequence = [item if required else f"{item}?" for item, required in items.values()]
+        return " ".join([*sequence, f"{free}*"] if free else sequence)
 
     def _values(
         self, key: str | None, schema: Any, types: frozenset[str]
@@ -239,9 +253,18 @@ class _Tags:
                 others.append(shape.schema)
         join = self._grammar.join
         return (
-            [join(one_of(strings), *self._close)] if strings else [],
+            self._closed(one_of(strings)) if strings else [],
             [join(_json(self._grammar, other, self._root), *self._close) for other in others],
         )
+
+    def _closed(self, text: Lexeme) -> list[str]:
+        grammar, body = self._grammar, self._body
+        ways = [grammar.join(text, *self._close)]
+        if body.padding:
+            # A model that left out the padding could otherwise not end the value, and would run on.
+            unpadded = all_of(text, but=[regex(f"(?s:.*){quoted(body.padding)}")])
+            ways.append(grammar.join(unpadded, *grammar.framing(body.value_close)))
+        return ways
 
     def _word(self, key: str | None, text: str, rivals: frozenset[str]) -> Lexeme:
         value = as_json(text)

@@ -26,6 +26,10 @@ from router.grammar.lark import (
 )
 from router.grammar.schemas import check_schema, standalone
 
+# Where only a name shows that a call has opened, each tool needs its own lexeme for the text
+# before it. Many of those exhaust llguidance's budget for a mask.
+MAX_TOOLS_AFTER_TEXT = 16
+
 _BARE_NAME = re.compile(r"[\w./-]+")
 _GAP = r"[ \t\r\n]*"
 # With any of these, a schema may need keys that its own `properties` does not list.
@@ -80,9 +84,10 @@ class CallRules:
             onward = grammar.framing(dialect.headers.next[0])
             options.append(grammar.join(text, *onward, self.calls()))
         for form, calls in self._calls.items():
-            lead, more = [text, *grammar.framing(form.opening)], self._more(form)
             if form.leading:
                 continue
+            before = [text] if form.marked or len(calls) <= MAX_TOOLS_AFTER_TEXT else []
+            lead, more = [*before, *grammar.framing(form.opening)], self._more(form)
             if form.marked:
                 options.append(grammar.join(*lead, self._any(form), more))
             else:

@@ -14,7 +14,12 @@ from typing import Any
 from llguidance import LLMatcher, LLTokenizer, regex_to_lark
 
 MAX_SOURCE = 1 << 20
+MAX_PATTERN = 1 << 14
 MAX_GRAMMAR = 4 * MAX_SOURCE
+
+# llguidance would tokenize text that the grammar forces and allow only those tokens. If a user's
+# text spells a special token, that token is then both forced and refused, and the request fails.
+_OPTIONS = '%llguidance {"no_forcing": true}'
 
 # Whitespace between JSON's tokens is one optional space, so that it cannot use up max_tokens.
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -104,16 +109,16 @@ class Grammar:
         return f"{prefix}{self._count}"
 
     def define(self, name: str, body: str) -> None:
-        self._size += len(body)
-        if self._size > MAX_GRAMMAR:
-            raise UnenforceableError(f"its grammar is too large (over {MAX_GRAMMAR} characters)")
         self._lines.append(f"{name}: {body}")
 
     def text(self, start: str) -> str:
-        # The first line tells vLLM that this is Lark and not GBNF.
-        return "\n".join(["%llguidance {}", f"start: {start}", *self._lines, ""])
+        return "\n".join([_OPTIONS, f"start: {start}", *self._lines, ""])
 
     def _named(self, prefix: str, body: str) -> str:
+        # Repeats count too: they add no text, but building them took time.
+        self._size += len(body)
+        if self._size > MAX_GRAMMAR:
+            raise UnenforceableError(f"its grammar is too large (over {MAX_GRAMMAR} characters)")
         if (key := prefix + body) not in self._names:
             self._names[key] = self.reserve(prefix)
             self.define(self._names[key], body)

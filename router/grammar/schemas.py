@@ -1,15 +1,25 @@
 """Checking that a JSON schema can be enforced, and cutting parts out of one."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sized
 from itertools import islice
 from typing import Any
 
 from router.formats.parser.schema import referent
-from router.grammar.lark import MAX_SOURCE, UnenforceableError, fault, json_source
+from router.grammar.lark import MAX_PATTERN, MAX_SOURCE, UnenforceableError, fault, json_source
 
 MAX_DEPTH = 40
-MAX_REFERENCES = 500
+# llguidance follows references by recursion, and a long chain overflows the process's stack. No
+# chain is longer than the depths of all definitions together.
+MAX_TOTAL_DEPTH = 800
+# Past these, llguidance takes seconds.
+_MAX_SIZES = {
+    "properties": 1000,
+    "required": 1000,
+    "minItems": 10_000,
+    "maxItems": 10_000,
+    "pattern": MAX_PATTERN,
+}
 _MAX_PROBES = 64  # Each costs a compilation, and only improves an error message.
 
 _MAPS = ("properties", "patternProperties")
@@ -39,12 +49,22 @@ def standalone(schema: Any, root: Any) -> dict[str, Any]:
 
 def _with_references(schema: Any, root: Any) -> tuple[dict[str, Any], list[str]]:
     references: list[str] = []
+    depths: list[int] = []
+
+    def definition(node: Any, path: str) -> Any:
+        depths.append(1)
+        result = copy(node, path, 1)
+        if sum(depths) > MAX_TOTAL_DEPTH:
+            raise UnenforceableError(f"its definitions have over {MAX_TOTAL_DEPTH} levels in all")
+        return result
 
     def copy(node: Any, path: str, depth: int) -> Any:
         if not isinstance(node, Mapping):
             return node
         if depth > MAX_DEPTH:
             raise UnenforceableError(f"it nests more than {MAX_DEPTH} levels deep")
+        depths[-1] = max(depths[-1], depth)
+        _check_sizes(node, path)
         kept = {keyword: value for keyword, value in node.items() if keyword not in _LOOKUP}
         result = _rebuilt(kept, lambda step, child: copy(child, f"{path}/{step}", depth + 1))
         if "$ref" in node:
@@ -54,18 +74,26 @@ def _with_references(schema: Any, root: Any) -> tuple[dict[str, Any], list[str]]
                     raise UnenforceableError(
                         f"at {path}, $ref {reference!r} is no pointer to a part of this schema"
                     )
-                if len(references) == MAX_REFERENCES:
-                    raise UnenforceableError(f"it refers to more than {MAX_REFERENCES} definitions")
+                if len(references) == MAX_TOTAL_DEPTH:
+                    raise UnenforceableError(f"it refers to over {MAX_TOTAL_DEPTH} definitions")
                 references.append(reference)
             result["$ref"] = f"#/$defs/{references.index(reference)}"
         return result
 
-    top = copy(schema if isinstance(schema, Mapping) else {"allOf": [schema]}, "#", 0)
+    top = definition(schema if isinstance(schema, Mapping) else {"allOf": [schema]}, "#")
     # The list grows as it is read.
-    definitions = [copy(referent(root, reference), reference, 0) for reference in references]
+    definitions = [definition(referent(root, reference), reference) for reference in references]
     if definitions:
-        top["$defs"] = {str(index): definition for index, definition in enumerate(definitions)}
+        top["$defs"] = {str(index): part for index, part in enumerate(definitions)}
     return top, references
+
+
+def _check_sizes(schema: Mapping[str, Any], path: str) -> None:
+    for keyword, limit in _MAX_SIZES.items():
+        value = schema.get(keyword)
+        size = len(value) if isinstance(value, Sized) else value
+        if isinstance(size, int | float) and size > limit:
+            raise UnenforceableError(f"at {path}, {keyword} is too large (over {limit})")
 
 
 def check_schema(schema: Any) -> None:

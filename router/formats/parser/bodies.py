@@ -20,6 +20,7 @@ from router.formats.parser.values import (
 )
 
 TAGGED_KEY = re.compile(r'[^<>"\n]*')
+_STRING = frozenset({"string"})
 _ID = re.compile(r"[A-Za-z0-9_-]*")
 _TYPE_BY_INITIAL = {
     '"': "string",
@@ -154,7 +155,7 @@ class Bodies:
                 types = None
             else:
                 yield from cursor.expect(body.value_open)
-                types = frozenset({"string"}) if body.json_open else self._types[name].of(key)
+                types = _STRING if body.json_open else self._types[name].of(key)
             yield from self._tagged_value(body, types)
         yield from cursor.expect(body.end)
         write("}")
@@ -164,7 +165,7 @@ class Bodies:
         cursor, write = self._cursor, self._calls.write
         closers = (body.padding + body.value_close, body.value_close)
         yield from cursor.accept(body.padding)
-        if types == {"string"}:
+        if types == _STRING:
             yield from read_raw_string(cursor, closers, write)
             return
         pieces: list[str] = []

@@ -262,7 +262,7 @@ BUILTIN = (
             Form(NamedJson((":\n",)), "\nassistant to=functions.", marked=False),
         ),
         ends_of_turn=("</s>",),
-        signs=(("assistant to=",),),
+        signs=(("assistant to=functions.",),),
         headers=Headers(answer=(":\n",)),
         one_call=True,
     ),

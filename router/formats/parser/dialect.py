@@ -133,8 +133,8 @@ class Dialect:
     @cached_property
     def markers(self) -> frozenset[str]:
         """Text that the parser must see even where it is a special token."""
-        parts = [astuple(part) for part in (*self.forms, *self.thinking)]
-        framing = _strings((*parts, astuple(self.headers)))
+        parts = (*map(astuple, self.forms), *map(astuple, self.thinking), astuple(self.headers))
+        framing = _strings(parts)
         return frozenset(self.other_markers).union(*map(MARKER.findall, framing))
 
 

@@ -108,23 +108,19 @@ class Parser:
         # An answer's header may read like a tool's name, but a bare newline proves nothing.
         framed = [header for header in headers.answer if header.strip()]
         if (yield from cursor.skip(*framed, line=True)):
-            self._begin_answer()
+            cursor.take()
+            self._content.header()
         else:
             while (called := (yield from self._any_calls(self._forms))) is True:
                 if (yield from cursor.skip(*headers.next)):
                     return True
             if called is None:
+                yield from cursor.skip(*headers.answer, line=True)
                 cursor.take()
-                if (yield from cursor.skip(*headers.answer, line=True)):
-                    self._begin_answer()
         if self._constrained:
             yield from cursor.copy_until((), self._write)
             return False
         return (yield from self._prose())
-
-    def _begin_answer(self) -> None:
-        self._cursor.take()
-        self._content.header()
 
     def _write(self, _: str = "") -> None:
         """Whatever has been read, and not taken as framing, is content."""
@@ -212,7 +208,8 @@ class Parser:
     def _close(self, form: Form) -> Reading[None]:
         """The arguments are complete here, so the output may end anywhere in what closes them."""
         cursor = self._cursor
-        if not (yield from cursor.skip(form.close, or_cut_off=True)):
+        closed = yield from cursor.skip(form.close, or_cut_off=True)
+        if not closed and form.close not in self._dialect.ends_of_turn:
             raise BrokenCallError
         if form.separator.strip() and form.section_close:
             for framing in (form.separator, form.section_close):
