@@ -100,8 +100,10 @@ class CallRules:
         names = "|".join(map(quoted, self._names))
         for form in self._calls:
             if form.leading:
-                continue
-            if form.marked:
+                # The parser looks for a name past an answer's header that is only whitespace.
+                if any(header.isspace() for header in self._dialect.headers.answer):
+                    signs.append(rf"({names}){_GAP}\{{")
+            elif form.marked:
                 signs += map(_marker, form.triggers)
             elif isinstance(form.body, JsonCall):
                 signs.append(rf'"name"{_GAP}:{_GAP}"(({names})"|[^"\\\n]*\\)')

@@ -113,6 +113,8 @@ def test_a_strict_tool_leaves_text_free_and_holds_calls(dialect, vocabulary):
     for lead in ("", prose + onward):
         assert allows(grammar, lead + good, vocabulary)
         assert not allows(grammar, lead + bad, vocabulary)
+    if allows(grammar, header + bad, vocabulary):
+        assert read(dialect, TOOLS, header + bad).calls == []
     for seed in SEEDS:
         text = walk(grammar, dialect, seed, vocabulary, temptations=[bad, onward + bad])
         turn = read(dialect, TOOLS, text)
