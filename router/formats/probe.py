@@ -188,10 +188,12 @@ def _learn_call_turns(trial: _Trial, abilities: Abilities) -> Abilities:
     if not trial.shows(words, _USER, both, _RESULT, _SECOND_RESULT):
         abilities = replace(abilities, parallel_calls=False)
 
-    loop = (_USER, replace(_CALL, content="zqaside"), _RESULT, _ANSWER, _USER)
-    if not trial.shows("zqaside zqvalue", *loop):
+    talking = replace(_CALL, content="zqaside")
+    if not trial.shows("zqaside zqvalue", _USER, talking, _RESULT, _ANSWER, _USER):
         apart = trial.shows("zqanswer", _USER, _ANSWER, _CALL, _RESULT, _ANSWER, _USER)
-        abilities = replace(abilities, text_with_calls=False, one_answer=not apart)
+        abilities = replace(abilities, text_with_calls="never", one_answer=not apart)
+    elif not trial.shows("zqaside", _USER, replace(talking, reasoning="zqthought"), _RESULT):
+        abilities = replace(abilities, text_with_calls="without reasoning")
 
     long_id = "call_0123456789abcdef"
     call = replace(_CALL, tool_calls=(replace(_CALL.tool_calls[0], id=long_id),))

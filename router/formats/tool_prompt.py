@@ -10,14 +10,16 @@ from router.conversation import Conversation, Message, ToolCall
 from router.formats.template import describe
 from router.formats.turns import Abilities, named_results, paragraphs, with_instructions
 
+# Tuned on SmolLM2-1.7B, which calls a tool even for "Hello" unless told first that most messages
+# need none. Small changes to the wording move that balance.
 _INSTRUCTIONS = """\
-You can call functions. These are the tools that you have:
+You are a helpful assistant. You have access to the following tools:
 <tools>{tools}</tools>
 
-When the request needs a tool, reply with the call and no other text, in exactly this format:
+Most messages need no tool: answer those yourself, in plain words. \
+If the user asks for something that a tool can provide, call it, in this format:
 {example}
-
-When a tool's result has come back, or when no tool fits the request, reply in plain words."""
+Otherwise, just answer."""
 
 _EXAMPLE = ToolCall("functions.tool_name:0", "tool_name", '{"parameter": "value"}')
 _RESULT = "The tool {name} returned:\n<tool_response>\n{content}\n</tool_response>"

@@ -22,7 +22,7 @@ class Abilities:
     calls: bool = True
     results: bool = True
     parallel_calls: bool = True
-    text_with_calls: bool = True
+    text_with_calls: Literal["always", "without reasoning", "never"] = "always"
     one_answer: bool = False  # Whether just one turn of text may come between two of the user's.
     ids: SystemPlace = Literal["anywhere", "first", "first, if the user is last", "nowhere"]
 
@@ -38,8 +38,8 @@ def arranged(messages: Sequence[Message], abilities: Abilities) -> tuple[Message
         messages = list(_one_call_a_turn(messages))
     if abilities.one_answer:
         messages = list(_texts_gathered(messages))
-    if not abilities.text_with_calls:
-        messages = list(_text_before_calls(messages))
+    if abilities.text_with_calls != "always":
+        messages = list(_text_before_calls(messages, always=abilities.text_with_calls == "never"))
     return tuple(messages)
 
 
@@ -175,9 +175,9 @@ def _texts_gathered(messages: Sequence[Message]) -> Iterator[Message]:
         yield from reply
 
 
-def _text_before_calls(messages: Sequence[Message]) -> Iterator[Message]:
+def _text_before_calls(messages: Sequence[Message], *, always: bool) -> Iterator[Message]:
     for message in messages:
-        if message.tool_calls and message.content:
+        if message.tool_calls and message.content and (always or message.reasoning):
             yield Message("assistant", message.content, message.name)
             message = replace(message, content="")
         yield message
