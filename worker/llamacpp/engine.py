@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing
 from functools import cache
 from pathlib import Path
 
-from cluster.contract import Capability, EngineInfo, Request, TokenBatch
+from cluster.contract import Capability, EngineInfo, Load, Request, TokenBatch
 from cluster.errors import ConfigError, EngineError, UnavailableError
 from cluster.vocabulary import fingerprint
 from worker.llamacpp.generation import Generation, check_request
@@ -74,7 +74,7 @@ class LlamaCppEngine:
     def _load(self, resources: ExitStack, path: Path, shape: Shape, sizes: Sizes) -> None:
         model = resources.enter_context(closing(Model(path)))
         context = resources.enter_context(closing(Context(model, shape, sizes.kv_tokens)))
-        slots = Slots(context, context.slots, sizes.kv_tokens)
+        slots = self._slots = Slots(context, context.slots, sizes.kv_tokens)
         self._loop = Loop(context, Scheduler(slots, shape.max_sequences, shape.step_tokens))
         self._guidance = cache(model.guidance)
         self._vocabulary_size = model.vocabulary_size
@@ -108,6 +108,9 @@ class LlamaCppEngine:
         with self._compiling:
             self._loop.check_open()
             return Generation(request, GrammarMask(self._guidance(), grammar, request.stop_ids))
+
+    def load(self) -> Load:
+        return Load(self._loop.steps, self._slots.usage)
 
     async def check_health(self) -> None:
         try:

@@ -15,7 +15,7 @@ class Generation:
         self._prompt_logprobs: list[Logprobs] = []
         self._first = True
         to_score = 0 if request.prompt_logprobs is None else len(request.prompt) - 1
-        self.sequence = Sequence(list(request.prompt), to_score)
+        self.sequence = Sequence(list(request.prompt), to_score, salt=request.cache_salt)
         # An earlier attempt may have died between its last token and its finish reason.
         self.finish: Finish | None = None
         for token in request.generated:

@@ -17,6 +17,7 @@ class Loop:
     """`run` occupies one thread. The other public methods are for any thread, and never block."""
 
     def __init__(self, context: Context, scheduler: Scheduler) -> None:
+        self.steps = 0
         self._context = context
         self._scheduler = scheduler
         self._live: dict[Sequence, tuple[Generation, Stream]] = {}
@@ -78,6 +79,7 @@ class Loop:
         chunks = self._scheduler.schedule()
         logits = self._context.decode(chunks)
         self._scheduler.record(chunks)
+        self.steps += 1
         outcomes: list[tuple[Stream, Outcome]] = []
         ended = []
         row = 0

@@ -23,6 +23,7 @@ class Sequence:
     to_score: int = 0
     scored: int = 0
     cached: int | None = None  # The tokens that it found in the cache when it first ran.
+    salt: str = ""
 
     @property
     def scoring(self) -> bool:
@@ -122,7 +123,7 @@ class Scheduler:
 
     def _admit(self, sequence: Sequence) -> Slot | None:
         reusable = sequence.reusable
-        prefix = self._slots.longest_prefix(reusable)
+        prefix = self._slots.longest_prefix(reusable, sequence.salt)
         needed = self._slots.cost(prefix) + len(sequence.tokens) - prefix.length
         # Leave a cell for each stream's next token, or the next step would undo this admission.
         if needed + self._owed() + len(self._running) > self._slots.room:
@@ -142,4 +143,5 @@ class Scheduler:
         return any(
             len(slot.tokens) < enough <= common_length(other.tokens, tokens)
             for other, slot in self._running.items()
+            if other.salt == prefix.salt
         )

@@ -31,6 +31,7 @@ class Slot:
     id: int
     tokens: list[int] = field(default_factory=list)
     cells: list[int] = field(default_factory=list)  # A serial number for each token's cell.
+    salt: str = ""  # Only a sequence with this salt may reuse them.
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +40,7 @@ class Prefix:
 
     slot: Slot
     length: int
+    salt: str
 
 
 def common_length(first: list[int], second: list[int]) -> int:
@@ -68,13 +70,18 @@ class Slots:
         """The cells that are free, or that eviction can free."""
         return self._capacity - len(self._pinned)
 
-    def longest_prefix(self, tokens: list[int]) -> Prefix:
+    @property
+    def usage(self) -> float:
+        """The part of the cache that running sequences hold."""
+        return len(self._pinned) / self._capacity
+
+    def longest_prefix(self, tokens: list[int], salt: str = "") -> Prefix:
         """The most of `tokens` that need not be computed again. Some slot must be idle."""
-        best = Prefix(self._idle[0], 0)
+        best = Prefix(self._idle[0], 0, salt)
         for slot in self._all if self.can_share else self._idle:
-            length = common_length(slot.tokens, tokens)
+            length = common_length(slot.tokens, tokens) if slot.salt == salt else 0
             if length > best.length and self._can_keep(slot, length):
-                best = Prefix(slot, length)
+                best = Prefix(slot, length, salt)
         return best
 
     def cost(self, prefix: Prefix) -> int:
@@ -95,6 +102,7 @@ class Slots:
             self._memory.share(source.id, slot.id, length)
             slot.tokens, slot.cells = source.tokens[:length], source.cells[:length]
             self._held.update(slot.cells)
+        slot.salt = prefix.salt
         self._pinned.update(slot.cells)
         return slot
 
