@@ -1,0 +1,80 @@
+"""What the pipeline gives back, whichever API will word it."""
+
+from collections.abc import AsyncIterable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from router.formats.events import Arguments, Content, Reasoning
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    data: bytes
+    logprob: float | None  # The first token of a prompt has none.
+    alternatives: tuple["Token", ...] = ()
+    offset: int = 0  # Where its text starts, in characters.
+
+
+@dataclass(frozen=True, slots=True)
+class CallStart:
+    index: int
+    id: str
+    name: str
+    arguments: str
+
+
+Part = Content | Reasoning | CallStart | Arguments
+
+
+@dataclass(frozen=True, slots=True)
+class Delta:
+    """The next piece of one choice."""
+
+    choice: int
+    parts: list[Part]
+    tokens: list[Token]  # When logprobs were asked for.
+    finish: FinishReason | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    prompt: int
+    cached: int
+    completion: int
+    reasoning: int
+
+
+@dataclass(slots=True)
+class Choice:
+    """A stream of deltas, collected."""
+
+    parts: list[Part] = field(default_factory=list)
+    tokens: list[Token] = field(default_factory=list)
+    finish: FinishReason | None = None
+
+
+async def collect(deltas: AsyncIterable[Delta]) -> list[Choice]:
+    choices: dict[int, Choice] = {}
+    async for delta in deltas:
+        choice = choices.setdefault(delta.choice, Choice())
+        choice.parts += delta.parts
+        choice.tokens += delta.tokens
+        choice.finish = delta.finish
+    return [choices[index] for index in sorted(choices)]
+
+
+def text_of(parts: Iterable[object], kind: type[Content | Reasoning]) -> str:
+    return "".join([part.text for part in parts if isinstance(part, kind)])
+
+
+def calls_of(parts: Iterable[Part]) -> list[CallStart]:
+    """Each call with all of its arguments."""
+    calls: dict[int, tuple[CallStart, list[str]]] = {}
+    for part in parts:
+        if isinstance(part, CallStart):
+            calls[part.index] = part, [part.arguments]
+        elif isinstance(part, Arguments):
+            calls[part.index][1].append(part.text)
+    return [replace(call, arguments="".join(pieces)) for call, pieces in calls.values()]

@@ -1,0 +1,70 @@
+"""The text side of one served model."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from cluster.config import ModelConfig
+from cluster.errors import RequestError
+from cluster.model_files import fetch
+from router.formats.selection import ChatFormat, NoFormatError, select_format
+from router.metadata import Metadata
+from router.model_text import read_text_side
+from router.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Model:
+    config: ModelConfig
+    tokenizer: Tokenizer
+    metadata: Metadata
+    format: ChatFormat | None  # A base model has none, and serves completions alone.
+
+    @classmethod
+    def load(cls, config: ModelConfig) -> "Model":
+        tokenizer, metadata = read_text_side(fetch(config.source, config.revision, weights=False))
+        try:
+            adds_bos = bool(tokenizer.encode(""))
+            chat_format = select_format(
+                metadata, config.chat_format, config.tool_parser, adds_bos=adds_bos
+            )
+        except NoFormatError:
+            chat_format = None
+        return cls(config, tokenizer, metadata, chat_format)
+
+    @property
+    def chat_format(self) -> ChatFormat:
+        if self.format is None:
+            raise RequestError(
+                f"{self.config.name} has no chat template. Use /v1/completions, "
+                "or set its chat_format.",
+                "model",
+            )
+        return self.format
+
+    @cached_property
+    def chat_stop_ids(self) -> frozenset[int]:
+        """The model's EOS ids, and each end of turn that is a single token."""
+        ends = (*self.chat_format.stops, *self.chat_format.dialect.ends_of_turn)
+        added = self.tokenizer.added
+        return self.metadata.eos_ids | {added[end] for end in ends if end in added}
+
+    @cached_property
+    def chat_stop_strings(self) -> tuple[str, ...]:
+        return tuple(stop for stop in self.chat_format.stops if stop not in self.tokenizer.added)
+
+    @cached_property
+    def chat_hidden_ids(self) -> frozenset[int]:
+        """Control tokens, but for those that the parser reads."""
+        added = self.tokenizer.added
+        markers = {added[m] for m in self.chat_format.dialect.markers if m in added}
+        return self.tokenizer.control_ids - markers
+
+    def describe_format(self) -> dict[str, str]:
+        if self.format is None:
+            return {"format": "none", "format_reason": "the model has no chat template"}
+        return {
+            "format": self.format.name,
+            "format_reason": self.format.reason,
+            "dialect": self.format.dialect.name,
+            "dialect_reason": self.format.dialect_reason,
+        }

@@ -1,0 +1,85 @@
+"""The life of a request: prompt to ids, ids to an engine, and its ids back to an answer."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from cluster.contract import Capability, Engine, EngineInfo, Request, Sampling
+from cluster.errors import ContextLengthError, RequestError
+from router.generation import Generation, Sequence
+from router.model import Model
+from router.prompting import Prepared, check_ids, prepare
+from router.reader import Reader
+from router.task import Task
+
+
+@asynccontextmanager
+async def generate(model: Model, engine: Engine, task: Task) -> AsyncIterator[Generation]:
+    """Start a task. Leaving the block cancels whatever still runs.
+
+    The block is entered at the first token, so a refusal comes before any of a reply is sent.
+    """
+    # Rendering and tokenizing a long prompt must not stall the router's other streams.
+    prompts = await asyncio.to_thread(lambda: [prepare(model, task, p) for p in task.prompts])
+    check_ids(model, tuple(task.logit_bias), "logit_bias")
+
+    info = await engine.info()
+    for prompt in prompts:
+        _check_fits(prompt, task, info)
+
+    sequences = [
+        [
+            Sequence(
+                _request(model, task, prompt, info, sibling),
+                _reader(model, task, prompt, choice=position * task.n + sibling),
+            )
+            for sibling in range(task.n)
+        ]
+        for position, prompt in enumerate(prompts)
+    ]
+    async with Generation(engine, sequences) as generation:
+        yield generation
+
+
+def _check_fits(prompt: Prepared, task: Task, info: EngineInfo) -> None:
+    if len(prompt.ids) >= info.context_length:
+        raise ContextLengthError(
+            f"This model's maximum context length is {info.context_length} tokens, and the prompt "
+            f"has {len(prompt.ids)}, which leaves no room for an answer. Shorten the prompt.",
+            prompt.param,
+        )
+    scores_prompt = task.echo and task.logprobs is not None
+    if scores_prompt and Capability.PROMPT_LOGPROBS not in info.capabilities:
+        raise RequestError("No pool of this model can give logprobs for a prompt.", "echo")
+
+
+def _request(model: Model, task: Task, prompt: Prepared, info: EngineInfo, sibling: int) -> Request:
+    room = info.context_length - len(prompt.ids)
+    seed = secrets.randbits(63) if task.seed is None else (task.seed + sibling) % 2**63
+    settings: dict[str, Any] = {**model.metadata.sampling_defaults, **task.sampling}
+    return Request(
+        id=secrets.token_hex(12),
+        prompt=prompt.ids,
+        # An engine generates one token at least, even if only the prompt's logprobs are wanted.
+        max_tokens=room if task.max_tokens is None else max(1, min(task.max_tokens, room)),
+        sampling=Sampling(seed=seed, logit_bias=task.logit_bias, **settings),
+        stop_ids=prompt.stop_ids,
+        logprobs=task.logprobs,
+        prompt_logprobs=task.logprobs if task.echo else None,
+        grammar=prompt.grammar,
+        topic=prompt.topic,
+    )
+
+
+def _reader(model: Model, task: Task, prompt: Prepared, choice: int) -> Reader:
+    return Reader(
+        choice,
+        model.tokenizer,
+        hidden=prompt.hidden_ids,
+        stops=prompt.stop_strings,
+        parsing=prompt.parsing(),
+        echo=prompt.ids if task.echo else (),
+        prompt_only=task.max_tokens == 0,
+    )

@@ -1,0 +1,141 @@
+"""Turns a prompt into ids, with the rules by which its answer is written and read."""
+
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from cluster.errors import RequestError
+from router.conversation import Conversation, ToolChoice
+from router.formats.parser import Parser, dialect_named, reasoning_is_open
+from router.grammar import build_grammar
+from router.model import Model
+from router.reader import Parsing
+from router.task import Prompt, Task
+
+_OPENING_TOKENS = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Prepared:
+    ids: tuple[int, ...]
+    param: str  # The request's field that the prompt came in.
+    topic: int
+    grammar: str | None
+    stop_ids: frozenset[int]
+    stop_strings: tuple[str, ...]
+    hidden_ids: frozenset[int]
+    parsing: Callable[[], Parsing | None]  # Each choice needs a parser of its own.
+
+
+def prepare(model: Model, task: Task, prompt: Prompt) -> Prepared:
+    if isinstance(prompt, Conversation):
+        prepared = _prepare_chat(model, task, prompt)
+    else:
+        prepared = _prepare_completion(model, task, prompt)
+    if not prepared.ids:
+        raise RequestError("The prompt is empty, and this model adds no token.", prepared.param)
+    hidden = prepared.hidden_ids | prepared.stop_ids
+    if task.ignore_eos:
+        return replace(prepared, stop_ids=frozenset(), stop_strings=task.stop, hidden_ids=hidden)
+    return replace(prepared, stop_strings=prepared.stop_strings + task.stop, hidden_ids=hidden)
+
+
+def render(model: Model, conversation: Conversation, choice: ToolChoice) -> str:
+    """The prompt's text, in which the client's own text is quoted."""
+    if choice.mode == "none":
+        # A model that is shown tools will call them, and the call would come back as content.
+        conversation = replace(conversation, tools=())
+    return model.chat_format.render(conversation, model.tokenizer.quote)
+
+
+def _prepare_chat(model: Model, task: Task, conversation: Conversation) -> Prepared:
+    choice, dialect = task.tool_choice, model.chat_format.dialect
+    tools = () if choice.mode == "none" else conversation.tools
+    text = render(model, conversation, choice)
+    reasoning_open = reasoning_is_open(dialect, text)
+    grammar = build_grammar(
+        task.constraint,
+        tools,
+        choice,
+        dialect=dialect,
+        may_reason=model.chat_format.can_reason and conversation.thinking is not False,
+        reasoning_open=reasoning_open,
+        tokenizer=model.tokenizer,
+    )
+    earlier_calls = sum(len(message.tool_calls) for message in conversation.messages)
+    stream_arguments = task.stream_tool_arguments
+    if stream_arguments is None:
+        stream_arguments = model.config.stream_tool_arguments
+
+    def parsing() -> Parsing:
+        parser = Parser(
+            dialect,
+            tools,
+            reasoning_open=reasoning_open,
+            constrained=task.constraint is not None,
+            dedupe=model.config.dedupe_tool_calls,
+            stream_arguments=stream_arguments,
+        )
+        return Parsing(
+            parser, dialect, earlier_calls, None if choice.parallel else 1, stream_arguments
+        )
+
+    # A grammar says itself where the answer ends, and a format's "###" may be part of it.
+    bound = task.constraint is not None or choice.mode == "required"
+    return Prepared(
+        ids=tuple(model.tokenizer.encode_rendered(text)),
+        param="messages",
+        topic=_topic(_opening(conversation)),
+        grammar=grammar,
+        stop_ids=model.chat_stop_ids,
+        stop_strings=() if bound else model.chat_stop_strings,
+        hidden_ids=model.chat_hidden_ids,
+        parsing=parsing,
+    )
+
+
+def _prepare_completion(model: Model, task: Task, prompt: str | tuple[int, ...]) -> Prepared:
+    if isinstance(prompt, str):
+        prompt = tuple(model.tokenizer.encode(prompt))
+    else:
+        check_ids(model, prompt, "prompt")
+    grammar = build_grammar(
+        task.constraint,
+        (),
+        task.tool_choice,
+        dialect=dialect_named("hermes"),  # Any dialect that puts no framing round an answer.
+        may_reason=False,
+        reasoning_open=False,
+        tokenizer=model.tokenizer,
+    )
+    return Prepared(
+        ids=prompt,
+        param="prompt",
+        topic=_topic(prompt[:_OPENING_TOKENS]),
+        grammar=grammar,
+        stop_ids=model.metadata.eos_ids,
+        stop_strings=(),
+        hidden_ids=model.tokenizer.control_ids,
+        parsing=lambda: None,
+    )
+
+
+def _opening(conversation: Conversation) -> list[str]:
+    """The messages through the user's first: later turns repeat them, other conversations don't."""
+    opening = []
+    for message in conversation.messages:
+        opening.append(message.content)
+        if message.role == "user":
+            break
+    return opening
+
+
+def _topic(opening: object) -> int:
+    return zlib.crc32(repr(opening).encode())
+
+
+def check_ids(model: Model, ids: tuple[int, ...], param: str) -> None:
+    size = model.tokenizer.size
+    for token in ids:
+        if not 0 <= token < size:
+            raise RequestError(f"{param} has the token id {token}, outside 0 to {size - 1}.", param)

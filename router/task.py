@@ -1,0 +1,28 @@
+"""What a client asks for, whichever API it spoke."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from router.conversation import Constraint, Conversation, ToolChoice
+
+MAX_SEQUENCES = 128  # Prompts times choices, in one request.
+
+Prompt = Conversation | str | tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    prompts: tuple[Prompt, ...]
+    n: int = 1
+    max_tokens: int | None = None  # None runs to the end of the context.
+    # The fields of `Sampling` that the client set. The model's defaults fill in the rest.
+    sampling: Mapping[str, float] = field(default_factory=dict)
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    stop: tuple[str, ...] = ()
+    ignore_eos: bool = False
+    logprobs: int | None = None
+    echo: bool = False
+    constraint: Constraint | None = None
+    tool_choice: ToolChoice = field(default_factory=ToolChoice)
+    stream_tool_arguments: bool | None = False  # None leaves it to the model's configuration.
