@@ -1,0 +1,65 @@
+"""What routers tell each other, off the token path. The coordinator holds the board."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+ABSENT_AFTER_S = 3.0
+
+PoolId = tuple[str, str]  # The model's name and the pool's.
+
+
+class Rate(NamedTuple):
+    key_digest: str
+    unit: str
+    per_minute: float
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    router: str
+    demand: Mapping[PoolId, int]  # Sequences that run on a pool, or would if it had room.
+    spent: Mapping[Rate, int]  # Since this router's last report.
+
+
+@dataclass(frozen=True, slots=True)
+class Peers:
+    """The other routers, as seen by one."""
+
+    demands: tuple[Mapping[PoolId, int], ...] = ()
+    spent: Mapping[Rate, int] = field(default_factory=dict)  # Since this router last asked.
+
+
+@dataclass(slots=True)
+class _Entry:
+    time: float
+    demand: Mapping[PoolId, int]
+    unheard: Counter[Rate] = field(default_factory=Counter)
+
+
+class Board:
+    """Holds nothing that the next round of reports does not bring back."""
+
+    def __init__(self) -> None:
+        self._entries: dict[str, _Entry] = {}
+
+    def exchange(self, report: Report, now: float) -> Peers:
+        previous = self._entries.pop(report.router, None)
+        self._forget_absent(now)
+        others = list(self._entries.values())
+        for other in others:
+            other.unheard.update(report.spent)
+        self._entries[report.router] = _Entry(now, report.demand)
+        return Peers(tuple(other.demand for other in others), previous.unheard if previous else {})
+
+    def demand(self, pool: PoolId, now: float) -> int:
+        self._forget_absent(now)
+        return sum(entry.demand.get(pool, 0) for entry in self._entries.values())
+
+    def _forget_absent(self, now: float) -> None:
+        self._entries = {
+            router: entry
+            for router, entry in self._entries.items()
+            if now - entry.time < ABSENT_AFTER_S
+        }

@@ -1,0 +1,1 @@
+"""Makes the replicas of all of a model's pools behave as one dependable engine."""

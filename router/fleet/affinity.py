@@ -1,0 +1,75 @@
+"""Chooses the replica that most likely has a prompt's prefix in its cache."""
+
+import zlib
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from cluster.contract import Request
+
+BLOCK_TOKENS = 32
+MAX_BLOCKS = 65_536  # About two million tokens, in 20 MB.
+# A prefix that this many conversations share, such as a system prompt, is worth a copy on every
+# replica. It stops attracting requests, so that they do not pile onto one.
+HOT_AFTER_TOPICS = 3
+
+
+class _Block(NamedTuple):
+    replica: str
+    topic: int
+    topics: int
+
+
+class Affinity:
+    """Each conversation has a home, found by hashing, on which all routers agree.
+
+    A router also remembers where it sent each prefix. That follows a conversation that had to
+    leave its home, and brings a second question about a long document to the first one's replica.
+    """
+
+    def __init__(self, max_blocks: int = MAX_BLOCKS) -> None:
+        self._blocks: OrderedDict[int, _Block] = OrderedDict()
+        self._max_blocks = max_blocks
+
+    def __len__(self) -> int:
+        return len(self._blocks)
+
+    def place(self, request: Request, candidates: Sequence[str]) -> str:
+        keys = list(_block_keys(request))
+        replica = self._holder(keys)
+        if replica is None or replica not in candidates:
+            # Rendezvous hashing: a replica that comes or goes moves only its own conversations.
+            topic = request.topic, _number(request.cache_salt)
+            replica = max(candidates, key=lambda candidate: hash((_number(candidate), *topic)))
+        self._remember(keys, replica, request.topic)
+        return replica
+
+    def _holder(self, keys: list[int]) -> str | None:
+        for key in reversed(keys):
+            if block := self._blocks.get(key):
+                return block.replica if block.topics < HOT_AFTER_TOPICS else None
+        return None
+
+    def _remember(self, keys: list[int], replica: str, topic: int) -> None:
+        # Backwards, so that a prefix is forgotten from its end.
+        for key in reversed(keys):
+            known = self._blocks.pop(key, None)
+            topics = known.topics + (known.topic != topic) if known else 1
+            self._blocks[key] = _Block(replica, topic, topics)
+        while len(self._blocks) > self._max_blocks:
+            self._blocks.popitem(last=False)
+
+
+def _block_keys(request: Request) -> Iterator[int]:
+    """A key for each whole block, which stands for all tokens up to its end."""
+    key = _number(request.cache_salt)
+    for end in range(BLOCK_TOKENS, len(request.prompt) + 1, BLOCK_TOKENS):
+        key = hash((key, request.prompt[end - BLOCK_TOKENS : end]))
+        yield key
+
+
+@lru_cache(maxsize=16_384)
+def _number(name: str) -> int:
+    """Python's hash of a string differs between processes, and that of a number does not."""
+    return zlib.crc32(name.encode())

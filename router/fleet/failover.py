@@ -1,0 +1,125 @@
+"""A model's fleet as one engine, whose streams outlive the replicas that they run on."""
+
+import asyncio
+import logging
+import math
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from dataclasses import replace
+
+from cluster.contract import Capability, EngineInfo, Request, TokenBatch
+from cluster.errors import RequestError, UnavailableError
+from router.fleet.admission import Admission, Seat, Ticket
+from router.fleet.fair_queue import Lane
+from router.tenants.caller import Caller
+
+logger = logging.getLogger(__name__)
+
+# A request that kills each replica that it meets must not be shown to all of them.
+MAX_RETRIES = 2
+
+
+class Failover:
+    """The engine of one API request."""
+
+    def __init__(
+        self, admission: Admission, caller: Caller, spend: Callable[[int], None], by_prefix: bool
+    ) -> None:
+        if caller.pool is not None and caller.pool not in admission.pools:
+            known = ", ".join(admission.pools)
+            raise RequestError(f"This model has no pool {caller.pool!r}. It has: {known}.")
+        self._admission = admission
+        self._caller = caller
+        self._spend = spend
+        self._by_prefix = by_prefix
+        self._pools = tuple(admission.pools) if caller.pool is None else (caller.pool,)
+        self._begun = False
+
+    async def info(self) -> EngineInfo:
+        """The shortest context of the pools, so that any can take over, and all that any can do."""
+        if not self._known():
+            # Only a running replica can say. Waiting for one is queueing like any other.
+            async with self._admission.seat(self._ticket(Request("", (), 1), self._pools)):
+                pass
+        infos = self._known().values()
+        shortest = min(infos, key=lambda info: info.context_length)
+        return replace(shortest, capabilities=frozenset().union(*(i.capabilities for i in infos)))
+
+    async def generate(self, request: Request) -> AsyncGenerator[TokenBatch, None]:
+        request = replace(request, cache_salt=self._caller.cache_salt)
+        generated = list(request.generated)
+        for retries in range(MAX_RETRIES + 1):
+            ticket = self._ticket(request, self._able(request), resumed=retries > 0)
+            async with self._admission.seat(ticket) as seat:
+                self._begun = True
+                if not retries:
+                    self._spend(len(request.prompt))
+                try:
+                    async with aclosing(self._attempt(ticket, seat)) as batches:
+                        async for batch in batches:
+                            generated += batch.ids
+                            yield batch
+                    return
+                except UnavailableError as error:
+                    cause = error
+                    logger.warning("A stream broke after %d tokens: %s", len(generated), error)
+            if generated:
+                request = replace(request, generated=tuple(generated), prompt_logprobs=None)
+        raise UnavailableError(
+            f"The answer is not whole: {MAX_RETRIES + 1} replicas failed. {cause}"
+        )
+
+    async def _attempt(self, ticket: Ticket, seat: Seat) -> AsyncGenerator[TokenBatch, None]:
+        seats, request = self._admission.pools[seat.pool], ticket.request
+        silence = self._admission.limits.stall_timeout_s
+        replica = seat.replica if self._by_prefix else None
+        async with aclosing(seats.pool.generate(request, replica)) as batches:
+            while True:
+                try:
+                    async with asyncio.timeout(silence):
+                        batch = await anext(batches)
+                except (UnavailableError, TimeoutError, StopAsyncIteration) as error:
+                    if replica:
+                        seats.shun(replica)
+                    if isinstance(error, TimeoutError):
+                        raise UnavailableError(f"A replica was silent for {silence:g} s.") from None
+                    raise UnavailableError(str(error) or "A replica left mid-answer.") from None
+                replica = batch.origin.replica if batch.origin else replica
+                self._admission.charge(ticket, len(batch.ids))
+                self._spend(len(batch.ids))
+                if batch.ids or batch.finish:
+                    yield replace(batch, cached_tokens=0) if request.generated else batch
+                if batch.finish:
+                    return
+
+    def _ticket(self, request: Request, pools: tuple[str, ...], resumed: bool = False) -> Ticket:
+        lane = Lane(self._caller.key.tenant, math.inf if resumed else self._caller.priority, pools)
+        return Ticket(lane, self._caller.key.weight, request, lambda: self._begun)
+
+    def _known(self) -> dict[str, EngineInfo]:
+        pools = self._admission.pools
+        return {name: info for name in self._pools if (info := pools[name].info)}
+
+    def _able(self, request: Request) -> tuple[str, ...]:
+        """The pools that can run the request. One that has never run is taken to be able."""
+        needs, length = _needs(request), len(request.prompt) + request.max_tokens
+        unable = {
+            name
+            for name, info in self._known().items()
+            if not needs <= info.capabilities or length > info.context_length
+        }
+        if able := tuple(name for name in self._pools if name not in unable):
+            return able
+        raise UnavailableError("The answer is not whole: no pool can go on with it exactly.")
+
+
+def _needs(request: Request) -> set[Capability]:
+    needs = set()
+    if request.prompt_logprobs is not None:
+        needs.add(Capability.PROMPT_LOGPROBS)
+    sampling = request.sampling
+    if request.generated and (
+        request.grammar or sampling.presence_penalty or sampling.frequency_penalty
+    ):
+        needs.add(Capability.EXACT_RESUME)
+    return needs

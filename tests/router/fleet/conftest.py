@@ -1,0 +1,36 @@
+import asyncio
+
+from cluster.config import Limits
+from cluster.contract import Request
+from router.fleet.admission import Admission
+from router.fleet.failover import Failover
+from router.fleet.seats import Seats
+from router.tenants.caller import Caller
+from router.tenants.keys import Key
+
+
+class Fleet:
+    """One router's view of a model."""
+
+    def __init__(self, *pools, vocabulary="scripted", **limits):
+        seats = {pool.name: Seats(pool, "lineage", vocabulary) for pool in pools}
+        self.admission = Admission("chat", seats, Limits.model_construct(**limits))
+        self.spent = []
+
+    def engine(self, tenant="default", pool=None, **key):
+        caller = Caller(Key(key="secret", tenant=tenant, **key), pool=pool)
+        return Failover(self.admission, caller, self.spent.append, by_prefix=True)
+
+    async def batches(self, request=None, **caller):
+        return [b async for b in self.engine(**caller).generate(request or asking())]
+
+    def start(self, request=None, **caller):
+        return asyncio.create_task(self.batches(request, **caller))
+
+
+def asking(max_tokens=10, prompt=(1, 2, 3), **fields):
+    return Request("id", tuple(prompt), max_tokens, **fields)
+
+
+def ids_of(batches):
+    return [token for batch in batches for token in batch.ids]

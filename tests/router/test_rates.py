@@ -1,0 +1,46 @@
+"""Rates across routers, with the coordinator's board between them and without it."""
+
+from contextlib import suppress
+
+import pytest
+
+from cluster.board import Board, Report
+from cluster.errors import RateLimitError
+from router.tenants.keys import Key
+from router.tenants.rates import Rates
+
+KEY = Key(key="secret", tenant="red", requests_per_minute=60)
+
+
+def accepted_in_five_minutes(routers, receiving, coordinator_up):
+    """Twenty requests a second reach each of the first `receiving` routers."""
+    now, accepted, board = 0.0, 0, Board()
+    rates = [Rates(lambda: now) for _ in range(routers)]
+    for tick in range(-2, 1200):
+        now = tick / 4
+        for number, own in enumerate(rates):
+            report = Report(str(number), {}, own.take_report())
+            if coordinator_up or tick < 0:
+                peers = board.exchange(report, now)
+                own.settle(report.spent, peers.spent, len(peers.demands))
+            for _ in range(5 if tick >= 0 and number < receiving else 0):
+                with suppress(RateLimitError):
+                    own.admit(KEY)
+                    accepted += 1
+    return accepted
+
+
+@pytest.mark.parametrize(
+    ("routers", "receiving", "coordinator_up"),
+    [(1, 1, True), (4, 4, True), (4, 1, True), (4, 4, False)],
+)
+def test_a_rate_holds_however_requests_are_spread(routers, receiving, coordinator_up):
+    # A full bucket, and five minutes' worth.
+    assert accepted_in_five_minutes(routers, receiving, coordinator_up) == pytest.approx(360, abs=8)
+
+
+def test_a_router_that_stops_reporting_is_forgotten():
+    board = Board()
+    board.exchange(Report("gone", {("chat", "cpu"): 5}, {}), now=0)
+    assert board.demand(("chat", "cpu"), now=1) == 5
+    assert board.exchange(Report("here", {}, {}), now=10).demands == ()

@@ -1,0 +1,117 @@
+"""An engine that writes what a test tells it to. It tests the router, and stands for no engine."""
+
+import asyncio
+from contextlib import aclosing
+
+from cluster.contract import Capability, EngineInfo, Finish, Load, Logprobs, Origin, TokenBatch
+from cluster.errors import EngineError
+from router.fleet.pool import Replica
+from worker.supervision import Supervised
+
+
+def counting(request):
+    """Ordinary tokens without end, which depend on nothing but their position."""
+    return [1000 + position % 500 for position in range(request.max_tokens)]
+
+
+class ScriptedEngine:
+    def __init__(
+        self,
+        script=counting,
+        *,
+        vocabulary="scripted",
+        context_length=2048,
+        step_s=0.0,
+        capabilities=frozenset(Capability),
+    ):
+        self.script = script
+        self.step_s = step_s
+        self.requests = []
+        self.running = 0
+        self.steps = 0
+        self.dies_after = None  # Steps.
+        self.hangs_after = None
+        self.dead = False
+        self.card = EngineInfo("scripted", context_length, vocabulary, capabilities)
+
+    async def info(self):
+        return self.card
+
+    async def generate(self, request):
+        self.requests.append(request)
+        self.running += 1
+        try:
+            script = self.script(request)
+            for position in range(len(request.generated), len(script)):
+                await self._step()
+                token, finish = script[position], None
+                if token in request.stop_ids:
+                    finish = Finish.STOP
+                elif position + 1 == request.max_tokens:
+                    finish = Finish.LENGTH
+                scores = () if request.logprobs is None else (Logprobs(-0.5, ((token, -0.5),)),)
+                yield TokenBatch((token,), scores, finish)
+                if finish:
+                    return
+            yield TokenBatch((), finish=Finish.STOP)
+        finally:
+            self.running -= 1
+
+    async def _step(self):
+        await asyncio.sleep(self.step_s)
+        if self.steps == self.hangs_after:
+            await asyncio.Event().wait()
+        self.dead = self.dead or self.steps == self.dies_after
+        await self.check_health()
+        self.steps += 1
+
+    def load(self):
+        return Load(self.steps, 0.0)
+
+    async def check_health(self):
+        if self.dead:
+            raise EngineError("The scripted engine died.")
+
+    async def close(self):
+        self.dead = True
+
+
+class LocalPool:
+    """Replicas in this process, each supervised as a real one is."""
+
+    def __init__(self, name="pool", lineage="lineage", slots=4, stall_timeout_s=60):
+        self.name = name
+        self.replicas = ()
+        self.failure = None
+        self.wakes = 0
+        self.engines = {}
+        self._lineage, self._slots, self._stall_timeout_s = lineage, slots, stall_timeout_s
+        self._watchers = []
+
+    def add(self, replica, engine, info=None):
+        self.engines[replica] = Supervised(
+            engine, Origin(self.name, replica), self._stall_timeout_s
+        )
+        card = Replica(replica, info or engine.card, self._slots, self._lineage)
+        self._set((*self.replicas, card))
+        return engine
+
+    def remove(self, replica):
+        self._set(tuple(card for card in self.replicas if card.id != replica))
+
+    def watch(self, changed):
+        self._watchers.append(changed)
+
+    def wake(self):
+        self.wakes += 1
+
+    async def generate(self, request, replica):
+        supervised = self.engines[replica or self.replicas[0].id]
+        async with aclosing(supervised.generate(request)) as batches:
+            async for batch in batches:
+                yield batch
+
+    def _set(self, replicas):
+        self.replicas = replicas
+        for changed in self._watchers:
+            changed()

@@ -1,0 +1,96 @@
+"""From a pool's settings to a running engine."""
+
+import asyncio
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from cluster.config import LlamaCppArgs, ModelConfig, PoolConfig
+from cluster.contract import LocalEngine
+from cluster.errors import ConfigError
+from cluster.model_files import ModelFiles, Progress, fetch, silent
+
+DEFAULT_SEQUENCES = {"llamacpp": 16, "vllm": 256}
+
+
+@dataclass(frozen=True, slots=True)
+class ReplicaSpec:
+    """All that a replica is built from. A pool restarts when this changes, and only then."""
+
+    pool: str
+    lineage: str
+    engine: str
+    source: str
+    revision: str | None
+    trust_remote_code: bool
+    context_length: int | None
+    max_sequences: int
+    threads: int
+    gpus: int
+    accelerator: str | None
+    engine_args: dict[str, Any]
+
+    @classmethod
+    def of(cls, model: ModelConfig, pool: PoolConfig) -> "ReplicaSpec":
+        if pool.engine == "auto":
+            raise ConfigError(f"A pool of {model.name} has no engine yet: resolve it first.")
+        return cls(
+            pool=pool.label,
+            lineage=model.lineage,
+            engine=pool.engine,
+            source=pool.source or model.source,
+            revision=pool.revision if pool.source else model.revision,
+            trust_remote_code=model.trust_remote_code,
+            context_length=model.context_length,
+            max_sequences=pool.max_sequences or DEFAULT_SEQUENCES[pool.engine],
+            threads=pool.threads or 1,
+            gpus=int(pool.engine == "vllm") if pool.gpus is None else pool.gpus,
+            accelerator=pool.accelerator,
+            engine_args=dict(sorted(pool.engine_args.items())),
+        )
+
+    def describe(self) -> str:
+        if self.engine == "vllm":
+            return f"vLLM with {self.gpus} GPU(s)"
+        return f"llama.cpp with {self.threads} thread(s)"
+
+
+def prepare_files(spec: ReplicaSpec, progress: Progress = silent) -> ModelFiles:
+    """Download the weights, and convert them if the engine needs it. Both are cached."""
+    files = fetch(spec.source, spec.revision, weights=True, progress=progress)
+    if spec.engine == "vllm":
+        return files
+    from worker.llamacpp.convert import ensure_gguf
+
+    quantization = LlamaCppArgs.model_validate(spec.engine_args).quantization
+    return ModelFiles(files.source, ensure_gguf(files, quantization, progress))
+
+
+async def load_engine(spec: ReplicaSpec) -> LocalEngine:
+    files = await asyncio.to_thread(prepare_files, spec)
+    if spec.engine == "llamacpp":
+        return await asyncio.to_thread(_load_llamacpp, spec, files.path)
+    from worker.vllm.engine import VllmEngine
+
+    return await VllmEngine.start(
+        files,
+        context_length=spec.context_length,
+        max_sequences=spec.max_sequences,
+        gpus=spec.gpus,
+        trust_remote_code=spec.trust_remote_code,
+        engine_args=spec.engine_args,
+    )
+
+
+def _load_llamacpp(spec: ReplicaSpec, path: Path) -> LocalEngine:
+    from worker.llamacpp.engine import LlamaCppEngine
+
+    args = LlamaCppArgs.model_validate(spec.engine_args)
+    return LlamaCppEngine(
+        path,
+        context_length=spec.context_length,
+        max_sequences=spec.max_sequences,
+        threads=spec.threads,
+        kv_tokens=args.kv_tokens,
+        step_tokens=args.step_tokens,
+    )

@@ -1,0 +1,76 @@
+"""Stands between an engine and the network: paces its streams, and notices when it hangs."""
+
+import asyncio
+import math
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import replace
+
+from cluster.contract import LocalEngine, Origin, Request, TokenBatch
+from cluster.errors import EngineError, UnavailableError
+
+# A message costs far more than the tokens in it, so under load several tokens share one.
+MESSAGES_PER_SECOND = 4000
+HEARTBEAT_S = 1.0
+
+
+class Supervised:
+    def __init__(
+        self, engine: LocalEngine, origin: Origin, stall_timeout_s: float = math.inf
+    ) -> None:
+        self.engine = engine
+        self.stall_timeout_s = stall_timeout_s
+        self.streams = 0
+        self._origin = origin
+        self._progress = engine.load().progress
+        self._progress_time = time.monotonic()
+        self._stalled = False
+
+    async def generate(self, request: Request) -> AsyncGenerator[TokenBatch, None]:
+        """As `Engine.generate`, with an empty batch for each second that brings no token."""
+        if not self.streams:
+            self._progress_time = time.monotonic()
+        self.streams += 1
+        try:
+            async with aclosing(self._relay(request)) as batches:
+                async for batch in batches:
+                    yield batch
+        except EngineError:
+            # If the fault is the engine's and not the request's, another replica can go on.
+            await self.check_health()
+            raise
+        finally:
+            self.streams -= 1
+
+    async def check_health(self) -> None:
+        try:
+            await self.engine.check_health()
+        except EngineError as error:
+            raise UnavailableError(str(error)) from error
+        now, progress = time.monotonic(), self.engine.load().progress
+        if progress != self._progress:
+            self._progress, self._progress_time, self._stalled = progress, now, False
+        elif self.streams and now - self._progress_time >= self.stall_timeout_s:
+            self._stalled = True  # And stays so when its streams have gone elsewhere.
+        if self._stalled:
+            raise UnavailableError(f"The engine computed nothing for {self.stall_timeout_s:g} s.")
+
+    async def _relay(self, request: Request) -> AsyncGenerator[TokenBatch, None]:
+        origin: Origin | None = self._origin
+        async with aclosing(self.engine.generate(request)) as batches:
+            while True:
+                reading = asyncio.ensure_future(anext(batches))
+                try:
+                    while not (await asyncio.wait([reading], timeout=HEARTBEAT_S))[0]:
+                        await self.check_health()
+                        yield TokenBatch((), origin=self._origin)
+                finally:
+                    if reading.cancel():
+                        await asyncio.wait([reading])
+                batch = reading.result()
+                yield replace(batch, origin=origin) if origin else batch
+                if batch.finish:
+                    return
+                origin = None
+                await asyncio.sleep(self.streams / MESSAGES_PER_SECOND)
