@@ -1,0 +1,50 @@
+"""Identifies the caller before anything else is done for a request."""
+
+from starlette.datastructures import Headers
+from starlette.requests import Request
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from cluster.errors import ForbiddenError, RequestError
+from router.service import Service
+from router.tenants.caller import Caller
+
+POOL_HEADER = "x-tokenyard-pool"
+PRIORITY_HEADER = "x-tokenyard-priority"
+REPLICA_HEADER = "x-tokenyard-replica"
+
+_OPEN = {"/health", "/ready"}
+_OPERATORS_ONLY = {"/status"}
+
+
+class Access:
+    """Middleware, so that a new route is closed until it is listed as open."""
+
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app = app
+        self._service = service
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http" and scope["path"] not in _OPEN:
+            headers = Headers(scope=scope)
+            key = self._service.authenticate(_secret(headers))
+            if scope["path"] in _OPERATORS_ONLY and not key.operator:
+                raise ForbiddenError(f"{scope['path']} needs an operator's key.")
+            scope["caller"] = Caller(key, _priority(headers), headers.get(POOL_HEADER))
+        await self._app(scope, receive, send)
+
+
+def caller_of(request: Request) -> Caller:
+    caller: Caller = request.scope["caller"]
+    return caller
+
+
+def _secret(headers: Headers) -> str | None:
+    scheme, _, secret = headers.get("authorization", "").partition(" ")
+    return secret.strip() if scheme.lower() == "bearer" else headers.get("x-api-key")
+
+
+def _priority(headers: Headers) -> int | None:
+    try:
+        return int(headers[PRIORITY_HEADER]) if PRIORITY_HEADER in headers else None
+    except ValueError:
+        raise RequestError(f"{PRIORITY_HEADER} must be a whole number.") from None

@@ -1,0 +1,75 @@
+"""What every request gets: a bound on its body, errors in the API's shape, and an end if its
+client leaves. Serve adds `x-request-id`.
+"""
+
+import asyncio
+from collections.abc import Callable
+
+from starlette.datastructures import Headers
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from cluster.errors import BodyTooLargeError
+
+
+class Connection:
+    """Plain ASGI middleware, as Starlette's `BaseHTTPMiddleware` hides disconnects."""
+
+    def __init__(
+        self,
+        app: ASGIApp,
+        max_body_bytes: Callable[[], int],
+        refusal: Callable[[Exception], Response],
+    ) -> None:
+        self._app = app
+        self._max_body_bytes = max_body_bytes
+        self._refusal = refusal
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        announced = int(Headers(scope=scope).get("content-length", 0))
+        body_read = asyncio.Event()
+        received = 0
+        replied = False
+
+        async def bounded_receive() -> Message:
+            nonlocal received
+            self._check_size(announced)
+            message = await receive()
+            received += len(message.get("body", b""))
+            self._check_size(received)
+            if not message.get("more_body"):
+                body_read.set()
+            return message
+
+        async def noting_send(message: Message) -> None:
+            nonlocal replied
+            replied = True
+            await send(message)
+
+        async def serve() -> None:
+            try:
+                await self._app(scope, bounded_receive, noting_send)
+            except Exception as error:
+                if replied:
+                    raise
+                await self._refusal(error)(scope, receive, noting_send)
+
+        async def await_disconnect() -> None:
+            await body_read.wait()
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            serving.cancel()
+
+        async with asyncio.TaskGroup() as group:
+            serving = group.create_task(serve())
+            watching = group.create_task(await_disconnect())
+            serving.add_done_callback(lambda _: watching.cancel())
+        return None
+
+    def _check_size(self, size: int) -> None:
+        if size > (limit := self._max_body_bytes()):
+            raise BodyTooLargeError(
+                f"The body is larger than this server's limit of {limit} bytes."
+            )

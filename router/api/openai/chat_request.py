@@ -1,0 +1,190 @@
+"""A chat completion request, and the conversation that it stands for."""
+
+import json
+from collections import Counter
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import AliasChoices, BeforeValidator, Field
+
+from cluster.contract import MAX_TOP_LOGPROBS
+from cluster.errors import RequestError
+from router.api.body import Body
+from router.api.openai.options import Options
+from router.conversation import Conversation, Message, Role, Tool, ToolCall, ToolChoice
+from router.task import Task
+
+MAX_TOOLS = 512
+
+_ROLES: dict[str, Role] = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
+    "function": "tool",
+}
+
+
+def _joined(content: Any) -> Any:
+    return "".join(map(_part_text, content)) if isinstance(content, list) else content
+
+
+def _part_text(part: Any) -> str:
+    match part:
+        case str(text) | {"type": "text", "text": str(text)}:
+            return text
+        case {"type": "refusal", "refusal": str(text)}:
+            return text
+        case {"type": str(kind)} if kind != "text":
+            raise ValueError(f"this model takes text alone, not a part of type {kind!r}")
+    raise ValueError('a part must look like {"type": "text", "text": "..."}')
+
+
+def _json_text(arguments: Any) -> Any:
+    return json.dumps(arguments, ensure_ascii=False) if isinstance(arguments, dict) else arguments
+
+
+def _choice(value: Any) -> Any:
+    match value:
+        case "none" | "auto" | "required":
+            return {"mode": value}
+        case {"function": {"name": name}} | {"name": name}:
+            return {"mode": "required", "name": name}
+    raise ValueError('expected "none", "auto", "required" or a function by name')
+
+
+class FunctionCall(Body):
+    name: str
+    arguments: Annotated[str, BeforeValidator(_json_text)] = ""
+
+
+class CallInHistory(Body):
+    id: str = ""
+    function: FunctionCall
+
+
+class ChatMessage(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Annotated[str, BeforeValidator(_joined)] = ""
+    refusal: str = ""
+    name: str | None = None
+    reasoning: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
+    tool_calls: list[CallInHistory] = []
+    tool_call_id: str | None = None
+    function_call: FunctionCall | None = None
+
+
+class Function(Body):
+    name: str = Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+
+    def tool(self) -> Tool:
+        return Tool(self.name, self.description, self.parameters, self.strict)
+
+
+class FunctionTool(Body):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class Choice(Body):
+    mode: Literal["none", "auto", "required"]
+    name: str | None = None
+
+
+class ChatRequest(Options):
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {
+        "audio": (),
+        "modalities": (["text"],),
+        "store": (False,),
+        "web_search_options": (),
+    }
+
+    messages: list[ChatMessage] = Field(min_length=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    max_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    tools: list[FunctionTool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Annotated[Choice | None, BeforeValidator(_choice)] = None
+    parallel_tool_calls: bool = True
+    stream_tool_arguments: bool | None = None
+    functions: list[Function] = Field([], max_length=MAX_TOOLS)
+    function_call: Annotated[Choice | None, BeforeValidator(_choice)] = None
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    audio: Any = None
+    modalities: Any = None
+    store: Any = None
+    web_search_options: Any = None
+
+    def task(self) -> Task:
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        conversation = self.conversation()
+        return self._task(
+            (conversation,),
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            logprobs=self.top_logprobs if self.logprobs else None,
+            tool_choice=self._tool_choice(conversation.tools),
+            stream_tool_arguments=self.stream and self.stream_tool_arguments,
+        )
+
+    def conversation(self) -> Conversation:
+        kwargs, thinking = self.chat_template_kwargs, None
+        if self.reasoning_effort is not None:
+            thinking = self.reasoning_effort != "none"
+            if thinking:
+                kwargs = {"reasoning_effort": self.reasoning_effort, **kwargs}
+        for switch in ("thinking", "enable_thinking"):
+            if isinstance(kwargs.get(switch), bool):
+                thinking = kwargs[switch]
+        return Conversation(self._messages(), self._tools(), thinking, kwargs)
+
+    def _messages(self) -> tuple[Message, ...]:
+        messages = []
+        # The older function calls have no ids: a result answers the call before it.
+        last_function_call = None
+        for position, given in enumerate(self.messages):
+            calls = [
+                ToolCall(c.id, c.function.name, c.function.arguments) for c in given.tool_calls
+            ]
+            if function := given.function_call:
+                last_function_call = f"call_{position}"
+                calls.append(ToolCall(last_function_call, function.name, function.arguments))
+            messages.append(
+                Message(
+                    role=_ROLES[given.role],
+                    content=given.content or given.refusal,
+                    name=given.name,
+                    reasoning=given.reasoning,
+                    tool_calls=tuple(calls),
+                    tool_call_id=last_function_call
+                    if given.role == "function"
+                    else given.tool_call_id,
+                )
+            )
+        return tuple(messages)
+
+    def _tools(self) -> tuple[Tool, ...]:
+        if self.tools and self.functions:
+            raise RequestError("Send tools or the older functions, not both.", "functions")
+        functions = self.functions or [tool.function for tool in self.tools]
+        for name, count in Counter(function.name for function in functions).items():
+            if count > 1:
+                raise RequestError(f"Two tools are called {name!r}.", "tools")
+        return tuple(function.tool() for function in functions)
+
+    def _tool_choice(self, tools: tuple[Tool, ...]) -> ToolChoice:
+        given = self.tool_choice or self.function_call or Choice(mode="auto")
+        param = "function_call" if self.function_call else "tool_choice"
+        if given.mode == "required" and not tools:
+            raise RequestError(f"{param} asks for a call, but the request has no tools.", param)
+        if given.name is not None and given.name not in {tool.name for tool in tools}:
+            raise RequestError(
+                f"{param} names {given.name!r}, which is not among the tools.", param
+            )
+        # The older form has room for one call in its reply.
+        return ToolChoice(given.mode, given.name, self.parallel_tool_calls and not self.functions)

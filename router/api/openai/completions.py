@@ -1,0 +1,80 @@
+"""The text completion request and its reply."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field, PlainValidator
+
+from cluster.contract import MAX_TOP_LOGPROBS
+from cluster.errors import RequestError
+from router.answer import Choice, Delta, Token, text_of
+from router.api.openai.options import Options
+from router.api.openai.reply import Json, logprob_of, text_of_token
+from router.formats.events import Content
+from router.task import Task
+
+
+def _prompts(value: Any) -> tuple[str | tuple[int, ...], ...]:
+    def is_prompt(item: Any) -> bool:
+        return isinstance(item, str) or (
+            isinstance(item, list) and all(type(token) is int for token in item)
+        )
+
+    prompts = [value] if is_prompt(value) else value
+    if not isinstance(prompts, list) or not all(map(is_prompt, prompts)):
+        raise ValueError("expected text, a list of token ids, or a list of either")
+    return tuple(prompt if isinstance(prompt, str) else tuple(prompt) for prompt in prompts)
+
+
+class CompletionRequest(Options):
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {"suffix": ("",)}
+
+    prompt: Annotated[tuple[str | tuple[int, ...], ...], PlainValidator(_prompts)]
+    max_tokens: int = Field(16, ge=0)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    echo: bool = False
+    best_of: int = 1
+    suffix: Any = None
+
+    def task(self) -> Task:
+        if self.best_of not in (1, self.n):
+            raise RequestError("best_of is not supported. Ask for n choices instead.", "best_of")
+        max_tokens = self.max_completion_tokens or self.max_tokens
+        return self._task(
+            self.prompt, max_tokens=max_tokens, logprobs=self.logprobs, echo=self.echo
+        )
+
+
+class CompletionWording:
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, request: CompletionRequest) -> None:
+        self._with_logprobs = request.logprobs is not None
+
+    def whole(self, choice: Choice | Delta) -> Json:
+        return {
+            "text": text_of(choice.parts, Content),
+            "logprobs": _logprobs(choice.tokens) if self._with_logprobs else None,
+            "finish_reason": choice.finish,
+        }
+
+    def chunks(self, delta: Delta) -> Iterator[Json]:
+        if delta.parts or delta.tokens or delta.finish:
+            yield self.whole(delta)
+
+
+def _logprobs(tokens: list[Token]) -> Json:
+    return {
+        "tokens": [text_of_token(token) for token in tokens],
+        "token_logprobs": [logprob_of(token) for token in tokens],
+        "top_logprobs": [_alternatives(token) for token in tokens],
+        "text_offset": [token.offset for token in tokens],
+    }
+
+
+def _alternatives(token: Token) -> Json | None:
+    if token.logprob is None:
+        return None
+    return {text_of_token(other): logprob_of(other) for other in (*token.alternatives, token)}

@@ -1,0 +1,73 @@
+"""The routes under /v1."""
+
+import time
+from contextlib import AsyncExitStack
+
+from fastapi import APIRouter, Request, Response
+from pydantic_core import to_json
+
+from router.api.access import POOL_HEADER, REPLICA_HEADER, caller_of
+from router.api.body import parse_body
+from router.api.openai.chat_reply import ChatWording
+from router.api.openai.chat_request import ChatRequest
+from router.api.openai.completions import CompletionRequest, CompletionWording
+from router.api.openai.reply import Json, Wording, streamed_reply, whole_reply
+from router.api.sse import EventStream
+from router.catalog import Served
+from router.service import Service
+from router.tenants.caller import Caller
+
+
+def routes(service: Service) -> APIRouter:
+    api = APIRouter(prefix="/v1")
+    created = int(time.time())
+
+    @api.post("/chat/completions")
+    async def chat_completions(request: Request) -> Response:
+        caller, body = caller_of(request), parse_body(await request.body(), ChatRequest)
+        served = await service.catalog.open(body.model, caller.key)
+        wording = ChatWording(body, served.model.config.reasoning_field)
+        return await _answer(service, served, caller, body, wording)
+
+    @api.post("/completions")
+    async def completions(request: Request) -> Response:
+        caller, body = caller_of(request), parse_body(await request.body(), CompletionRequest)
+        served = await service.catalog.open(body.model, caller.key)
+        return await _answer(service, served, caller, body, CompletionWording(body))
+
+    @api.get("/models")
+    async def list_models(request: Request) -> Json:
+        names = service.catalog.names(caller_of(request).key)
+        return {"object": "list", "data": [_card(name, created) for name in names]}
+
+    @api.get("/models/{name:path}")
+    async def retrieve_model(request: Request, name: str) -> Json:
+        service.catalog.resolve(name, caller_of(request).key)
+        return _card(name, created)
+
+    return api
+
+
+async def _answer(
+    service: Service,
+    served: Served,
+    caller: Caller,
+    body: ChatRequest | CompletionRequest,
+    wording: Wording,
+) -> Response:
+    name = served.model.config.name
+    async with AsyncExitStack() as resources:
+        generation = await resources.enter_async_context(
+            service.generate(served, caller, body.task())
+        )
+        origin = generation.origin
+        headers = {POOL_HEADER: origin.pool, REPLICA_HEADER: origin.replica} if origin else {}
+        if body.stream:
+            events = streamed_reply(generation, wording, name, body.stream_options.include_usage)
+            return EventStream(events, resources.pop_all(), headers)
+        reply = await whole_reply(generation, wording, name)
+        return Response(to_json(reply), headers=headers, media_type="application/json")
+
+
+def _card(name: str, created: int) -> Json:
+    return {"id": name, "object": "model", "created": created, "owned_by": "tokenyard"}

@@ -1,0 +1,123 @@
+"""The models that a router serves, and the names that lead to them."""
+
+import asyncio
+import logging
+import random
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from cluster.config import Config, ModelConfig, PoolConfig
+from cluster.errors import (
+    ForbiddenError,
+    RequestError,
+    UnavailableError,
+    UnknownModelError,
+)
+from router.fleet.admission import Admission
+from router.fleet.pool import Pool
+from router.fleet.seats import Seats
+from router.model import Model
+from router.tenants.keys import Key
+
+logger = logging.getLogger(__name__)
+
+_RETRY_LOAD_S = 30.0
+
+Connect = Callable[[ModelConfig, PoolConfig], Pool]
+
+
+@dataclass(frozen=True, slots=True)
+class Served:
+    model: Model
+    admission: Admission
+
+
+@dataclass(slots=True)
+class Entry:
+    """A model loads in the background, and fails alone."""
+
+    config: ModelConfig
+    loading: asyncio.Task[None] | None = None
+    served: Served | None = None
+    failure: str | None = None
+    retry_at: float = 0.0
+
+
+class Catalog:
+    def __init__(self, connect: Connect) -> None:
+        self._connect = connect
+        self.entries: dict[str, Entry] = {}
+
+    def configure(self, config: Config) -> None:
+        """Requests that are under way finish with the model that they began with."""
+        self._config = config
+        self._routes = {
+            name: {model.name: 1.0}
+            for model in config.models
+            for name in (model.name, *model.aliases)
+        } | config.splits
+        previous, self.entries = self.entries, {}
+        for model in config.models:
+            entry = previous.get(model.name)
+            if entry is None or entry.config != model:
+                entry = Entry(model)
+                entry.loading = asyncio.create_task(self._load(entry))
+            elif entry.served:
+                entry.served.admission.limits = config.limits
+            self.entries[model.name] = entry
+
+    def served(self) -> Iterator[tuple[str, Served]]:
+        return ((name, entry.served) for name, entry in self.entries.items() if entry.served)
+
+    def names(self, key: Key) -> list[str]:
+        return [name for name in self._routes if self._allows(key, name)]
+
+    def resolve(self, name: str | None, key: Key) -> Entry:
+        if not name:
+            if len(self.entries) > 1:
+                raise RequestError(f"model is required: one of {self._list(key)}.", "model")
+            name = next(iter(self.entries))
+        if name not in self._routes:
+            message = f"There is no model {name[:200]!r}. There is: {self._list(key)}."
+            raise UnknownModelError(message, "model")
+        if not self._allows(key, name):
+            raise ForbiddenError(f"This API key may not use {name}. It may use: {self._list(key)}.")
+        weights = self._routes[name]
+        return self.entries[random.choices(list(weights), list(weights.values()))[0]]
+
+    async def open(self, name: str | None, key: Key) -> Served:
+        entry = self.resolve(name, key)
+        if entry.failure and entry.loading is None and time.monotonic() >= entry.retry_at:
+            entry.loading = asyncio.create_task(self._load(entry))
+        if entry.loading:
+            await asyncio.wait([entry.loading], timeout=self._config.limits.wake_timeout_s)
+        if entry.served is None:
+            state = f"failed to load. {entry.failure}" if entry.failure else "is still loading."
+            raise UnavailableError(f"{entry.config.name} {state}")
+        return entry.served
+
+    async def _load(self, entry: Entry) -> None:
+        config = entry.config
+        try:
+            model = await asyncio.to_thread(Model.load, config)
+            pools = {
+                pool.label: Seats(
+                    self._connect(config, pool), config.lineage, model.tokenizer.fingerprint
+                )
+                for pool in config.pools
+            }
+            entry.served = Served(model, Admission(config.name, pools, self._config.limits))
+            entry.failure = None
+            logger.info("Loaded %s: %s", config.name, model.describe_format())
+        except Exception as error:
+            entry.failure, entry.retry_at = str(error), time.monotonic() + _RETRY_LOAD_S
+            logger.exception("Could not load %s", config.name)
+        entry.loading = None
+
+    def _allows(self, key: Key, name: str) -> bool:
+        allowed = key.models
+        return allowed is None or name in allowed or set(self._routes[name]) <= set(allowed)
+
+    def _list(self, key: Key) -> str:
+        return ", ".join(self.names(key)) or "none"

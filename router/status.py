@@ -1,0 +1,106 @@
+"""What `/status` says: the router's own view, joined with the cluster's."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from cluster.board import PoolId
+from cluster.config import PoolConfig
+from router.catalog import Entry
+from router.service import Service
+
+# A model is as well as the best of its pools.
+_STATES = ("ready", "starting", "asleep", "failed")
+
+
+@dataclass(frozen=True, slots=True)
+class Process:
+    id: str
+    state: str  # starting, ready or draining
+    node: str | None
+    pid: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """The replicas of one pool, or the routers."""
+
+    processes: tuple[Process, ...] = ()
+    target: int = 0
+    updating: bool = False  # Still on its way to the configuration that was last applied.
+    failure: str | None = None
+    note: str | None = None  # What a replica that does not start is waiting for.
+    last_scaling: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Survey:
+    """What only the cluster's head knows."""
+
+    pools: dict[PoolId, Group] = field(default_factory=dict)
+    routers: Group = Group()
+    problem: str | None = None
+
+
+def status(service: Service, survey: Survey) -> dict[str, Any]:
+    entries = service.catalog.entries.values()
+    problems = [survey.problem, service.key_file and service.key_file.problem]
+    return {
+        "router": service.name,
+        "problems": [problem for problem in problems if problem],
+        "models": [_model(entry, survey) for entry in entries],
+        "splits": service.config.splits,
+        "replicas": [
+            {"model": entry.config.name, "pool": pool.label, "engine": pool.engine, **asdict(p)}
+            for entry in entries
+            for pool in entry.config.pools
+            for p in survey.pools.get((entry.config.name, pool.label), Group()).processes
+        ],
+        "routers": [asdict(process) for process in survey.routers.processes],
+    }
+
+
+def _model(entry: Entry, survey: Survey) -> dict[str, Any]:
+    config, served = entry.config, entry.served
+    pools = [
+        _pool(entry, pool, survey.pools.get((config.name, pool.label))) for pool in config.pools
+    ]
+    best = min(pools, key=lambda pool: _STATES.index(pool["state"]))
+    described = {
+        "name": config.name,
+        "source": config.source,
+        "revision": config.revision,
+        "aliases": config.aliases,
+        "state": best["state"],
+        "error": best["error"],
+        "pools": pools,
+    }
+    if served:
+        # This router's part: each router has a queue of its own.
+        described |= {"running": served.admission.running, "waiting": served.admission.waiting}
+        described |= served.model.describe_format()
+    return described
+
+
+def _pool(entry: Entry, pool: PoolConfig, group: Group | None) -> dict[str, Any]:
+    seats = entry.served.admission.pools[pool.label] if entry.served else None
+    error = entry.failure or (group and group.failure) or (seats and seats.failure)
+    if seats and seats.serving:
+        state, error = "ready", None
+    elif error:
+        state = "failed"
+    else:
+        state = "asleep" if seats and group and not group.target else "starting"
+    return {
+        "name": pool.label,
+        "engine": pool.engine,
+        "state": state,
+        "error": error or None,
+        "note": group and group.note,
+        "ready": len(seats.serving) if seats else 0,
+        "target": group and group.target,
+        "updating": bool(group and group.updating),
+        "min": pool.replicas.min,
+        "max": pool.replicas.max,
+        "context_length": seats and seats.info and seats.info.context_length,
+        "last_scaling": group and group.last_scaling,
+    }

@@ -1,0 +1,124 @@
+"""A real HTTP server, tokenizer and template in front of a scripted engine."""
+
+import asyncio
+import socket
+from contextlib import AsyncExitStack
+from functools import cache
+
+import httpx
+import openai
+import pytest
+import uvicorn
+
+from cluster.config import Config, ModelConfig
+from router.api.app import build_app
+from router.model import Model
+from router.service import Service
+from router.status import Survey
+from tests.models import small_folder
+from tests.scripted import LocalPool, ScriptedEngine
+
+END_OF_TURN = 2
+HELLO = [{"role": "user", "content": "Hello"}]
+WEATHER = {
+    "type": "function",
+    "function": {
+        "name": "get_weather",
+        "parameters": {"type": "object", "properties": {"city": {"type": "string"}}},
+    },
+}
+
+
+@cache
+def load(config_json, load_model=Model.load):
+    return load_model(ModelConfig.model_validate_json(config_json))
+
+
+def small_tokenizer():
+    return load(ModelConfig(name="chat", source=str(small_folder())).model_dump_json()).tokenizer
+
+
+class Server:
+    def __init__(self, url, service, engine):
+        self.url, self.service, self.engine = url, service, engine
+        self.tokenizer = small_tokenizer()
+        self.client = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
+        self.http = httpx.AsyncClient(base_url=url, timeout=60)
+        self.say("Hello there.")
+
+    def say(self, text):
+        ids = [*self.tokenizer.encode_rendered(text), END_OF_TURN]
+        self.engine.script = lambda _: ids
+
+    async def chat(self, **fields):
+        return await self.client.chat.completions.create(
+            **{"model": "chat", "messages": HELLO} | fields
+        )
+
+    async def stream(self, **fields):
+        return [chunk async for chunk in await self.chat(stream=True, **fields)]
+
+    async def post(self, **fields):
+        return await self.http.post("/v1/chat/completions", json={"messages": HELLO} | fields)
+
+    @property
+    def request(self):
+        return self.engine.requests[-1]
+
+    @property
+    def prompt(self):
+        return b"".join(map(self.tokenizer.bytes_of, self.request.prompt)).decode()
+
+
+def joined(chunks, field="content"):
+    deltas = (choice.delta for chunk in chunks for choice in chunk.choices)
+    return "".join(getattr(delta, field, None) or "" for delta in deltas)
+
+
+async def until(condition):
+    async with asyncio.timeout(20):
+        while not condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+
+
+@pytest.fixture
+async def serve(monkeypatch):
+    """Start a server. Keywords go to its model, and `config` to the top level."""
+    monkeypatch.setattr(Model, "load", lambda config: load(config.model_dump_json()))
+
+    async def survey():
+        return Survey()
+
+    async def start(config=None, slots=16, **model):
+        engine = ScriptedEngine(vocabulary=small_tokenizer().fingerprint)
+
+        def connect(model, _):
+            pool = LocalPool(lineage=model.lineage, slots=slots)
+            pool.add("replica-1", engine)
+            return pool
+
+        service = Service("router-1", connect)
+        models = [{"name": "chat", "source": str(small_folder())} | model]
+        service.configure(Config.model_validate({"models": models} | (config or {})))
+        listener = socket.create_server(("127.0.0.1", 0), backlog=2048)
+        settings = uvicorn.Config(build_app(service, survey), log_level="warning", ws="none")
+        http = uvicorn.Server(settings)
+        serving = asyncio.create_task(http.serve([listener]))
+        server = Server(f"http://127.0.0.1:{listener.getsockname()[1]}", service, engine)
+
+        async def stop():
+            await server.client.close()
+            await server.http.aclose()
+            http.should_exit = True
+            await serving
+
+        stack.push_async_callback(stop)
+        return server
+
+    async with AsyncExitStack() as stack:
+        yield start
+
+
+@pytest.fixture
+async def server(serve):
+    return await serve()

@@ -1,0 +1,95 @@
+"""API keys: what they open, and what they limit."""
+
+import hashlib
+
+import pytest
+
+from router.tenants import keys
+from tests.router.api.conftest import HELLO
+
+KEYS = f"""
+keys:
+  - {{key: red-secret, tenant: red}}
+  - {{sha256: {hashlib.sha256(b"blue-secret").hexdigest()}, tenant: blue}}
+  - {{key: green-secret, tenant: green, models: [other]}}
+  - {{key: ops-secret, tenant: ops, operator: true}}
+  - {{key: slow-secret, tenant: slow, requests_per_minute: 2}}
+  - {{key: thin-secret, tenant: thin, tokens_per_minute: 30}}
+  - {{key: left-secret, tenant: left, cache_group: pair}}
+  - {{key: right-secret, tenant: right, cache_group: pair}}
+"""
+
+
+@pytest.fixture
+async def server(serve, tmp_path, monkeypatch):
+    monkeypatch.setattr(keys, "_RECHECK_S", 0)
+    (tmp_path / "keys.yaml").write_text(KEYS)
+    return await serve({"keys_file": str(tmp_path / "keys.yaml")})
+
+
+def bearer(name):
+    return {"authorization": f"Bearer {name}-secret"}
+
+
+async def ask(server, name, **headers):
+    body = {"messages": HELLO}
+    return await server.http.post("/v1/chat/completions", json=body, headers=bearer(name) | headers)
+
+
+async def test_only_health_and_ready_are_open(server):
+    routes = ("/health", "/ready", "/status", "/v1/models", "/unknown")
+    statuses = [(await server.http.get(route)).status_code for route in routes]
+    assert statuses == [200, 200, 401, 401, 401]
+
+
+@pytest.mark.parametrize(
+    ("name", "status"), [("red", 200), ("blue", 200), ("green", 403), ("unlisted", 401)]
+)
+async def test_a_key_opens_its_models(server, name, status):
+    assert (await ask(server, name)).status_code == status
+
+
+async def test_a_key_lists_only_its_models(server):
+    assert (await server.http.get("/v1/models", headers=bearer("green"))).json()["data"] == []
+
+
+async def test_status_needs_an_operator(server):
+    assert (await server.http.get("/status", headers=bearer("red"))).status_code == 403
+    assert (await server.http.get("/status", headers=bearer("ops"))).status_code == 200
+
+
+@pytest.mark.parametrize(("name", "allowed"), [("slow", 2), ("thin", 1)])
+async def test_rates(server, name, allowed):
+    *accepted, refused = [await ask(server, name) for _ in range(allowed + 1)]
+    assert [reply.status_code for reply in accepted] == [200] * allowed
+    assert (refused.status_code, refused.json()["error"]["code"]) == (429, "rate_limit_exceeded")
+    assert int(refused.headers["retry-after"]) > 1
+    assert (await ask(server, "red")).status_code == 200
+
+
+async def test_tenants_share_a_cache_only_in_a_group(server):
+    for name in "red", "blue", "left", "right":
+        await ask(server, name)
+    red, blue, left, right = (request.cache_salt for request in server.engine.requests)
+    assert len({red, blue, left}) == 3
+    assert left == right
+
+
+async def test_the_file_is_read_again_and_a_broken_one_changes_nothing(server, tmp_path):
+    assert (await ask(server, "red")).status_code == 200
+    (tmp_path / "keys.yaml").write_text(KEYS.replace("red-secret", "newer-secret"))
+    assert [(await ask(server, name)).status_code for name in ("red", "newer")] == [401, 200]
+    (tmp_path / "keys.yaml").write_text(KEYS.replace("tenant: red", "tennant: red"))
+    assert [(await ask(server, name)).status_code for name in ("red", "newer")] == [401, 200]
+    (problem,) = (await server.http.get("/status", headers=bearer("ops"))).json()["problems"]
+    assert "keys[0].tennant" in problem
+
+
+async def test_a_missing_file_opens_nothing(serve, tmp_path):
+    server = await serve({"keys_file": str(tmp_path / "absent.yaml")})
+    assert (await ask(server, "red")).status_code == 401
+
+
+@pytest.mark.parametrize("header", ["x-tokenyard-pool", "x-tokenyard-priority"])
+async def test_a_bad_header_is_a_400(server, header):
+    assert (await ask(server, "red", **{header: "nonsense"})).status_code == 400
