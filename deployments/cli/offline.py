@@ -1,0 +1,112 @@
+"""The commands that need no running server: `validate`, `plan`, `render` and `parse`."""
+
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from cluster.errors import ConfigError, RequestError
+
+if TYPE_CHECKING:
+    from cluster.config import Config
+
+
+def validate(file: Annotated[Path, typer.Argument(metavar="CONFIG.yaml")]) -> None:
+    """Check a configuration file, without the network."""
+    from deployments.resolution import read_config
+
+    config = read_config(file)
+    check_config(config)
+    print(f"{file} is valid")
+    for model in config.models:
+        pools = (f"{p.label} x {p.replicas.min} to {p.replicas.max}" for p in model.pools)
+        print(f"  {model.name}: {model.source} on {', '.join(pools)}")
+
+
+def check_config(config: "Config") -> None:
+    """Check what the schema cannot: the formats, dialects and key file that it names."""
+    from cluster.yaml_file import read_yaml
+    from router.formats.parser import dialect_named
+    from router.formats.selection import select_format
+    from router.metadata import Metadata
+    from router.tenants.keys import Keys
+
+    for position, model in enumerate(config.models):
+        key = "tool_parser"
+        try:
+            if model.tool_parser != "auto":
+                dialect_named(model.tool_parser)
+            key = "chat_format"
+            if model.chat_format != "auto":
+                tokens = {"bos_token": "<s>", "eos_token": "</s>"}
+                select_format(Metadata("", special_tokens=tokens), model.chat_format)
+        except ConfigError as error:
+            raise ConfigError(f"models[{position}].{key}: {error}") from None
+    if config.keys_file:
+        read_yaml(Path(config.keys_file), Keys)
+
+
+def plan(
+    old: Annotated[Path, typer.Argument(metavar="OLD.yaml")],
+    new: Annotated[Path, typer.Argument(metavar="NEW.yaml")],
+) -> None:
+    """Say what applying NEW over OLD would restart, and how many more GPUs it takes."""
+    from deployments.planning import describe_change
+    from deployments.resolution import read_config
+
+    print("\n".join(describe_change(read_config(old), read_config(new))))
+
+
+def render(
+    model: Annotated[str, typer.Argument(metavar="MODEL|CONFIG.yaml")],
+    request: Annotated[Path, typer.Argument(metavar="REQUEST.json", help="A chat request, or -.")],
+    chat_format: Annotated[
+        str | None, typer.Option(help="A format's name or a .jinja file.")
+    ] = None,
+    tool_parser: Annotated[str | None, typer.Option(help="A dialect's name.")] = None,
+    ids: Annotated[bool, typer.Option("--ids", help="Print token ids in place of text.")] = False,
+) -> None:
+    """Print the prompt that a chat request becomes."""
+    from deployments.cli.target import config_of
+    from router import prompting
+    from router.api.body import parse_body
+    from router.api.openai.chat_request import ChatRequest
+    from router.model import Model
+
+    body = parse_body(_read(request), ChatRequest)
+    models = config_of(model, chat_format=chat_format, tool_parser=tool_parser).models
+    named = [m for m in models if len(models) == 1 or body.model in (m.name, *m.aliases)]
+    if not named:
+        raise RequestError(
+            f"The request's model must be one of {', '.join(m.name for m in models)}."
+        )
+    loaded = Model.load(named[0])
+    text = prompting.render(loaded, body.conversation(), body.task().tool_choice)
+    if ids:
+        print(json.dumps(loaded.tokenizer.encode_rendered(text)))
+    else:
+        sys.stdout.write(loaded.tokenizer.unquote(text))
+
+
+def parse(
+    file: Annotated[Path, typer.Argument(metavar="FILE.jsonl", help="Model outputs, or -.")],
+    chunk: Annotated[int | None, typer.Option(min=1, help="Characters to feed at a time.")] = None,
+) -> None:
+    """Split raw model outputs into content, reasoning and tool calls."""
+    from deployments.cli.parsing import parse_line
+
+    for number, line in enumerate(_read(file).splitlines(), start=1):
+        if line.strip():
+            try:
+                print(json.dumps(parse_line(line, chunk), ensure_ascii=False))
+            except (ConfigError, RequestError) as error:
+                raise ConfigError(f"{file}, line {number}: {error}") from None
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None

@@ -1,0 +1,57 @@
+"""`tokenyard status`."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Annotated
+
+import typer
+
+from deployments.cli.client import ApiKey, Client
+
+
+def status(
+    url: Annotated[str, typer.Argument()] = "http://127.0.0.1:8000",
+    api_key: ApiKey = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print /status as it is.")] = False,
+) -> None:
+    """Show a running server's models, pools and replicas."""
+    report = Client(url, api_key).json("/status")
+    if as_json:
+        print(json.dumps(report, indent=2))
+        return
+    models = report["models"]
+    pools = [(model["name"], pool) for model in models for pool in model["pools"]]
+    columns = ("name", "state", "format", "dialect", "running", "waiting")
+    print_table(("model", *columns[1:]), ([model.get(c) for c in columns] for model in models))
+    columns = ("engine", "state", "ready", "target", "min", "max")
+    print_table(
+        ("model", "pool", *columns), ([m, p["name"], *(p[c] for c in columns)] for m, p in pools)
+    )
+    print_table(
+        ("replica", "model", "pool", "state", "node", "pid"),
+        (
+            [r["id"], r["model"], r["pool"], r["state"], r["node"] and r["node"][:8], r["pid"]]
+            for r in report["replicas"]
+        ),
+    )
+    print(f"{len(report['routers'])} router(s). Queues are those of {report['router']}.")
+    for model, pool in pools:
+        for label, key in ("failed", "error"), ("waits", "note"), ("last scaled", "last_scaling"):
+            if pool[key]:
+                print(f"{model} ({pool['name']}) {label}: {pool[key]}")
+    for problem in report["problems"]:
+        print(problem)
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    table = Table(*(Column(name, overflow="fold") for name in columns), box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text("-" if cell is None else str(cell)) for cell in row))
+    console = Console()
+    if not console.is_terminal:
+        console.width = 200
+    console.print(table, "")

@@ -1,0 +1,42 @@
+"""The MODEL|CONFIG.yaml argument, as a configuration."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from cluster.config import Config
+from cluster.errors import ConfigError
+from cluster.yaml_file import validated
+from deployments.resolution import anchored, read_config
+
+_POOL_FLAGS = {"engine", "replicas", "threads", "max_sequences", "gpus"}
+
+
+def is_config_file(target: str) -> bool:
+    return target.lower().endswith((".yaml", ".yml"))
+
+
+def config_of(target: str, routers: int | None = None, **flags: Any) -> Config:
+    flags = {name: value for name, value in flags.items() if value is not None}
+    if is_config_file(target):
+        for name in flags:
+            flag = "--" + name.replace("_", "-")
+            raise ConfigError(f"{flag} applies to a single model: set {name} in {target} instead.")
+        config = read_config(Path(target))
+    else:
+        pool = {name: flags.pop(name) for name in _POOL_FLAGS & flags.keys()}
+        model = {"name": _default_name(target), "source": target, "pools": [pool], **flags}
+        config = anchored(validated({"models": [model]}, Config, "The flags"), Path.cwd())
+    if routers is None:
+        return config
+    return validated(config.model_dump() | {"routers": routers}, Config, "The flags")
+
+
+def _default_name(source: str) -> str:
+    """A repo goes by its full name, and a file or folder by its last part."""
+    place = source.partition(":")[0]
+    path = Path(place)
+    if source.startswith("~") or path.is_absolute() or os.path.exists(place):  # noqa: PTH110
+        place = Path(os.path.normpath(path.absolute())).name.removesuffix(".gguf")
+    return re.sub(r"[^A-Za-z0-9._/+@-]", "-", place)

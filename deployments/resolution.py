@@ -1,0 +1,122 @@
+"""Settles what a configuration leaves open: commits, engines, threads and paths."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from cluster.config import Config, ModelConfig, PoolConfig
+from cluster.errors import ConfigError, ModelError
+from cluster.model_files import pin
+from cluster.yaml_file import read_yaml, validated
+from worker.loading import ReplicaSpec
+
+_THREADS_ON_A_CLUSTER = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Hardware:
+    embedded: bool  # One machine that cannot grow.
+    cores: int  # Of the largest node.
+    gpus: int
+
+
+def read_config(path: Path) -> Config:
+    """Paths in the file count from its folder."""
+    return anchored(read_yaml(path, Config), path.parent)
+
+
+def anchored(config: Config, folder: Path) -> Config:
+    """Make local paths absolute, as Ray's processes have another home and working directory."""
+
+    def absolute(path: str) -> str:
+        return str((folder / Path(path).expanduser()).absolute())
+
+    def source(name: str | None) -> str | None:
+        if name is None:
+            return None
+        place = name.partition(":")[0]
+        local = name.startswith((".", "~/")) or os.path.exists(folder / place)  # noqa: PTH110
+        return absolute(name) if local else name
+
+    data = config.model_dump()
+    data["keys_file"] = config.keys_file and absolute(config.keys_file)
+    for model in data["models"]:
+        if model["chat_format"].endswith(".jinja"):
+            model["chat_format"] = absolute(model["chat_format"])
+        for section in model, *model["pools"]:
+            section["source"] = source(section["source"])
+    return Config.model_validate(data)
+
+
+@dataclass(slots=True)
+class Resolver:
+    """Keeps the choices made for the running configuration, so that a new one disturbs nothing."""
+
+    hardware: Hardware
+    earlier: dict[str, Any] = field(default_factory=dict)
+    choices: dict[str, Any] = field(default_factory=dict)
+    pin: Callable[[str, str | None], str | None] = pin
+
+    def resolve(self, config: Config) -> Config:
+        data = config.model_dump()
+        for model, model_data in zip(config.models, data["models"], strict=True):
+            model_data["revision"] = self._commit(model.source, model.revision)
+            for pool, pool_data in zip(model.pools, model_data["pools"], strict=True):
+                if pool.source:
+                    pool_data["revision"] = self._commit(pool.source, pool.revision)
+                pool_data["engine"] = self._engine(model, pool)
+        cpu_pools = [
+            (model["name"], pool)
+            for model in data["models"]
+            for pool in model["pools"]
+            if pool["engine"] == "llamacpp"
+        ]
+        threads = self._threads(sum(pool["replicas"]["max"] for _, pool in cpu_pools))
+        for name, pool_data in cpu_pools:
+            question = f"threads {name} {pool_data['name'] or 'llamacpp'}"
+            pool_data["threads"] = pool_data["threads"] or self._choose(question, lambda: threads)
+        return validated(data, Config, "With engine auto settled")
+
+    def _choose(self, question: str, answer: Callable[[], Any]) -> Any:
+        if question not in self.choices:
+            self.choices[question] = (
+                self.earlier[question] if question in self.earlier else answer()
+            )
+        return self.choices[question]
+
+    def _commit(self, source: str, revision: str | None) -> Any:
+        try:
+            return self._choose(f"commit {source} {revision}", lambda: self.pin(source, revision))
+        except ModelError:
+            return revision  # The model fails alone, with this error, when it is fetched.
+
+    def _engine(self, model: ModelConfig, pool: PoolConfig) -> Any:
+        if pool.engine != "auto":
+            return pool.engine
+        if pool.gpus or pool.accelerator:
+            return "vllm"
+        source = pool.source or model.source
+        if pool.gpus == 0 or ":" in source or source.endswith(".gguf"):
+            return "llamacpp"
+        usable = self.hardware.gpus and (not self.hardware.embedded or find_spec("vllm"))
+        return self._choose(f"engine {model.name}", lambda: "vllm" if usable else "llamacpp")
+
+    def _threads(self, replicas: int) -> int:
+        cores = self.hardware.cores
+        if self.hardware.embedded:
+            return max(1, cores // max(1, replicas))
+        return min(cores or _THREADS_ON_A_CLUSTER, _THREADS_ON_A_CLUSTER)
+
+
+def check_gpus(config: Config, hardware: Hardware) -> None:
+    """On one machine, a replica that finds no GPU would wait for ever."""
+    pools = [(p, ReplicaSpec.of(m, p).gpus) for m in config.models for p in m.pools]
+    needed = sum(pool.replicas.min * gpus for pool, gpus in pools)
+    if hardware.embedded and needed > hardware.gpus:
+        raise ConfigError(
+            f"The replicas need {needed} GPU(s) and this machine has {hardware.gpus}: "
+            "ask for fewer, or use the llamacpp engine."
+        )

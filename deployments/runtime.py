@@ -1,0 +1,118 @@
+"""Starts an embedded Ray, or joins a running one, and starts Serve on it."""
+
+import logging
+import os
+import shutil
+import signal
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import psutil
+
+from cluster.errors import ConfigError
+from deployments import environment
+from deployments.resolution import Hardware
+
+# Tokens travel over gRPC, so the object store stays all but empty. This is Ray's minimum.
+_OBJECT_STORE_BYTES = 80 * 1024 * 1024
+
+
+def check_port(host: str, port: int) -> None:
+    """HAProxy would share a taken port, or retry it without a word."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        socket.create_server((host, port), family=family).close()
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such host"
+        raise ConfigError(
+            f"Cannot listen on {host}:{port} ({cause.lower()}): choose another --port or --host."
+        ) from None
+
+
+@contextmanager
+def private_machine() -> Iterator[Path]:
+    """Set this process up to start Ray on loopback, and afterwards end all that it started."""
+    # Ray's sockets live here, and a socket's path is limited to about a hundred bytes.
+    folder = Path(tempfile.mkdtemp(prefix="ty", dir="/tmp"))
+    os.environ.update(environment.embedded(folder))
+    keep_logs = False
+    try:
+        yield folder
+    except Exception:
+        keep_logs = True
+        raise
+    finally:
+        handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+        _end_descendants()
+        if not keep_logs:
+            shutil.rmtree(folder, ignore_errors=True)
+        signal.signal(signal.SIGINT, handler)
+
+
+def start_embedded() -> None:
+    import ray
+
+    ray.init(
+        address="local",
+        # No replica reserves CPUs here, and Ray would start an idle worker for each.
+        num_cpus=0,
+        object_store_memory=_OBJECT_STORE_BYTES,
+        include_dashboard=False,
+        log_to_driver=False,
+        logging_level=logging.ERROR,
+        _node_ip_address="127.0.0.1",
+    )
+
+
+def join(address: str) -> None:
+    os.environ["RAY_USAGE_STATS_ENABLED"] = os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
+    import ray
+
+    remedy = "Give the head's HOST:PORT, and run this on one of the cluster's nodes."
+    try:
+        if address != "auto":
+            # Ray itself would go on trying for minutes.
+            head = urlsplit(f"//{address}")
+            if head.port is None:
+                raise ValueError("it has no port")
+            socket.create_connection((head.hostname, head.port), timeout=5).close()
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    except (OSError, ValueError, RuntimeError) as error:
+        cause = " ".join(str(error).split())
+        raise ConfigError(f"Cannot join Ray at {address} ({cause}). {remedy}") from None
+
+
+def start_serve(host: str, port: int) -> None:
+    from ray import serve
+
+    logging.getLogger("ray.serve").disabled = True
+    serve.start(proxy_location="EveryNode", http_options={"host": host, "port": port})
+
+
+def hardware(embedded: bool) -> Hardware:
+    import ray
+    from ray._private.utils import get_num_cpus
+
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+    gpus = int(sum(node.get("GPU", 0) for node in nodes))
+    if not embedded:
+        return Hardware(False, int(max(node.get("CPU", 0) for node in nodes)), gpus)
+    # Ray's count heeds a container's limit. Two threads on one core slow each other down.
+    cores = min(get_num_cpus(), psutil.cpu_count(logical=False) or 1)
+    return Hardware(True, int(cores), gpus)
+
+
+def _end_descendants() -> None:
+    import ray
+
+    # Listed first: once Ray's own processes have gone, their children are no longer ours.
+    processes = psutil.Process().children(recursive=True)
+    ray.shutdown()
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(processes, timeout=5)

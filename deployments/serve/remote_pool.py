@@ -1,0 +1,117 @@
+"""A pool's Serve application, behind the router's `Pool` protocol."""
+
+import asyncio
+import contextvars
+import weakref
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from grpc.aio import AioRpcError
+from ray import serve
+from ray.exceptions import RayError, RayTaskError
+from ray.serve.exceptions import DeploymentUnavailableError, RayServeException
+from ray.serve.request_router import RunningReplica
+
+from cluster.config import ModelConfig, PoolConfig
+from cluster.contract import Capability, EngineInfo, Request, TokenBatch
+from cluster.errors import EngineError, TokenyardError, UnavailableError
+from deployments.serve import names
+from deployments.serve.survey import read_applications, read_group
+from router.fleet.pool import Replica
+
+_WAKE_PATIENCE_S = 2.0
+_LOST = (RayError, RayServeException, AioRpcError)
+
+_pools: dict[str, "RemotePool"] = {}
+
+
+def connect(model: ModelConfig, pool: PoolConfig) -> "RemotePool":
+    app = names.pool_app((model.name, pool.label))
+    if app not in _pools:
+        _pools[app] = RemotePool(app)
+    return _pools[app]
+
+
+def report_replicas(app: str, running: list[RunningReplica]) -> None:
+    if pool := _pools.get(app):
+        pool.update([_replica(replica) for replica in running])
+
+
+class RemotePool:
+    def __init__(self, app: str) -> None:
+        self.replicas: Sequence[Replica] = ()
+        self.failure: str | None = None
+        self._app = app
+        self._loop = asyncio.get_running_loop()
+        self._watchers: list[weakref.WeakMethod[Callable[[], None]]] = []
+        self._waking: asyncio.Task[None] | None = None
+        # Asking for a method subscribes to the pool's replicas, and wakes none.
+        handle = serve.get_deployment_handle(names.REPLICA, app, _check_exists=False)
+        self._generate = handle.options(method_name="generate", stream=True)
+        self._wake = handle.options(method_name="wake")
+
+    def watch(self, changed: Callable[[], None]) -> None:
+        self._watchers = [w for w in self._watchers if w()] + [weakref.WeakMethod(changed)]
+
+    def update(self, replicas: list[Replica]) -> None:
+        """Serve calls this from a thread of its own unless it is tuned for throughput."""
+        self._loop.call_soon_threadsafe(self._update, replicas)
+
+    def wake(self) -> None:
+        if self._waking is None or self._waking.done():
+            self._waking = asyncio.create_task(self._call_wake())
+
+    async def generate(
+        self, request: Request, replica: str | None
+    ) -> AsyncGenerator[TokenBatch, None]:
+        batches = _detached(self._generate.remote, request, replica=replica)
+        try:
+            async for batch in batches:
+                yield batch
+        except RayTaskError as error:
+            if isinstance(error.cause, TokenyardError):
+                raise error.cause from None
+            raise EngineError(f"The replica failed: {error.cause!r}") from error
+        except _LOST as error:
+            raise UnavailableError(f"A replica was lost ({type(error).__name__}).") from error
+        finally:
+            batches.cancel()
+
+    def _update(self, replicas: list[Replica]) -> None:
+        self.replicas = replicas
+        if replicas:
+            self.failure = None
+        for watcher in self._watchers:
+            if changed := watcher():
+                changed()
+
+    async def _call_wake(self) -> None:
+        call = _detached(self._wake.remote)
+        try:
+            await asyncio.wait_for(call, _WAKE_PATIENCE_S)
+            self.failure = None
+        except DeploymentUnavailableError:
+            with suppress(TimeoutError, *_LOST):
+                self.failure = read_group((await read_applications())[self._app]).failure
+        except (TimeoutError, *_LOST):
+            self.failure = None
+        finally:
+            call.cancel()
+        await asyncio.sleep(0.5)
+
+
+def _detached(remote: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Make a call outside the HTTP request's context.
+
+    Serve gives all calls of one request the same id, and its request router, which looks waiting
+    calls up by that id, would lose all but one of a request's choices.
+    """
+    return contextvars.Context().run(remote, *args, **kwargs)
+
+
+def _replica(running: RunningReplica) -> Replica:
+    card = running.replica_metadata
+    capabilities = frozenset(map(Capability, card["info"]["capabilities"]))
+    info = EngineInfo(**card["info"] | {"capabilities": capabilities})
+    return Replica(running.replica_id.unique_id, info, card["slots"], card["lineage"])

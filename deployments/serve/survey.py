@@ -1,0 +1,76 @@
+"""Reads the state of our applications from Serve's controller."""
+
+import asyncio
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from ray.exceptions import RayError
+from ray.serve.context import _get_global_client
+
+from cluster.board import PoolId
+from deployments.serve import names
+from deployments.serve.coordinator import find_coordinator
+from router.status import Group, Process, Survey
+
+_PATIENCE_S = 5.0
+_STATES = {"STARTING": "starting", "STOPPING": "draining"}
+# Serve quotes a failed constructor's traceback, which ends with the exception.
+_EXCEPTION = re.compile(r"^(?:cluster\.errors\.\w+: (.*)|([\w.]+(?:Error|Exception): .*))$", re.M)
+
+Application = dict[str, Any]
+
+
+def serve_client() -> Any:
+    return _get_global_client()
+
+
+def applications() -> dict[str, Application]:
+    """Serve's public `status()` leaves out each replica's id, node and pid."""
+    found = serve_client().get_serve_details()["applications"]
+    return {name: app for name, app in found.items() if names.is_ours(name)}
+
+
+async def read_applications() -> dict[str, Application]:
+    return await asyncio.wait_for(asyncio.to_thread(applications), _PATIENCE_S)
+
+
+async def survey(pools: Iterable[PoolId]) -> Survey:
+    try:
+        apps = await read_applications()
+    except (TimeoutError, RayError):
+        return Survey(problem="The cluster's head does not answer, so no replica is listed.")
+    decisions: dict[str, str] = {}
+    with suppress(TimeoutError, RayError):
+        coordinator = await asyncio.to_thread(find_coordinator)
+        decisions = await asyncio.wait_for(coordinator.decisions.remote(), 1.0)
+    groups = {name: read_group(app, decisions.get(name)) for name, app in apps.items()}
+    return Survey(
+        pools={pool: groups[app] for pool in pools if (app := names.pool_app(pool)) in groups},
+        routers=groups.get(names.ROUTER_APP, Group()),
+    )
+
+
+def read_group(app: Application, last_scaling: str | None = None) -> Group:
+    deployment = app["deployments"].get(names.REPLICA) or app["deployments"].get(names.ROUTER)
+    if deployment is None:
+        return Group(target=1, updating=True)
+    processes = tuple(
+        Process(r["replica_id"], _STATES.get(r["state"], "ready"), r.get("node_id"), r.get("pid"))
+        for r in deployment["replicas"]
+    )
+    message = deployment["message"]
+    return Group(
+        processes,
+        target=deployment["target_num_replicas"],
+        updating=deployment["status"] == "UPDATING" or app["status"] == "DEPLOYING",
+        failure=_cause(message) if deployment["status"] == "DEPLOY_FAILED" else None,
+        note=message if "to be scheduled" in message else None,
+        last_scaling=last_scaling,
+    )
+
+
+def _cause(message: str) -> str:
+    exceptions = _EXCEPTION.findall(re.sub(r"\x1b\[\d+m", "", message))
+    return "".join(exceptions[-1]) if exceptions else " ".join(message.split())
