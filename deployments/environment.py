@@ -21,6 +21,18 @@ CLUSTER = {
     "OPENBLAS_NUM_THREADS": "1",
 }
 
+# Whenever one of Ray's idle loops takes a core, all of llama.cpp's threads wait for that one.
+_QUIET = {
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.4",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "500",
+    "RAY_io_context_event_loop_lag_collection_interval_ms": "-1",
+    "RAY_event_stats": "0",
+    "LOG_NAME_UPDATE_INTERVAL_S": "10",
+}
+
 
 def embedded(folder: Path) -> dict[str, str]:
     """Settings for a cluster that stays on this machine, with its files in `folder`."""
@@ -28,38 +40,42 @@ def embedded(folder: Path) -> dict[str, str]:
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
     stats_port, metrics_port, fallback_port, fallback_grpc_port = free_ports(4)
     haproxy = folder / "haproxy"
-    return CLUSTER | {
-        "HOME": str(folder),
-        # What lives in the user's real home stays there.
-        "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),
-        "PYTHONUSERBASE": site.getuserbase(),
-        "RAY_TMPDIR": str(folder),
-        # Despite its name, this is what keeps a node's address at 127.0.0.1 on Linux.
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        # Replicas listen on all interfaces and unpickle what they get. The token guards them.
-        "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": secrets.token_hex(32),
-        "RAY_SERVE_ENABLE_HA_PROXY": str(int(sys.platform == "linux")),
-        "RAY_SERVE_HAPROXY_NBTHREAD": "1",
-        "RAY_SERVE_HAPROXY_METRICS_ENABLED": "0",
-        "RAY_SERVE_HAPROXY_STATS_PORT": str(stats_port),
-        "RAY_SERVE_HAPROXY_METRICS_PORT": str(metrics_port),
-        "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": str(fallback_port),
-        "RAY_SERVE_FALLBACK_PROXY_GRPC_PORT": str(fallback_grpc_port),
-        "RAY_SERVE_HAPROXY_LOG_TARGET": str(haproxy / "log.sock"),
-        "RAY_SERVE_HAPROXY_CONFIG_FILE_LOC": str(haproxy / "haproxy.cfg"),
-        "RAY_SERVE_HAPROXY_SOCKET_PATH": str(haproxy / "admin.sock"),
-        "RAY_SERVE_HAPROXY_EXPORTER_SOCKET_PATH": str(haproxy / "exporter.sock"),
-        "RAY_SERVE_HAPROXY_METRICS_SOCKET_PATH": str(haproxy / "metrics.sock"),
-        "RAY_SERVE_HAPROXY_SERVER_STATE_BASE": str(haproxy),
-        "RAY_SERVE_HAPROXY_SERVER_STATE_FILE": str(haproxy / "server-state"),
-        # No outside load balancer has to notice that a router is leaving.
-        "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "2",
-        "VLLM_HOST_IP": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "NCCL_SOCKET_IFNAME": "lo",
-        "HF_HUB_DISABLE_TELEMETRY": "1",
-    }
+    return (
+        CLUSTER
+        | _QUIET
+        | {
+            "HOME": str(folder),
+            # What lives in the user's real home stays there.
+            "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),
+            "PYTHONUSERBASE": site.getuserbase(),
+            "RAY_TMPDIR": str(folder),
+            # Despite its name, this is what keeps a node's address at 127.0.0.1 on Linux.
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            # Replicas listen on all interfaces and unpickle what they get. The token guards them.
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+            "RAY_SERVE_ENABLE_HA_PROXY": str(int(sys.platform == "linux")),
+            "RAY_SERVE_HAPROXY_NBTHREAD": "1",
+            "RAY_SERVE_HAPROXY_METRICS_ENABLED": "0",
+            "RAY_SERVE_HAPROXY_STATS_PORT": str(stats_port),
+            "RAY_SERVE_HAPROXY_METRICS_PORT": str(metrics_port),
+            "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": str(fallback_port),
+            "RAY_SERVE_FALLBACK_PROXY_GRPC_PORT": str(fallback_grpc_port),
+            "RAY_SERVE_HAPROXY_LOG_TARGET": str(haproxy / "log.sock"),
+            "RAY_SERVE_HAPROXY_CONFIG_FILE_LOC": str(haproxy / "haproxy.cfg"),
+            "RAY_SERVE_HAPROXY_SOCKET_PATH": str(haproxy / "admin.sock"),
+            "RAY_SERVE_HAPROXY_EXPORTER_SOCKET_PATH": str(haproxy / "exporter.sock"),
+            "RAY_SERVE_HAPROXY_METRICS_SOCKET_PATH": str(haproxy / "metrics.sock"),
+            "RAY_SERVE_HAPROXY_SERVER_STATE_BASE": str(haproxy),
+            "RAY_SERVE_HAPROXY_SERVER_STATE_FILE": str(haproxy / "server-state"),
+            # No outside load balancer has to notice that a router is leaving.
+            "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "2",
+            "VLLM_HOST_IP": "127.0.0.1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "NCCL_SOCKET_IFNAME": "lo",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+        }
+    )
 
 
 def free_ports(count: int) -> list[int]:

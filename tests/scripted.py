@@ -1,6 +1,7 @@
 """An engine that writes what a test tells it to. It tests the router, and stands for no engine."""
 
 import asyncio
+import math
 from contextlib import aclosing
 
 from cluster.contract import Capability, EngineInfo, Finish, Load, Logprobs, Origin, TokenBatch
@@ -90,7 +91,7 @@ class LocalPool:
 
     def add(self, replica, engine, info=None):
         self.engines[replica] = Supervised(
-            engine, Origin(self.name, replica), self._stall_timeout_s
+            engine, Origin(self.name, replica), math.inf, self._stall_timeout_s
         )
         card = Replica(replica, info or engine.card, self._slots, self._lineage)
         self._set((*self.replicas, card))

@@ -49,6 +49,11 @@ class ReplicaSpec:
             engine_args=dict(sorted(pool.engine_args.items())),
         )
 
+    @property
+    def messages_per_second(self) -> int:
+        """On a CPU, messages are paid for with the cores that compute the tokens."""
+        return 4000 if self.engine == "vllm" else 50 * self.threads
+
     def describe(self) -> str:
         if self.engine == "vllm":
             return f"vLLM with {self.gpus} GPU(s)"

@@ -10,19 +10,22 @@ from dataclasses import replace
 from cluster.contract import LocalEngine, Origin, Request, TokenBatch
 from cluster.errors import EngineError, UnavailableError
 
-# A message costs far more than the tokens in it, so under load several tokens share one.
-MESSAGES_PER_SECOND = 4000
 HEARTBEAT_S = 1.0
 
 
 class Supervised:
     def __init__(
-        self, engine: LocalEngine, origin: Origin, stall_timeout_s: float = math.inf
+        self,
+        engine: LocalEngine,
+        origin: Origin,
+        messages_per_second: float,
+        stall_timeout_s: float = math.inf,
     ) -> None:
         self.engine = engine
         self.stall_timeout_s = stall_timeout_s
         self.streams = 0
         self._origin = origin
+        self._messages_per_second = messages_per_second
         self._progress = engine.load().progress
         self._progress_time = time.monotonic()
         self._stalled = False
@@ -73,4 +76,5 @@ class Supervised:
                 if batch.finish:
                     return
                 origin = None
-                await asyncio.sleep(self.streams / MESSAGES_PER_SECOND)
+                # A message costs far more than its tokens, so under load several share one.
+                await asyncio.sleep(self.streams / self._messages_per_second)

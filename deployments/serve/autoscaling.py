@@ -1,4 +1,4 @@
-"""Our scaling policy, as Serve's controller calls it about ten times a second."""
+"""Our scaling policy, as Serve's controller calls it on each turn of its loop."""
 
 import logging
 import statistics

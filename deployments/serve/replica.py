@@ -18,7 +18,7 @@ class ReplicaDeployment:
     async def __init__(self, spec: ReplicaSpec, load: Loader) -> None:  # type: ignore[misc]
         self._spec = spec
         origin = Origin(spec.pool, serve.get_replica_context().replica_id.unique_id)
-        self._supervised = Supervised(await load(spec), origin)
+        self._supervised = Supervised(await load(spec), origin, spec.messages_per_second)
 
     async def reconfigure(self, settings: dict[str, Any]) -> None:
         self._supervised.stall_timeout_s = settings["stall_timeout_s"]

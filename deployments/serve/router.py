@@ -19,6 +19,7 @@ from router.status import Survey, status
 logger = logging.getLogger(__name__)
 
 REPORT_EVERY_S = 0.25
+REPORT_ALONE_EVERY_S = 1.0  # Only the autoscaler listens then.
 
 
 class RouterDeployment:
@@ -45,7 +46,7 @@ class RouterDeployment:
 
     async def _report_forever(self) -> None:
         coordinator = await asyncio.to_thread(find_coordinator)
-        reachable = True
+        reachable, alone = True, False
         while True:
             report = self._service.report()
             try:
@@ -56,5 +57,5 @@ class RouterDeployment:
                 reachable = False
             else:
                 self._service.hear(report, peers)
-                reachable = True
-            await asyncio.sleep(REPORT_EVERY_S)
+                reachable, alone = True, not peers.demands
+            await asyncio.sleep(REPORT_ALONE_EVERY_S if alone else REPORT_EVERY_S)

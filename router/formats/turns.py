@@ -24,10 +24,7 @@ class Abilities:
     parallel_calls: bool = True
     text_with_calls: Literal["always", "without reasoning", "never"] = "always"
     one_answer: bool = False  # Whether just one turn of text may come between two of the user's.
-    ids: SystemPlace = Literal["anywhere", "first", "first, if the user is last", "nowhere"]
-
-
-IdShape = "any"
+    ids: IdShape = "any"
 
 
 def arranged(messages: Sequence[Message], abilities: Abilities) -> tuple[Message, ...]:
