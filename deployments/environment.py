@@ -15,6 +15,9 @@ CLUSTER = {
     "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
     "RAY_SERVE_ENABLE_HA_PROXY": "1",
     "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "3600",
+    # With Serve's `option splice-request`, HAProxy 2.8 misses a client that hangs up before the
+    # reply, and spins. Serve has no switch for it, but this value ends the same section.
+    "RAY_SERVE_HAPROXY_BALANCE_ALGORITHM": "leastconn\n    no option splice-request",
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(256 * 1024 * 1024),
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
     "RAY_worker_niceness": "0",

@@ -17,7 +17,7 @@ from cluster.errors import ConfigError
 from deployments.serve import names
 from deployments.serve.autoscaling import Policy
 from deployments.serve.replica import PoolEntrance, ReplicaDeployment
-from deployments.serve.request_routers import LoadRouter, PrefixRouter
+from deployments.serve.request_router import ChosenReplicaRouter
 from deployments.serve.router import RouterDeployment
 from deployments.serve.survey import applications, read_group, serve_client
 from worker.loading import ReplicaSpec, load_engine
@@ -104,7 +104,6 @@ def _pool(
     config: Config, model: ModelConfig, pool: PoolConfig, reserve_cpus: bool
 ) -> serve.RunTarget:
     spec, pool_id = ReplicaSpec.of(model, pool), (model.name, pool.label)
-    request_router: Any = PrefixRouter if model.routing == "prefix" else LoadRouter
     deployment = serve.deployment(
         ReplicaDeployment,
         name=names.REPLICA,
@@ -112,7 +111,9 @@ def _pool(
         # Routers keep to the slots. The margin covers what they do not yet know of each other.
         max_ongoing_requests=2 * spec.max_sequences + 2,
         graceful_shutdown_timeout_s=config.limits.drain_timeout_s,
-        request_router_config=RequestRouterConfig(request_router_class=request_router),
+        request_router_config=RequestRouterConfig.model_validate(
+            {"request_router_class": ChosenReplicaRouter}
+        ),
         **_resources(spec, reserve_cpus),
         **_scaling(pool.replicas, pool_id, spec.max_sequences, pool),
         **_COMMON,

@@ -11,7 +11,7 @@ from tests.serving import run, serving
 
 def test_a_bare_gguf_serves_and_sigterm_lets_an_answer_finish(tmp_path):
     alone = shutil.copy(small_gguf(), tmp_path / "my model.gguf")
-    with serving(alone, "--routers", 2) as server:
+    with serving(alone, "--routers", 2, "--threads", 1) as server:
         assert len(server.status()["routers"]) == 2
         chunks = server.client.chat.completions.create(
             model="my-model",

@@ -3,40 +3,29 @@
 Serve pickles this module by value, so it keeps no state: that lives in `remote_pool`.
 """
 
-from typing import Any
-
 from ray.serve._private.request_router.pow_2_router import PowerOfTwoChoicesRequestRouter
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
 from deployments.serve.remote_pool import report_replicas
 
 
-class PrefixRouter(RequestRouter):
-    """Sends a call to the replica that `router.fleet` chose, or failing that to any other."""
+class ChosenReplicaRouter(PowerOfTwoChoicesRequestRouter):
+    """Sends a call to the replica that `router.fleet` chose, or else where Serve's default does."""
 
     # Serve's 0.1 s takes a replica with busy cores for an absent one, at the cost of its cache.
     queue_len_response_deadline_s = 1.0
+    # The default gives each choice to the oldest waiting call, whichever call it was made for.
+    _fulfill_next_pending_request = RequestRouter._fulfill_next_pending_request  # type: ignore[assignment]
 
     async def choose_replicas(
         self,
         candidate_replicas: list[RunningReplica],
         pending_request: PendingRequest | None = None,
     ) -> list[list[RunningReplica]]:
-        chosen = None
-        if pending_request:
-            pending_request.routing_context.should_backoff = True
-            chosen = pending_request.kwargs.get("replica")
+        chosen = pending_request.kwargs.get("replica") if pending_request else None
         first = [r for r in candidate_replicas if r.replica_id.unique_id == chosen]
-        return [first, candidate_replicas]
+        return [first, *await super().choose_replicas(candidate_replicas, pending_request)]
 
-    def update_replicas(self, replicas: list[RunningReplica]) -> Any:
-        super().update_replicas(replicas)
-        report_replicas(self.app_name, replicas)
-
-
-class LoadRouter(PowerOfTwoChoicesRequestRouter):
-    """Serve's default: the less busy of two random replicas."""
-
-    def update_replicas(self, replicas: list[RunningReplica]) -> Any:
+    def update_replicas(self, replicas: list[RunningReplica]) -> None:
         super().update_replicas(replicas)
         report_replicas(self.app_name, replicas)

@@ -1,0 +1,73 @@
+"""A Ray cluster of several nodes on loopback, in a process of its own."""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+
+import psutil
+
+from tests.serving import ROOT, serving
+
+SCRIPTED_COMMAND = (sys.executable, "-m", "tests.fleet.scripted_serve")
+
+
+class Nodes:
+    def __init__(self, process):
+        self._process = process
+        started = json.loads(process.stdout.readline())
+        self.address, self.env = started["address"], started["env"]
+
+    def serving(self, config, *flags, **options):
+        flags = ("--address", self.address, *flags)
+        return serving(config, *flags, command=SCRIPTED_COMMAND, env=self.env, **options)
+
+    def processes(self):
+        return psutil.Process(self._process.pid).children(recursive=True)
+
+    def kill(self, node_id):
+        print(node_id, file=self._process.stdin, flush=True)
+        assert self._process.stdout.readline() == "killed\n"
+
+
+@contextmanager
+def nodes(workers, cpus):
+    """A head that takes no replica, and workers that claim `cpus` each."""
+    command = [sys.executable, "-m", "tests.fleet.nodes", str(workers), str(cpus)]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, cwd=ROOT) as process:
+        yield Nodes(process)
+
+
+def main(workers, cpus):
+    from deployments.runtime import private_machine
+
+    with private_machine():
+        os.environ["SERVE_SOCKET_REUSE_PORT_ENABLED"] = "1"  # Every node's HAProxy has one port.
+        os.environ["RAY_enable_worker_prestart"] = "0"  # noqa: SIM112
+        os.environ["RAY_prestart_worker_first_driver"] = "0"  # noqa: SIM112
+        from ray.cluster_utils import Cluster
+
+        common = {"node_ip_address": "127.0.0.1", "object_store_memory": 80 * 2**20}
+        cluster = Cluster()
+        cluster.add_node(num_cpus=0, include_dashboard=False, **common)
+        for _ in range(workers):
+            cluster.add_node(num_cpus=cpus, **common)
+        print(json.dumps({"address": cluster.address, "env": dict(os.environ)}), flush=True)
+        for line in sys.stdin:
+            (node,) = (n for n in cluster.list_all_nodes() if n.node_id == line.strip())
+            kill_node(node)
+            print("killed", flush=True)
+
+
+def kill_node(node):
+    """As a power cut would: every process at once."""
+    own = [psutil.Process(p.process.pid) for group in node.all_processes.values() for p in group]
+    for process in [*own, *(child for p in own for child in p.children(recursive=True))]:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

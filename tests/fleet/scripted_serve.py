@@ -1,0 +1,31 @@
+"""`tokenyard`, but a pool whose name starts with "scripted" runs the scripted engine."""
+
+import asyncio
+from collections import deque
+
+from tests.scripted import ScriptedEngine
+
+STEP_S = 0.02
+
+
+async def load(spec):
+    from cluster.model_files import fetch
+    from router.model_text import read_text_side
+    from worker.loading import load_engine
+
+    if not spec.pool.startswith("scripted"):
+        return await load_engine(spec)
+    files = fetch(spec.source, spec.revision, weights=False)
+    tokenizer, _ = await asyncio.to_thread(read_text_side, files)
+    engine = ScriptedEngine(vocabulary=tokenizer.fingerprint, step_s=STEP_S)
+    engine.requests = deque(maxlen=1)
+    return engine
+
+
+if __name__ == "__main__":
+    from deployments.cli import main
+    from deployments.serve import applications
+    from tests.fleet import scripted_serve
+
+    applications.load_engine = scripted_serve.load
+    main()

@@ -1,0 +1,49 @@
+import pytest
+
+from cluster.contract import Request
+from router.fleet.affinity import Affinity
+from tests.drills.simulation import route, scale
+
+REPLICAS = [f"replica-{number}" for number in range(8)]
+
+
+def about(topic, prefix=(), salt=""):
+    return Request("", (*prefix, *[topic] * 64), 1, topic=topic, cache_salt=salt)
+
+
+@pytest.mark.parametrize("routers", [1, 3])
+@pytest.mark.parametrize("replicas", [2, 4, 8])
+def test_most_repeated_tokens_find_their_cache(replicas, routers):
+    result = route(replicas, routers, conversations=200)
+    assert result.cached >= 0.85
+    assert result.busiest < 1.5
+
+
+def test_one_hot_prompt_does_not_pile_onto_one_replica():
+    assert route(8, 2, conversations=200, one_prompt=True).busiest < 2
+
+
+def test_a_thousand_replicas_follow_a_wave_and_go_back_to_zero():
+    unserved, peak, last, _ = scale(1000)
+    assert unserved < 0.01
+    assert (peak, last) == (1000, 0)
+
+
+def test_a_replica_that_leaves_moves_only_its_own_conversations():
+    for topic in range(100):
+        home = Affinity().place(about(topic), REPLICAS)
+        assert home == REPLICAS[0] or Affinity().place(about(topic), REPLICAS[1:]) == home
+
+
+def test_a_document_attracts_questions_until_it_is_hot():
+    affinity, document = Affinity(), range(500, 900)
+    placed = [affinity.place(about(topic, document), REPLICAS) for topic in range(40)]
+    assert len(set(placed[:3])) == 1
+    assert len(set(placed)) >= 6
+
+
+def test_memory_is_bounded():
+    affinity = Affinity(max_blocks=50)
+    for topic in range(100):
+        affinity.place(about(topic), REPLICAS)
+    assert len(affinity) == 50
