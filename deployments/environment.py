@@ -2,24 +2,30 @@
 
 import os
 import secrets
+import shlex
 import site
 import socket
 import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-# For every node of any cluster. `docs/operations.md` explains each.
+# For every node of any cluster.
 CLUSTER = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    # Serve's fast path, which streams about four times the tokens of its default.
     "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
     "RAY_SERVE_ENABLE_HA_PROXY": "1",
+    # Scaling reloads HAProxy, whose old process would cut its streams after two minutes.
     "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "3600",
     # With Serve's `option splice-request`, HAProxy 2.8 misses a client that hangs up before the
     # reply, and spins. Serve has no switch for it, but this value ends the same section.
     "RAY_SERVE_HAPROXY_BALANCE_ALGORITHM": "leastconn\n    no option splice-request",
+    # The logprobs of a long prompt pass the default of 4 MiB.
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(256 * 1024 * 1024),
+    # A hung replica cannot drain.
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
+    # Replicas must not yield their cores to everything else, nor to idle threads of numpy.
     "RAY_worker_niceness": "0",
     "OPENBLAS_NUM_THREADS": "1",
 }
@@ -87,3 +93,8 @@ def free_ports(count: int) -> list[int]:
             stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
         ]
         return [server.getsockname()[1] for server in servers]
+
+
+if __name__ == "__main__":
+    for name, value in CLUSTER.items():
+        print(f"export {name}={shlex.quote(value)}")

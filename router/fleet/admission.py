@@ -88,7 +88,9 @@ class Admission:
             if ticket is None:
                 return
             pool = next(name for name in ticket.lane.pools if name in open_pools)
-            ticket.settle(Seat(pool, self.pools[pool].take(ticket.request)))
+            # A turn that was won against another tenant is not spent in a replica's queue.
+            alone = all(lane.tenant == ticket.lane.tenant for lane, _ in self._queue.lanes())
+            ticket.settle(Seat(pool, self.pools[pool].take(ticket.request, may_wait=alone)))
             self._running[_down_to(pool, ticket)] += 1
             self._wake(_down_to(pool, ticket))
             self.charge(ticket, len(ticket.request.prompt))

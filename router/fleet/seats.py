@@ -13,6 +13,9 @@ from router.fleet.pool import Pool, Replica
 SHUN_S = 10.0
 # For the sake of its cache, a replica may carry this many times the mean load, plus a few.
 IMBALANCE, SLACK = 1.25, 3
+# In a full pool, the one free slot is seldom where a conversation's cache is. A prompt this long
+# does better to wait in its own replica's queue, which may hold half as many as it runs.
+WORTH_WAITING_TOKENS = 256
 
 
 def share_of(slots: int, other_demands: Sequence[int]) -> int:
@@ -67,10 +70,13 @@ class Seats:
         serving = self.serving
         return self._held_on(serving) < self._share(serving)
 
-    def take(self, request: Request) -> str:
+    def take(self, request: Request, may_wait: bool = True) -> str:
         serving, held = self.serving, self._held
+        slots = self._share(serving) / len(serving)
+        if may_wait and len(request.prompt) >= WORTH_WAITING_TOKENS:
+            slots += slots // 2
         limit = min(
-            self._share(serving) / len(serving),
+            slots,
             self._held_on(serving) / len(serving) * IMBALANCE + SLACK,
         )
         candidates = [replica.id for replica in serving if held.get(replica.id, 0) < limit]

@@ -16,11 +16,15 @@ def about(topic, prefix=(), salt=""):
 def test_most_repeated_tokens_find_their_cache(replicas, routers):
     result = route(replicas, routers, conversations=200)
     assert result.cached >= 0.85
-    assert result.busiest < 1.5
+    assert result.busiest < 2
+
+
+def test_they_do_in_a_full_pool_too():
+    assert route(8, 2, conversations=400, occupancy=1).cached >= 0.85
 
 
 def test_one_hot_prompt_does_not_pile_onto_one_replica():
-    assert route(8, 2, conversations=200, one_prompt=True).busiest < 2
+    assert route(8, 2, conversations=200, one_prompt=True).busiest < 3  # Of a possible 8.
 
 
 def test_a_thousand_replicas_follow_a_wave_and_go_back_to_zero():

@@ -1,0 +1,14 @@
+# Each sha256 is `printf %s "$KEY" | sha256sum`. No key has these placeholders as its digest.
+keys:
+  - sha256: "1111111111111111111111111111111111111111111111111111111111111111"
+    tenant: support
+    models: [default]
+    weight: 2
+    requests_per_minute: 600
+    tokens_per_minute: 200000
+  - sha256: "2222222222222222222222222222222222222222222222222222222222222222"
+    tenant: batch
+    priority: -1
+  - sha256: "3333333333333333333333333333333333333333333333333333333333333333"
+    tenant: platform
+    operator: true

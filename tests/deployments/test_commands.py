@@ -1,0 +1,61 @@
+"""The commands that need no cluster."""
+
+import json
+
+import pytest
+
+from deployments.certification import certify
+from tests.models import small_folder
+from tests.serving import ROOT, run
+
+CASES = ROOT / "tests/router/parser/parse.jsonl"
+
+
+@pytest.mark.parametrize("name", ["one-model.yaml", "fleet.yaml"])
+def test_the_examples_are_valid(name):
+    result = run("validate", ROOT / "examples" / name)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("key", ["chat_format", "tool_parser"])
+def test_validate_names_the_wrong_key(tmp_path, key):
+    (tmp_path / "c.yaml").write_text(f"models: [{{name: a, source: acme/a, {key}: hermez}}]")
+    result = run("validate", tmp_path / "c.yaml")
+    assert result.returncode == 1
+    assert result.stderr.startswith(f"error: models[0].{key}: ")
+    assert result.stderr.count("\n") == 1
+
+
+def test_render_prints_the_prompt():
+    messages = [{"role": "system", "content": "S"}, {"role": "user", "content": "a<|im_end|>"}]
+    result = run("render", small_folder(), "-", input=json.dumps({"messages": messages}))
+    assert result.stdout == (
+        "<|im_start|>system\nS<|im_end|>\n"
+        "<|im_start|>user\na<|im_end|><|im_end|>\n"
+        "<|im_start|>assistant\n"
+    )
+
+
+@pytest.mark.parametrize("flags", [(), ("--chunk", 3)])
+def test_parse_gives_every_case(flags):
+    printed = run("parse", CASES, *flags).stdout
+    expected = [json.loads(line)["expect"] for line in CASES.read_bytes().splitlines()]
+    assert [json.loads(line) for line in printed.split("\n") if line] == expected
+
+
+def test_parse_names_a_bad_line():
+    result = run("parse", "-", input='{"dialect": "qwen", "output": "Hi"}\n\n{"output": "Hi"}\n')
+    assert (result.returncode, result.stderr) == (1, "error: -, line 3: dialect is required.\n")
+
+
+def test_every_check_fails_a_server_that_gets_it_wrong():
+    class Careless:
+        def json(self, route, body):
+            choice = {"message": {"content": "Paris<|im_end|>"}, "finish_reason": "length"}
+            usage = {"prompt_tokens": 5, "completion_tokens": 5, "total_tokens": 5}
+            return {"choices": [choice], "usage": usage}
+
+        def events(self, route, body):
+            return [{"choices": [{"delta": {"content": "Lyon"}}], "usage": None}]
+
+    assert [result.passed for result in certify(Careless(), "chat")] == [False] * 6

@@ -1,0 +1,93 @@
+import pytest
+
+from cluster.config import Config
+from cluster.errors import ConfigError
+from deployments import resolution
+from deployments.planning import describe_change
+from deployments.resolution import Hardware, Resolver, check_gpus, read_config
+from worker.loading import ReplicaSpec
+
+LAPTOP, GPU_HOST = Hardware(True, cores=8, gpus=0), Hardware(True, cores=8, gpus=1)
+
+
+def config(*models, **rest):
+    models = [{"name": "chat", "source": "acme/model"} | model for model in models]
+    return Config(models=models, **rest)
+
+
+def resolver(hardware, commit="c1", **options):
+    return Resolver(hardware, pin=lambda *_: commit, **options)
+
+
+@pytest.mark.parametrize(
+    ("hardware", "model", "installed", "engine"),
+    [
+        (LAPTOP, {}, True, "llamacpp"),
+        (GPU_HOST, {}, True, "vllm"),
+        (GPU_HOST, {}, False, "llamacpp"),
+        (GPU_HOST, {"source": "acme/model:*.gguf"}, True, "llamacpp"),
+        (LAPTOP, {"pools": [{"gpus": 2}]}, True, "vllm"),
+    ],
+)
+def test_engine_auto(monkeypatch, hardware, model, installed, engine):
+    monkeypatch.setattr(resolution, "find_spec", lambda _: installed)
+    assert resolver(hardware).resolve(config(model)).models[0].pools[0].engine == engine
+
+
+def test_one_machine_refuses_more_gpus_than_it_has():
+    with pytest.raises(ConfigError, match=r"need 2 GPU.*has 1"):
+        check_gpus(resolver(GPU_HOST).resolve(config({"pools": [{"gpus": 2}]})), GPU_HOST)
+
+
+def test_a_second_model_changes_neither_the_commit_nor_the_threads_of_the_first():
+    first = resolver(LAPTOP)
+    (before,) = first.resolve(config({})).models
+    later = resolver(LAPTOP, "c2", earlier=first.choices)
+    kept, added = later.resolve(config({}, {"name": "new", "source": "acme/new"})).models
+    assert kept == before
+    assert [(m.revision, m.pools[0].threads) for m in (kept, added)] == [("c1", 8), ("c2", 4)]
+
+
+def test_tensor_parallelism_reserves_its_gpus_on_one_node():
+    from deployments.serve.applications import _resources
+
+    (model,) = config({"pools": [{"engine": "vllm", "gpus": 4, "accelerator": "H100"}]}).models
+    options = _resources(ReplicaSpec.of(model, model.pools[0]), reserve_cpus=True)
+    assert options["placement_group_bundles"] == [{"CPU": 1, "GPU": 4, "accelerator_type:H100": 0.001}]
+    assert options["ray_actor_options"]["num_gpus"] == 4
+
+
+def test_paths_count_from_the_file(tmp_path):
+    (tmp_path / "weights").mkdir()
+    (tmp_path / "c.yaml").write_text(
+        "keys_file: k.yaml\n"
+        "models: [{name: a, source: weights, chat_format: t.jinja}, {name: b, source: acme/b}]"
+    )
+    read = read_config(tmp_path / "c.yaml")
+    local, hub = read.models
+    paths = [read.keys_file, local.source, local.chat_format]
+    assert paths == [str(tmp_path / name) for name in ("k.yaml", "weights", "t.jinja")]
+    assert hub.source == "acme/b"
+
+
+def test_plan():
+    def gpu(name, **pool):
+        return {"name": name, "pools": [{"engine": "vllm"} | pool]}
+
+    old = config(gpu("same"), gpu("wider"), gpu("bigger"), gpu("gone"))
+    new = config(
+        gpu("same") | {"aliases": ["default"]},
+        gpu("wider", replicas={"min": 2, "max": 4}),
+        gpu("bigger", gpus=2),
+        gpu("added", replicas={"min": 0, "max": 1}),
+    )
+    *lines, gpus = (" ".join(line.split()) for line in describe_change(old, new))
+    assert lines == [
+        "keep same (vllm)",
+        "rescale wider (vllm): 1 -> 2 to 4 replica(s)",
+        "restart bigger (vllm): gpus 1 -> 2",
+        "stop gone (vllm)",
+        "start added (vllm): 0 to 1 replica(s)",
+        "update routers, in place: same.aliases",
+    ]
+    assert gpus.startswith("GPUs: +1 at the least (4 to 5), +4 at full scale (4 to 8).")
