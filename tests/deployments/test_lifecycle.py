@@ -40,7 +40,7 @@ def test_too_little_memory_is_one_line(tmp_path):
     config.write_text(f"models: [{{name: chat, source: {SMALL_MODEL}, pools: [{pool}]}}]")
     line = last_line(run("serve", config, "--port", free_ports(1)[0]))
     assert line.startswith("error: chat: ")
-    assert "GiB" in line
+    assert "MiB" in line
 
 
 def test_a_missing_model_is_one_line():

@@ -161,12 +161,12 @@ async def test_a_new_model_starts_and_a_broken_one_fails_while_the_rest_runs_on(
     await applying
     assert (pids(server), server.status()["routers"]) == (before, routers)
     assert post(server, model="solo").status_code == 200
-    for name, cause in ("huge", "GiB"), ("missing", "No file or folder"):
+    for name, cause in ("huge", "MiB"), ("missing", "No file or folder"):
         reply = post(server, model=name)
         assert reply.status_code == 503
         assert cause in reply.json()["error"]["message"]
     assert httpx.get(f"{server.url}/ready").status_code == 200
-    assert "GiB" in run("status", server.url, "--api-key", "operator").stdout
+    assert "MiB" in run("status", server.url, "--api-key", "operator").stdout
 
 
 async def test_the_only_replica_is_waited_for(server):
@@ -231,15 +231,6 @@ async def test_routers_scale_too(server, base):
     server.apply(base)
 
 
-@pytest.mark.parametrize("title", ["ray::Coordinator", "ray::ServeController"])
-async def test_it_serves_on_without(server, cluster, title):
-    (victim,) = (p for p in cluster.processes() if p.cmdline() and p.cmdline()[0].startswith(title))
-    victim.kill()
-    async with server.async_client() as client:
-        await asyncio.gather(*(answers.counting(client) for _ in range(4)))
-    wait_for(lambda: len(server.replicas()) == 2)
-
-
 def test_a_dead_router_is_replaced(server):
     def ready():
         with suppress(httpx.HTTPError):
@@ -256,5 +247,15 @@ def test_a_dead_router_is_replaced(server):
 def test_a_lost_node_costs_its_replicas_only_for_a_while(server, cluster):
     lost = server.replicas()[0]["node"]
     cluster.kill(lost)
+    time.sleep(1)  # For its listening sockets to close.
     assert [post(server, prompt=f"Hi {n}").status_code for n in range(6)] == [200] * 6
     wait_for(lambda: [r["node"] != lost for r in server.replicas()] == [True, True])
+
+
+@pytest.mark.parametrize("title", ["ray::Coordinator", "ray::ServeController"])
+async def test_it_serves_on_without(server, cluster, title):
+    (victim,) = (p for p in cluster.processes() if p.cmdline() and p.cmdline()[0].startswith(title))
+    victim.kill()
+    async with server.async_client() as client:
+        await asyncio.gather(*(answers.counting(client) for _ in range(4)))
+    wait_for(lambda: len(server.replicas()) == 2)
