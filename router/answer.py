@@ -36,6 +36,7 @@ class Delta:
     parts: list[Part]
     tokens: list[Token]  # When logprobs were asked for.
     finish: FinishReason | None = None
+    stop: str | None = None  # The client's stop string that ended the choice, if one did.
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +54,7 @@ class Choice:
     parts: list[Part] = field(default_factory=list)
     tokens: list[Token] = field(default_factory=list)
     finish: FinishReason | None = None
+    stop: str | None = None
 
 
 async def collect(deltas: AsyncIterable[Delta]) -> list[Choice]:
@@ -61,7 +63,7 @@ async def collect(deltas: AsyncIterable[Delta]) -> list[Choice]:
         choice = choices.setdefault(delta.choice, Choice())
         choice.parts += delta.parts
         choice.tokens += delta.tokens
-        choice.finish = delta.finish
+        choice.finish, choice.stop = delta.finish, delta.stop
     return [choices[index] for index in sorted(choices)]
 
 

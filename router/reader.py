@@ -32,6 +32,7 @@ class Reader:
         hidden: frozenset[int],
         stops: Sequence[str],
         parsing: Parsing | None,
+        ends_of_turn: Sequence[str] = (),
         echo: Sequence[int] = (),
         prompt_only: bool = False,
     ) -> None:
@@ -39,7 +40,8 @@ class Reader:
         self._tokenizer = tokenizer
         self._detokenizer = Detokenizer(tokenizer, starts_text=bool(parsing or echo))
         self._hidden = hidden
-        self._stops = Stops(stops)
+        self._stops = Stops((*ends_of_turn, *stops))
+        self._clients_stops = stops
         self._parsing = parsing
         self._echo = echo
         self._prompt_only = prompt_only
@@ -76,7 +78,8 @@ class Reader:
         ended = finish and not self._stops.hit
         while self._waiting and (ended or self._waiting[0].offset < self._released):
             tokens.append(self._waiting.popleft())
-        return Delta(self._choice, parts, tokens, finish)
+        stop = self._stops.hit if finish and self._stops.hit in self._clients_stops else None
+        return Delta(self._choice, parts, tokens, finish, stop)
 
     def _parse(self, text: str, parts: list[Part]) -> None:
         self._released += len(text)

@@ -9,7 +9,7 @@ class Stops:
     def __init__(self, stops: Iterable[str]) -> None:
         self._stops = tuple(stop for stop in stops if stop)
         self._held = ""
-        self.hit = False
+        self.hit: str | None = None  # The stop string that was found.
 
     def feed(self, text: str) -> str:
         if not self._stops:
@@ -18,8 +18,9 @@ class Stops:
         # The stop that ends first wins, so that the result does not depend on the pieces.
         found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if found:
-            self.hit, self._held = True, ""
-            return text[: min(found)[1]]
+            end, start = min(found)
+            self.hit, self._held = text[start:end], ""
+            return text[:start]
         safe = min(_near_miss(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]
