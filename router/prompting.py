@@ -22,7 +22,7 @@ class Prepared:
     topic: int
     grammar: str | None
     stop_ids: frozenset[int]
-    stop_strings: tuple[str, ...]
+    stop_strings: tuple[str, ...]  # The format's own.
     hidden_ids: frozenset[int]
     parsing: Callable[[], Parsing | None]  # Each choice needs a parser of its own.
 
@@ -36,8 +36,8 @@ def prepare(model: Model, task: Task, prompt: Prompt) -> Prepared:
         raise RequestError("The prompt is empty, and this model adds no token.", prepared.param)
     hidden = prepared.hidden_ids | prepared.stop_ids
     if task.ignore_eos:
-        return replace(prepared, stop_ids=frozenset(), stop_strings=task.stop, hidden_ids=hidden)
-    return replace(prepared, stop_strings=prepared.stop_strings + task.stop, hidden_ids=hidden)
+        return replace(prepared, stop_ids=frozenset(), stop_strings=(), hidden_ids=hidden)
+    return replace(prepared, hidden_ids=hidden)
 
 
 def render(model: Model, conversation: Conversation, choice: ToolChoice) -> str:

@@ -23,6 +23,7 @@ class Task:
     ignore_eos: bool = False
     logprobs: int | None = None
     echo: bool = False
+    truncate_turns: bool = False  # Drop a conversation's oldest turns until it fits the context.
     constraint: Constraint | None = None
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
     stream_tool_arguments: bool | None = False  # None leaves it to the model's configuration.
