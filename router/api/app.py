@@ -1,22 +1,38 @@
 """The router's ASGI application."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
+from cluster.errors import RequestError
+from cluster.validation import complaint, location
 from router.api.access import Access
 from router.api.connection import Connection
+from router.api.openai import errors as openai_errors
 from router.api.openai import routes as openai
-from router.api.openai.errors import refusal
+from router.api.openai.errors import OpenAIError
+from router.api.protocol import Protocol, refusal
 from router.service import Service
 from router.status import Survey, status
 
 
+def _protocols(service: Service) -> list[Protocol]:
+    """The first also words the errors of paths that belong to none."""
+    return [
+        Protocol("OpenAI", openai.routes(service), openai_errors.describe, OpenAIError),
+    ]
+
+
 def build_app(service: Service, survey: Callable[[], Awaitable[Survey]]) -> FastAPI:
     app = FastAPI(title="Tokenyard", openapi_url=None)
-    app.include_router(openai.routes(service))
+    protocols = _protocols(service)
+    for protocol in protocols:
+        app.include_router(protocol.api)
+    refuse = partial(refusal, protocols)
 
     @app.get("/health")
     async def health() -> dict[str, str]:
@@ -32,11 +48,17 @@ def build_app(service: Service, survey: Callable[[], Awaitable[Survey]]) -> Fast
         return status(service, await survey())
 
     @app.exception_handler(HTTPException)
-    async def refuse_route(_: object, error: HTTPException) -> Any:
-        return refusal(error)
+    async def refuse_route(request: Request, error: HTTPException) -> Response:
+        return refuse(request.scope["path"], error)
+
+    @app.exception_handler(RequestValidationError)
+    async def refuse_parameter(request: Request, error: RequestValidationError) -> Response:
+        first = error.errors()[0]
+        first["loc"] = first["loc"][1:]  # Without "query" or "path".
+        return refuse(request.scope["path"], RequestError(complaint(first), location(first)))
 
     app.add_middleware(Access, service=service)
     app.add_middleware(
-        Connection, max_body_bytes=lambda: service.config.limits.max_body_bytes, refusal=refusal
+        Connection, max_body_bytes=lambda: service.config.limits.max_body_bytes, refusal=refuse
     )
     return app

@@ -19,7 +19,7 @@ class Connection:
         self,
         app: ASGIApp,
         max_body_bytes: Callable[[], int],
-        refusal: Callable[[Exception], Response],
+        refusal: Callable[[str, Exception], Response],
     ) -> None:
         self._app = app
         self._max_body_bytes = max_body_bytes
@@ -54,7 +54,7 @@ class Connection:
             except Exception as error:
                 if replied:
                     raise
-                await self._refusal(error)(scope, receive, noting_send)
+                await self._refusal(scope["path"], error)(scope, receive, noting_send)
 
         async def await_disconnect() -> None:
             await body_read.wait()

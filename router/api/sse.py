@@ -16,6 +16,11 @@ def event(data: object) -> bytes:
     return b"data: " + to_json(data, ensure_ascii=True, inf_nan_mode="null") + b"\n\n"
 
 
+def named_event(data: Mapping[str, object]) -> bytes:
+    """An event that is named after its data's `type`."""
+    return f"event: {data['type']}\n".encode() + event(data)
+
+
 class EventStream(Response):
     """Sends events as they come, and a comment whenever none has come for a while.
 

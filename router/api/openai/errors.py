@@ -1,50 +1,46 @@
 """Errors in OpenAI's shape."""
 
-import logging
-import math
 from typing import Any
 
-from starlette.exceptions import HTTPException
-from starlette.responses import JSONResponse
+from typing_extensions import TypedDict
 
 from cluster import errors
+from router.api.protocol import explain
 
-logger = logging.getLogger(__name__)
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
-# Status, type and code. The first class that matches counts.
-_SHAPES: tuple[tuple[type[Exception], int, str, str | None], ...] = (
-    (errors.ContextLengthError, 400, "invalid_request_error", "context_length_exceeded"),
-    (errors.UnknownModelError, 404, "invalid_request_error", "model_not_found"),
-    (errors.BodyTooLargeError, 413, "invalid_request_error", "body_too_large"),
-    (errors.RequestError, 400, "invalid_request_error", None),
-    (errors.UnknownKeyError, 401, "authentication_error", "invalid_api_key"),
-    (errors.ForbiddenError, 403, "permission_error", "forbidden"),
-    (errors.RateLimitError, 429, "rate_limit_error", "rate_limit_exceeded"),
-    (errors.OverloadedError, 429, "rate_limit_error", "queue_full"),
-    (errors.UnavailableError, 503, "server_error", "model_unavailable"),
-    (errors.TokenyardError, 500, "server_error", "engine_error"),
+# The first class that matches counts.
+_CODES: tuple[tuple[type[Exception], str | None], ...] = (
+    (errors.ContextLengthError, "context_length_exceeded"),
+    (errors.UnknownModelError, "model_not_found"),
+    (errors.BodyTooLargeError, "body_too_large"),
+    (errors.RequestError, None),
+    (errors.UnknownKeyError, "invalid_api_key"),
+    (errors.ForbiddenError, "forbidden"),
+    (errors.RateLimitError, "rate_limit_exceeded"),
+    (errors.OverloadedError, "queue_full"),
+    (errors.UnavailableError, "model_unavailable"),
+    (errors.TokenyardError, "engine_error"),
 )
 
 
+class OpenAIFault(TypedDict):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class OpenAIError(TypedDict):
+    error: OpenAIFault
+
+
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
-    for kind, status, name, code in _SHAPES:
-        if isinstance(error, kind):
-            return status, _body(str(error), name, code, getattr(error, "param", None))
-    if isinstance(error, HTTPException):
-        return error.status_code, _body(f"{error.detail}.", "invalid_request_error")
-    logger.error("A request failed unexpectedly", exc_info=error)
-    return 500, _body("The server failed. Its log has the cause.", "server_error")
-
-
-def refusal(error: Exception) -> JSONResponse:
-    status, body = describe(error)
-    headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}
-    if isinstance(error, errors.OverloadedError):
-        headers["retry-after"] = str(math.ceil(error.retry_after_s))
-    return JSONResponse(body, status, headers)
-
-
-def _body(
-    message: str, kind: str, code: str | None = None, param: str | None = None
-) -> dict[str, Any]:
-    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
+    status, message = explain(error)
+    fault = OpenAIFault(
+        message=message,
+        type=_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error"),
+        param=getattr(error, "param", None),
+        code=next((code for kind, code in _CODES if isinstance(error, kind)), None),
+    )
+    return status, {"error": fault}

@@ -1,18 +1,16 @@
 """The routes under /v1."""
 
 import time
-from contextlib import AsyncExitStack
 
 from fastapi import APIRouter, Request, Response
-from pydantic_core import to_json
 
-from router.api.access import POOL_HEADER, REPLICA_HEADER, caller_of
+from router.api.access import caller_of
 from router.api.body import parse_body
 from router.api.openai.chat_reply import ChatWording
 from router.api.openai.chat_request import ChatRequest
 from router.api.openai.completions import CompletionRequest, CompletionWording
 from router.api.openai.reply import Json, Wording, streamed_reply, whole_reply
-from router.api.sse import EventStream
+from router.api.respond import respond
 from router.catalog import Served
 from router.service import Service
 from router.tenants.caller import Caller
@@ -55,18 +53,11 @@ async def _answer(
     body: ChatRequest | CompletionRequest,
     wording: Wording,
 ) -> Response:
-    name = served.model.config.name
-    async with AsyncExitStack() as resources:
-        generation = await resources.enter_async_context(
-            service.generate(served, caller, body.task())
-        )
-        origin = generation.origin
-        headers = {POOL_HEADER: origin.pool, REPLICA_HEADER: origin.replica} if origin else {}
-        if body.stream:
-            events = streamed_reply(generation, wording, name, body.stream_options.include_usage)
-            return EventStream(events, resources.pop_all(), headers)
-        reply = await whole_reply(generation, wording, name)
-        return Response(to_json(reply), headers=headers, media_type="application/json")
+    name, start = served.model.config.name, service.generate(served, caller, body.task())
+    if body.stream:
+        with_usage = body.stream_options.include_usage
+        return await respond(start, lambda g: streamed_reply(g, wording, name, with_usage))
+    return await respond(start, lambda g: whole_reply(g, wording, name))
 
 
 def _card(name: str, created: int) -> Json:
