@@ -1,6 +1,7 @@
 """A model's fleet as one engine, whose streams outlive the replicas that they run on."""
 
 import asyncio
+import json
 import logging
 import math
 from collections.abc import AsyncGenerator, Callable
@@ -46,7 +47,7 @@ class Failover:
         return replace(shortest, capabilities=frozenset().union(*(i.capabilities for i in infos)))
 
     async def generate(self, request: Request) -> AsyncGenerator[TokenBatch, None]:
-        request = replace(request, cache_salt=self._caller.cache_salt)
+        request = replace(request, cache_salt=_salt(self._caller, request))
         generated = list(request.generated)
         for retries in range(MAX_RETRIES + 1):
             ticket = self._ticket(request, self._able(request), resumed=retries > 0)
@@ -111,6 +112,12 @@ class Failover:
         if able := tuple(name for name in self._pools if name not in unable):
             return able
         raise UnavailableError("The answer is not whole: no pool can go on with it exactly.")
+
+
+def _salt(caller: Caller, request: Request) -> str:
+    """A request's own salt narrows its tenant's. As JSON, no pair can pass for another salt."""
+    own = request.cache_salt
+    return json.dumps([caller.cache_salt, own]) if own else caller.cache_salt
 
 
 def _needs(request: Request) -> set[Capability]:
