@@ -12,7 +12,7 @@ POOL_HEADER = "x-tokenyard-pool"
 PRIORITY_HEADER = "x-tokenyard-priority"
 REPLICA_HEADER = "x-tokenyard-replica"
 
-_OPEN = {"/health", "/ready"}
+OPEN_PATHS = {"/health", "/ready"}
 _OPERATORS_ONLY = {"/status"}
 
 
@@ -24,7 +24,7 @@ class Access:
         self._service = service
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and scope["path"] not in _OPEN:
+        if scope["type"] == "http" and scope["path"] not in OPEN_PATHS:
             headers = Headers(scope=scope)
             key = self._service.authenticate(_secret(headers))
             if scope["path"] in _OPERATORS_ONLY and not key.operator:

@@ -1,7 +1,8 @@
 """The router's ASGI application."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -15,6 +16,7 @@ from router.api.connection import Connection
 from router.api.openai import errors as openai_errors
 from router.api.openai import routes as openai
 from router.api.openai.errors import OpenAIError
+from router.api.openapi import document
 from router.api.protocol import Protocol, refusal
 from router.service import Service
 from router.status import Survey, status
@@ -46,6 +48,13 @@ def build_app(service: Service, survey: Callable[[], Awaitable[Survey]]) -> Fast
     @app.get("/status")
     async def describe() -> dict[str, Any]:
         return status(service, await survey())
+
+    written = cache(lambda: document(app.routes, protocols))
+
+    @app.get("/openapi.json")
+    async def openapi() -> dict[str, Any]:
+        """This document."""
+        return await asyncio.to_thread(written)
 
     @app.exception_handler(HTTPException)
     async def refuse_route(request: Request, error: HTTPException) -> Response:

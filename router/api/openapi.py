@@ -4,11 +4,55 @@ FastAPI would describe a body only if it also parsed it, and it parses by conten
 reads its own body, and declares its shapes with `documented`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from importlib.metadata import version
 from typing import Any, TypeVar
 
+from fastapi.openapi.utils import get_openapi
+from fastapi.routing import APIRoute
+from pydantic import TypeAdapter
+from pydantic.json_schema import JsonSchemaMode
+from starlette.routing import BaseRoute
+
+from router.api.access import OPEN_PATHS, POOL_HEADER, PRIORITY_HEADER
+from router.api.protocol import Protocol
+
 Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
+Json = dict[str, Any]
+
+_ABOUT = (
+    "A body is read as JSON under any content type. Unknown fields are ignored, and null means "
+    "unset. A key is needed only if the server has a keys file."
+)
+_KEYS = {
+    "bearer": {"type": "http", "scheme": "bearer"},
+    "x-api-key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+}
+_ROUTING_HEADERS = (
+    {
+        "name": POOL_HEADER,
+        "in": "header",
+        "description": "Use this pool of the model, and no other.",
+        "schema": {"type": "string"},
+    },
+    {
+        "name": PRIORITY_HEADER,
+        "in": "header",
+        "description": "A priority in the queue, no higher than the key's own.",
+        "schema": {"type": "integer"},
+    },
+)
+_FAILURES = {
+    "401": "The API key is missing or unknown.",
+    "403": "The API key does not allow this.",
+    "404": "There is no such model or object.",
+    "413": "The body is past the size limit.",
+    "429": "The queue is full, or the key is past its rate. `retry-after` says when to try again.",
+    "4XX": "The request cannot be honoured as it stands.",
+    "503": "No replica of the model can take the request.",
+    "5XX": "The engine or the server failed.",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,3 +75,82 @@ def documented(
         return endpoint
 
     return declare
+
+
+def document(routes: Sequence[BaseRoute], protocols: Sequence[Protocol]) -> Json:
+    """Routes that belong to no protocol are the server's own, and fail as the first does."""
+    whole = get_openapi(
+        title="Tokenyard", version=version("tokenyard"), description=_ABOUT, routes=routes
+    )
+    schemas = _Schemas()
+    for route in routes:
+        if not isinstance(route, APIRoute) or not route.include_in_schema:
+            continue
+        owner = next((p for p in protocols if p.owns(route.path_format)), None)
+        for method in route.methods:
+            operation = whole["paths"][route.path_format][method.lower()]
+            operation["tags"] = [owner.name if owner else "Server"]
+            if shapes := getattr(route.endpoint, "shapes", None):
+                _add_shapes(operation, shapes, schemas)
+            if route.path in OPEN_PATHS:
+                operation["security"] = []
+            else:
+                _add_access(operation, schemas.of((owner or protocols[0]).error_shape))
+    components = whole.setdefault("components", {})
+    # FastAPI's own wording of a bad parameter, which no route here uses.
+    inferred = {
+        name: schema
+        for name, schema in components.get("schemas", {}).items()
+        if name not in ("HTTPValidationError", "ValidationError")
+    }
+    components |= {"schemas": inferred | schemas.resolve(), "securitySchemes": _KEYS}
+    return whole | {"security": [{name: []} for name in _KEYS]}
+
+
+class _Schemas:
+    """Pydantic must see all types at once, to tell apart those that share a name."""
+
+    def __init__(self) -> None:
+        self._wanted: list[tuple[Any, JsonSchemaMode, Json]] = []
+
+    def of(self, shape: Any, mode: JsonSchemaMode = "serialization") -> Json:
+        """A schema that is empty until `resolve` fills it."""
+        self._wanted.append((shape, mode, schema := {}))
+        return schema
+
+    def resolve(self) -> Json:
+        """The definitions that the schemas refer to."""
+        inputs = [
+            (at, mode, TypeAdapter(shape)) for at, (shape, mode, _) in enumerate(self._wanted)
+        ]
+        found, shared = TypeAdapter.json_schemas(
+            inputs, ref_template="#/components/schemas/{model}"
+        )
+        for at, (_, mode, schema) in enumerate(self._wanted):
+            schema |= found[at, mode]
+        definitions: Json = shared.get("$defs", {})
+        return definitions
+
+
+def _add_shapes(operation: Json, shapes: Shapes, schemas: _Schemas) -> None:
+    if shapes.body:
+        content = {"application/json": {"schema": schemas.of(shapes.body, "validation")}}
+        operation["requestBody"] = {"required": True, "content": content}
+    content = {}
+    if shapes.reply:
+        content["application/json"] = {"schema": schemas.of(shapes.reply)}
+    if shapes.event:
+        content["text/event-stream"] = {"schema": schemas.of(shapes.event)}
+    description = (
+        "Success. A stream's schema is that of each event's data." if shapes.event else "Success."
+    )
+    operation["responses"]["200"] = {"description": description, "content": content}
+
+
+def _add_access(operation: Json, error: Json) -> None:
+    if "requestBody" in operation:
+        operation["parameters"] = [*operation.get("parameters", ()), *_ROUTING_HEADERS]
+    operation["responses"].pop("422", None)
+    for statuses, description in _FAILURES.items():
+        content = {"application/json": {"schema": error}}
+        operation["responses"][statuses] = {"description": description, "content": content}
