@@ -6,10 +6,12 @@ from fastapi import APIRouter, Request, Response
 
 from router.api.access import caller_of
 from router.api.body import parse_body
+from router.api.openai import embeddings, shapes
 from router.api.openai.chat_reply import ChatWording
 from router.api.openai.chat_request import ChatRequest
 from router.api.openai.completions import CompletionRequest, CompletionWording
-from router.api.openai.reply import Json, Wording, streamed_reply, whole_reply
+from router.api.openai.reply import Wording, streamed_reply, whole_reply
+from router.api.openapi import documented
 from router.api.respond import respond
 from router.catalog import Served
 from router.service import Service
@@ -18,9 +20,11 @@ from router.tenants.caller import Caller
 
 def routes(service: Service) -> APIRouter:
     api = APIRouter(prefix="/v1")
+    api.include_router(embeddings.routes(service))
     created = int(time.time())
 
     @api.post("/chat/completions")
+    @documented(body=ChatRequest, reply=shapes.ChatCompletion, event=shapes.ChatEvent)
     async def chat_completions(request: Request) -> Response:
         caller, body = caller_of(request), parse_body(await request.body(), ChatRequest)
         served = await service.catalog.open(body.model, caller.key)
@@ -28,18 +32,19 @@ def routes(service: Service) -> APIRouter:
         return await _answer(service, served, caller, body, wording)
 
     @api.post("/completions")
+    @documented(body=CompletionRequest, reply=shapes.Completion, event=shapes.CompletionEvent)
     async def completions(request: Request) -> Response:
         caller, body = caller_of(request), parse_body(await request.body(), CompletionRequest)
         served = await service.catalog.open(body.model, caller.key)
         return await _answer(service, served, caller, body, CompletionWording(body))
 
     @api.get("/models")
-    async def list_models(request: Request) -> Json:
+    async def list_models(request: Request) -> shapes.ModelList:
         names = service.catalog.names(caller_of(request).key)
         return {"object": "list", "data": [_card(name, created) for name in names]}
 
     @api.get("/models/{name:path}")
-    async def retrieve_model(request: Request, name: str) -> Json:
+    async def retrieve_model(request: Request, name: str) -> shapes.ModelCard:
         service.catalog.resolve(name, caller_of(request).key)
         return _card(name, created)
 
@@ -60,5 +65,5 @@ async def _answer(
     return await respond(start, lambda g: whole_reply(g, wording, name))
 
 
-def _card(name: str, created: int) -> Json:
+def _card(name: str, created: int) -> shapes.ModelCard:
     return {"id": name, "object": "model", "created": created, "owned_by": "tokenyard"}

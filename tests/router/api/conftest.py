@@ -15,8 +15,9 @@ from router.api.app import build_app
 from router.model import Model
 from router.service import Service
 from router.status import Survey
-from tests.models import small_folder
+from tests.models import small_folder, small_gguf
 from tests.scripted import LocalPool, ScriptedEngine
+from worker.llamacpp.engine import LlamaCppEngine
 
 END_OF_TURN = 2
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -89,12 +90,13 @@ async def serve(monkeypatch):
     async def survey():
         return Survey()
 
-    async def start(config=None, slots=16, **model):
-        engine = ScriptedEngine(vocabulary=small_tokenizer().fingerprint)
+    async def start(config=None, slots=16, engine=None, **model):
+        engine = engine or ScriptedEngine(vocabulary=small_tokenizer().fingerprint)
+        card = await engine.info()
 
         def connect(model, _):
             pool = LocalPool(lineage=model.lineage, slots=slots)
-            pool.add("replica-1", engine)
+            pool.add("replica-1", engine, card)
             return pool
 
         service = Service("router-1", connect)
@@ -122,3 +124,11 @@ async def serve(monkeypatch):
 @pytest.fixture
 async def server(serve):
     return await serve()
+
+
+@pytest.fixture
+async def real_server(serve):
+    """The same server in front of the small model itself."""
+    engine = LlamaCppEngine(small_gguf(), context_length=2048, max_sequences=4, threads=1)
+    yield await serve(engine=engine, slots=4)
+    await engine.close()
