@@ -11,10 +11,12 @@ FinishReason = Literal["stop", "length", "tool_calls"]
 
 @dataclass(frozen=True, slots=True)
 class Token:
+    id: int
     data: bytes
     logprob: float | None  # The first token of a prompt has none.
     alternatives: tuple["Token", ...] = ()
     offset: int = 0  # Where its text starts, in characters.
+    text: str = ""  # What it adds to the answer: whole characters, and none of a stop string.
 
 
 @dataclass(frozen=True, slots=True)

@@ -38,6 +38,7 @@ class Conversation:
     tools: tuple[Tool, ...] = ()
     thinking: bool | None = None  # None leaves it to the template.
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    continues: bool = False  # The answer goes on from the last message, which is the assistant's.
 
 
 @dataclass(frozen=True, slots=True)

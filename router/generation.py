@@ -1,32 +1,43 @@
 """The sequences of one request, running side by side as one stream of deltas."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
-from cluster.contract import Engine, Origin, Request
+from cluster.contract import Engine, Logprobs, Origin, Request, TokenBatch
 from cluster.errors import EngineError
 from router.answer import Delta, Usage
 from router.reader import Reader
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Sequence:
     request: Request
     reader: Reader
+    tokens_per_delta: int | None = None
 
 
 class Generation:
-    def __init__(self, engine: Engine, prompts: list[list[Sequence]]) -> None:
-        """`prompts` has the choices of each prompt."""
+    def __init__(
+        self,
+        engine: Engine,
+        prompts: list[list[Sequence]],
+        *,
+        best: int | None = None,
+        dropped_messages: int = 0,
+    ) -> None:
+        """`prompts` has the sequences of each prompt. Each is a choice, or else the `best` are."""
         self._engine = engine
         self._prompts = prompts
         self._sequences = [sequence for choices in prompts for sequence in choices]
+        self._best = best
+        self._choices = self._sequences
         self._tasks: list[asyncio.Task[None]] = []
         self._deltas: asyncio.Queue[Delta | Exception] = asyncio.Queue()
         self.origin: Origin | None = None  # Where the first token came from.
+        self.dropped_messages = dropped_messages  # To make the conversation fit.
 
     async def __aenter__(self) -> Self:
         self._tasks = [asyncio.create_task(self._run(sequence)) for sequence in self._sequences]
@@ -42,15 +53,13 @@ class Generation:
             task.cancel()
         await asyncio.wait(self._tasks)
 
-    async def __aiter__(self) -> AsyncIterator[Delta]:
+    def __aiter__(self) -> AsyncIterator[Delta]:
         """Every choice's deltas, through its finish reason, or else an error."""
-        delta, unfinished = self._first, len(self._sequences)
-        while True:
-            yield delta
-            unfinished -= delta.finish is not None
-            if not unfinished:
-                return
-            delta = await self._next()
+        return self._as_they_come() if self._best is None else self._likeliest_first()
+
+    def seed(self, choice: int) -> int:
+        """The seed that gives a finished choice again."""
+        return self._choices[choice].request.sampling.seed
 
     @property
     def usage(self) -> Usage:
@@ -62,6 +71,29 @@ class Generation:
             reasoning=sum(sequence.reader.reasoning_tokens for sequence in self._sequences),
         )
 
+    async def _as_they_come(self) -> AsyncIterator[Delta]:
+        delta, unfinished = self._first, len(self._sequences)
+        while True:
+            yield delta
+            unfinished -= delta.finish is not None
+            if not unfinished:
+                return
+            delta = await self._next()
+
+    async def _likeliest_first(self) -> AsyncIterator[Delta]:
+        """By logprob per token, so nothing is known until every sequence has ended."""
+        deltas: dict[Sequence, list[Delta]] = {sequence: [] for sequence in self._sequences}
+        async for delta in self._as_they_come():
+            deltas[self._sequences[delta.choice]].append(delta)
+        self._choices = [
+            sequence
+            for rivals in self._prompts
+            for sequence in sorted(rivals, key=lambda s: -s.reader.mean_logprob)[: self._best]
+        ]
+        for choice, sequence in enumerate(self._choices):
+            for delta in deltas[sequence]:
+                yield replace(delta, choice=choice)
+
     async def _next(self) -> Delta:
         item = await self._deltas.get()
         if isinstance(item, Exception):
@@ -70,7 +102,10 @@ class Generation:
 
     async def _run(self, sequence: Sequence) -> None:
         try:
-            async with aclosing(self._engine.generate(sequence.request)) as batches:
+            batches = self._engine.generate(sequence.request)
+            if sequence.tokens_per_delta:
+                batches = regrouped(batches, sequence.tokens_per_delta)
+            async with aclosing(batches):
                 async for batch in batches:
                     self.origin = self.origin or batch.origin
                     delta = sequence.reader.read(batch)
@@ -80,3 +115,25 @@ class Generation:
             raise EngineError("The engine's stream ended before the answer did.")
         except Exception as error:
             self._deltas.put_nowait(error)
+
+
+async def regrouped(
+    batches: AsyncGenerator[TokenBatch, None], size: int
+) -> AsyncGenerator[TokenBatch, None]:
+    """The same tokens, `size` to a batch, after an empty batch that lets the reply begin."""
+    ids: tuple[int, ...] = ()
+    logprobs: tuple[Logprobs, ...] = ()
+    begun = False
+    async with aclosing(batches):
+        async for batch in batches:
+            if not begun:
+                begun = True
+                yield replace(batch, ids=(), logprobs=(), finish=None)
+            ids, logprobs = ids + batch.ids, logprobs + batch.logprobs
+            # The last tokens go with the finish reason, even if they fill a batch.
+            ready = max(len(ids) - bool(batch.finish), 0) // size * size
+            for at in range(0, ready, size):
+                yield TokenBatch(ids[at : at + size], logprobs[at : at + size])
+            ids, logprobs = ids[ready:], logprobs[ready:]
+            if batch.finish:
+                yield TokenBatch(ids, logprobs, batch.finish)

@@ -13,6 +13,7 @@ from router.model import Model
 from router.prompting import Prepared, check_ids, prepare
 from router.reader import Reader
 from router.task import Task
+from router.truncation import shortened
 
 
 @asynccontextmanager
@@ -26,20 +27,29 @@ async def generate(model: Model, engine: Engine, task: Task) -> AsyncIterator[Ge
     check_ids(model, tuple(task.logit_bias), "logit_bias")
 
     info = await engine.info()
+    if task.truncate_turns:
+        prompts = [
+            await asyncio.to_thread(shortened, model, task, given, prompt, info.context_length)
+            for given, prompt in zip(task.prompts, prompts, strict=True)
+        ]
     for prompt in prompts:
         _check_fits(prompt, task, info)
 
+    siblings = task.best_of or task.n
     sequences = [
         [
             Sequence(
                 _request(model, task, prompt, info, sibling),
-                _reader(model, task, prompt, choice=position * task.n + sibling),
+                _reader(model, task, prompt, choice=position * siblings + sibling),
+                task.tokens_per_delta,
             )
-            for sibling in range(task.n)
+            for sibling in range(siblings)
         ]
         for position, prompt in enumerate(prompts)
     ]
-    async with Generation(engine, sequences) as generation:
+    best = task.n if task.best_of else None
+    dropped = sum(prompt.dropped_messages for prompt in prompts)
+    async with Generation(engine, sequences, best=best, dropped_messages=dropped) as generation:
         yield generation
 
 
@@ -66,9 +76,10 @@ def _request(model: Model, task: Task, prompt: Prepared, info: EngineInfo, sibli
         max_tokens=room if task.max_tokens is None else max(1, min(task.max_tokens, room)),
         sampling=Sampling(seed=seed, logit_bias=task.logit_bias, **settings),
         stop_ids=prompt.stop_ids,
-        logprobs=task.logprobs,
+        logprobs=(task.logprobs or 0) if task.best_of else task.logprobs,
         prompt_logprobs=task.logprobs if task.echo else None,
         grammar=prompt.grammar,
+        cache_salt=prompt.cache_salt,
         topic=prompt.topic,
     )
 
@@ -83,4 +94,5 @@ def _reader(model: Model, task: Task, prompt: Prepared, choice: int) -> Reader:
         parsing=prompt.parsing(),
         echo=prompt.ids if task.echo else (),
         prompt_only=task.max_tokens == 0,
+        every_token=task.every_token,
     )

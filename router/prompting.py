@@ -1,5 +1,6 @@
 """Turns a prompt into ids, with the rules by which its answer is written and read."""
 
+import secrets
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -25,6 +26,8 @@ class Prepared:
     stop_strings: tuple[str, ...]  # The format's own.
     hidden_ids: frozenset[int]
     parsing: Callable[[], Parsing | None]  # Each choice needs a parser of its own.
+    cache_salt: str = ""
+    dropped_messages: int = 0
 
 
 def prepare(model: Model, task: Task, prompt: Prompt) -> Prepared:
@@ -36,8 +39,13 @@ def prepare(model: Model, task: Task, prompt: Prompt) -> Prepared:
         raise RequestError("The prompt is empty, and this model adds no token.", prepared.param)
     hidden = prepared.hidden_ids | prepared.stop_ids
     if task.ignore_eos:
-        return replace(prepared, stop_ids=frozenset(), stop_strings=(), hidden_ids=hidden)
-    return replace(prepared, hidden_ids=hidden)
+        prepared = replace(prepared, stop_ids=frozenset(), stop_strings=())
+    return replace(
+        prepared,
+        hidden_ids=hidden if task.skip_special_tokens else prepared.stop_ids,
+        # Nothing is cached under a new salt, and no later request will find what this one leaves.
+        cache_salt="" if task.cache_prompt else secrets.token_hex(16),
+    )
 
 
 def render(model: Model, conversation: Conversation, choice: ToolChoice) -> str:
@@ -52,16 +60,8 @@ def _prepare_chat(model: Model, task: Task, conversation: Conversation) -> Prepa
     choice, dialect = task.tool_choice, model.chat_format.dialect
     tools = () if choice.mode == "none" else conversation.tools
     text = render(model, conversation, choice)
-    reasoning_open = reasoning_is_open(dialect, text)
-    grammar = build_grammar(
-        task.constraint,
-        tools,
-        choice,
-        dialect=dialect,
-        may_reason=model.chat_format.can_reason and conversation.thinking is not False,
-        reasoning_open=reasoning_open,
-        tokenizer=model.tokenizer,
-    )
+    reasoning_open = reasoning_is_open(dialect, text) or _continues_reasoning(model, conversation)
+    grammar = _chat_grammar(model, task, conversation, reasoning_open)
     earlier_calls = sum(len(message.tool_calls) for message in conversation.messages)
     stream_arguments = task.stream_tool_arguments
     if stream_arguments is None:
@@ -76,8 +76,9 @@ def _prepare_chat(model: Model, task: Task, conversation: Conversation) -> Prepa
             dedupe=model.config.dedupe_tool_calls,
             stream_arguments=stream_arguments,
         )
+        max_calls = None if choice.parallel else 1
         return Parsing(
-            parser, dialect, earlier_calls, None if choice.parallel else 1, stream_arguments
+            parser, dialect, earlier_calls, max_calls, stream_arguments, conversation.continues
         )
 
     # A grammar says itself where the answer ends, and a format's "###" may be part of it.
@@ -94,11 +95,34 @@ def _prepare_chat(model: Model, task: Task, conversation: Conversation) -> Prepa
     )
 
 
+def _chat_grammar(
+    model: Model, task: Task, conversation: Conversation, reasoning_open: bool
+) -> str | None:
+    grammar = build_grammar(
+        task.constraint,
+        conversation.tools,
+        task.tool_choice,
+        dialect=model.chat_format.dialect,
+        may_reason=model.chat_format.can_reason and conversation.thinking is not False,
+        reasoning_open=reasoning_open,
+        tokenizer=model.tokenizer,
+    )
+    if grammar and conversation.continues:
+        raise RequestError(
+            "A message that has begun cannot be held to a format, a required call or a strict "
+            "tool. Leave those out, or do not continue it.",
+            "continue_final_message",
+        )
+    return grammar
+
+
 def _prepare_completion(model: Model, task: Task, prompt: str | tuple[int, ...]) -> Prepared:
     if isinstance(prompt, str):
         prompt = tuple(model.tokenizer.encode(prompt))
     else:
         check_ids(model, prompt, "prompt")
+    if task.last_tokens:
+        prompt = prompt[-task.last_tokens :]
     grammar = build_grammar(
         task.constraint,
         (),
@@ -117,6 +141,16 @@ def _prepare_completion(model: Model, task: Task, prompt: str | tuple[int, ...])
         stop_strings=(),
         hidden_ids=model.tokenizer.control_ids,
         parsing=lambda: None,
+    )
+
+
+def _continues_reasoning(model: Model, conversation: Conversation) -> bool:
+    if not conversation.continues:
+        return False
+    begun = model.tokenizer.quote(conversation.messages[-1].content)
+    return any(
+        begun.rfind(tags.open.strip()) > begun.rfind(tags.close.strip())
+        for tags in model.chat_format.dialect.thinking
     )
 
 

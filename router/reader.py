@@ -1,13 +1,13 @@
 """Turns one sequence's token ids into an answer: detokenize, find stops, parse."""
 
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cluster.contract import Finish, Logprobs, TokenBatch
+from cluster.contract import Finish, TokenBatch
 from router.answer import CallStart, Delta, FinishReason, Part, Token
 from router.formats.events import Call, Content, Parsed
 from router.formats.parser import Dialect, Parser, call_id
+from router.scoring import Scores
 from router.stops import Stops
 from router.tokenizer import Detokenizer, Tokenizer
 
@@ -21,6 +21,7 @@ class Parsing:
     earlier_calls: int
     max_calls: int | None
     streams_arguments: bool
+    continues: bool  # Whether the message has begun in the prompt.
 
 
 class Reader:
@@ -35,22 +36,26 @@ class Reader:
         ends_of_turn: Sequence[str] = (),
         echo: Sequence[int] = (),
         prompt_only: bool = False,
+        every_token: bool = False,
     ) -> None:
         self._choice = choice
-        self._tokenizer = tokenizer
-        self._detokenizer = Detokenizer(tokenizer, starts_text=bool(parsing or echo))
+        starts_text = not parsing.continues if parsing else bool(echo)
+        self._detokenizer = Detokenizer(tokenizer, starts_text=starts_text)
         self._hidden = hidden
         self._stops = Stops((*ends_of_turn, *stops))
         self._clients_stops = stops
         self._parsing = parsing
         self._echo = echo
         self._prompt_only = prompt_only
-        # A token's logprobs wait for its text, or they would give a stop string away.
-        self._waiting: deque[Token] = deque()
-        self._decoded = self._released = 0
+        self._scores = Scores(tokenizer, every_token=every_token)
+        self._released = 0  # Characters.
         self._calls = 0
         self._enough_calls = False
         self.completion_tokens = self.reasoning_tokens = self.cached_tokens = 0
+
+    @property
+    def mean_logprob(self) -> float:
+        return self._scores.total / max(self.completion_tokens, 1)
 
     def read(self, batch: TokenBatch) -> Delta:
         """The delta has a finish reason if the sequence ended, or if a stop string ended it."""
@@ -60,26 +65,28 @@ class Reader:
             return Delta(self._choice, parts, tokens, "length")
         for position, token in enumerate(batch.ids):
             self.completion_tokens += 1
-            if token in self._hidden:
-                continue
+            text = None if token in self._hidden else self._detokenizer.push(token)
             if batch.logprobs:
-                self._waiting.append(self._scored(token, batch.logprobs[position]))
-            text = self._detokenizer.push(token)
-            self._decoded += len(text)
+                self._scores.add(token, batch.logprobs[position], text)
+            if text is None:
+                continue
             self._parse(self._stops.feed(text), parts)
             if self._stops.hit or self._enough_calls:
                 break
-        finish = None
         if self._stops.hit or self._enough_calls:
             finish = self._finish(Finish.STOP, parts)
         elif batch.finish:
             self._parse(self._stops.feed(self._detokenizer.flush()) + self._stops.flush(), parts)
             finish = self._finish(batch.finish, parts)
-        ended = finish and not self._stops.hit
-        while self._waiting and (ended or self._waiting[0].offset < self._released):
-            tokens.append(self._waiting.popleft())
-        stop = self._stops.hit if finish and self._stops.hit in self._clients_stops else None
-        return Delta(self._choice, parts, tokens, finish, stop)
+        else:
+            if batch.logprobs:
+                tokens += self._scores.release(self._released)
+            return Delta(self._choice, parts, tokens)
+        hit = self._stops.hit
+        tokens += self._scores.finish(self._released, cut=hit is not None)
+        return Delta(
+            self._choice, parts, tokens, finish, hit if hit in self._clients_stops else None
+        )
 
     def _parse(self, text: str, parts: list[Part]) -> None:
         self._released += len(text)
@@ -120,19 +127,11 @@ class Reader:
 
     def _echoed(self, batch: TokenBatch) -> tuple[list[Part], list[Token]]:
         prompt, self._echo = self._echo, ()
-        scores = (None, *batch.prompt_logprobs)
-        pieces, tokens = [], []
-        for position, token in enumerate(prompt):
-            if position < len(scores):
-                tokens.append(self._scored(token, scores[position]))
-            pieces.append(self._detokenizer.push(token))
-            self._decoded += len(pieces[-1])
-        self._released = self._decoded
-        return [Content("".join(pieces))], tokens
-
-    def _scored(self, token: int, logprobs: Logprobs | None) -> Token:
-        spell = self._tokenizer.bytes_of
-        if logprobs is None:
-            return Token(spell(token), None, (), self._decoded)
-        alternatives = tuple(Token(spell(other), logprob) for other, logprob in logprobs.top)
-        return Token(spell(token), logprobs.chosen, alternatives, self._decoded)
+        scores = iter((None, *batch.prompt_logprobs))
+        tokens = [
+            self._scores.next_token(token, next(scores, None), self._detokenizer.push(token))
+            for token in prompt
+        ]
+        text = "".join([token.text for token in tokens])
+        self._released = len(text)
+        return [Content(text)], tokens

@@ -14,6 +14,7 @@ Prompt = Conversation | str | tuple[int, ...]
 class Task:
     prompts: tuple[Prompt, ...]
     n: int = 1
+    best_of: int | None = None  # Generate so many for each prompt, and give the likeliest n.
     max_tokens: int | None = None  # None runs to the end of the context.
     # The fields of `Sampling` that the client set. The model's defaults fill in the rest.
     sampling: Mapping[str, float] = field(default_factory=dict)
@@ -22,7 +23,12 @@ class Task:
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
     logprobs: int | None = None
+    every_token: bool = False  # Logprobs also for hidden tokens and those of a stop string.
     echo: bool = False
+    skip_special_tokens: bool = True
+    cache_prompt: bool = True
+    tokens_per_delta: int | None = None  # None passes on whatever the engine has ready.
+    last_tokens: int | None = None  # Keep only so many of a raw prompt's tokens.
     truncate_turns: bool = False  # Drop a conversation's oldest turns until it fits the context.
     constraint: Constraint | None = None
     tool_choice: ToolChoice = field(default_factory=ToolChoice)

@@ -1,8 +1,10 @@
 """A chat format, which turns a conversation into a prompt."""
 
+import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from cluster.errors import RequestError
 from router.conversation import Conversation
 from router.formats.parser import Dialect
 from router.formats.quoting import Quote, quoted
@@ -36,6 +38,24 @@ class ChatFormat:
         if self.dialect.name == "kimi-k2":
             # Its templates take any id, but the model copies the shape, which holds the name.
             abilities = replace(abilities, ids="numbered")
-        conversation = replace(conversation, messages=arranged(conversation.messages, abilities))
-        conversation = quoted(conversation, quote)
-        return writer.write(with_tool_prompt(conversation, abilities, self.dialect.name))
+        messages = arranged(conversation.messages, abilities, last_stays=conversation.continues)
+        conversation = quoted(replace(conversation, messages=messages), quote)
+        conversation = with_tool_prompt(conversation, abilities, self.dialect.name)
+        if conversation.continues:
+            return _left_open(writer, conversation)
+        return writer.write(conversation)
+
+
+def _left_open(writer: Writer, conversation: Conversation) -> str:
+    """The prompt, through the last message's text. A mark finds it even if the format trims it."""
+    *earlier, last = conversation.messages
+    mark = secrets.token_hex(16)
+    marked = (*earlier, replace(last, content=last.content + mark))
+    prompt, found, _ = writer.write(replace(conversation, messages=marked)).rpartition(mark)
+    if not found or last.role != "assistant":
+        raise RequestError(
+            "This model's chat format does not write the assistant's message last, "
+            "so it cannot be continued.",
+            "messages",
+        )
+    return prompt

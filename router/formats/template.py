@@ -72,7 +72,7 @@ class ChatTemplate:
             **self.special_tokens,
             "messages": messages,
             "tools": tools or (None if self.shapes.no_tools == "none" else []),
-            "add_generation_prompt": True,
+            "add_generation_prompt": not conversation.continues,
         }
 
     def _entries(self, message: Message) -> Iterator[dict[str, Any]]:

@@ -27,10 +27,13 @@ class Abilities:
     ids: IdShape = "any"
 
 
-def arranged(messages: Sequence[Message], abilities: Abilities) -> tuple[Message, ...]:
+def arranged(
+    messages: Sequence[Message], abilities: Abilities, *, last_stays: bool = False
+) -> tuple[Message, ...]:
     messages = list(_linked(messages, abilities.ids))
     if abilities.system != "anywhere":
-        messages = _system_folded(messages, keep_first=_takes_system(messages, abilities))
+        keep_first, end = _takes_system(messages, abilities), len(messages) - last_stays
+        messages[:end] = _system_folded(messages[:end], keep_first=keep_first)
     if not abilities.parallel_calls:
         messages = list(_one_call_a_turn(messages))
     if abilities.one_answer:

@@ -12,6 +12,7 @@ class ChatWording:
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+    envelope: Json = {}
 
     def __init__(self, request: ChatRequest, reasoning_field: str) -> None:
         self._older_functions = bool(request.functions)

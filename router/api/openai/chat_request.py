@@ -53,6 +53,24 @@ def _choice(value: Any) -> Any:
     raise ValueError('expected "none", "auto", "required" or a function by name')
 
 
+class TextPart(Body):
+    type: Literal["text"]
+    text: str
+
+
+class Named(Body):
+    name: str
+
+
+class NamedFunction(Body):
+    function: Named
+
+
+# The forms on the wire, for the OpenAPI document.
+_CHOICES = Literal["none", "auto", "required"] | NamedFunction | Named
+_CONTENT = str | list[TextPart]
+
+
 class FunctionCall(Body):
     name: str
     arguments: Annotated[str, BeforeValidator(_json_text)] = ""
@@ -65,7 +83,7 @@ class CallInHistory(Body):
 
 class ChatMessage(Body):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Annotated[str, BeforeValidator(_joined)] = ""
+    content: Annotated[str, BeforeValidator(_joined, json_schema_input_type=_CONTENT)] = ""
     refusal: str = ""
     name: str | None = None
     reasoning: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
@@ -94,6 +112,9 @@ class Choice(Body):
     name: str | None = None
 
 
+GivenChoice = Annotated[Choice | None, BeforeValidator(_choice, json_schema_input_type=_CHOICES)]
+
+
 class ChatRequest(Options):
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {
         "audio": (),
@@ -108,13 +129,15 @@ class ChatRequest(Options):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     tools: list[FunctionTool] = Field([], max_length=MAX_TOOLS)
-    tool_choice: Annotated[Choice | None, BeforeValidator(_choice)] = None
+    tool_choice: GivenChoice = None
     parallel_tool_calls: bool = True
     stream_tool_arguments: bool | None = None
     functions: list[Function] = Field([], max_length=MAX_TOOLS)
-    function_call: Annotated[Choice | None, BeforeValidator(_choice)] = None
+    function_call: GivenChoice = None
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
+    continue_final_message: bool = False
+    truncation: Literal["auto", "disabled"] = "disabled"
     audio: Any = None
     modalities: Any = None
     store: Any = None
@@ -130,6 +153,7 @@ class ChatRequest(Options):
             logprobs=self.top_logprobs if self.logprobs else None,
             tool_choice=self._tool_choice(conversation.tools),
             stream_tool_arguments=self.stream and self.stream_tool_arguments,
+            truncate_turns=self.truncation == "auto",
         )
 
     def conversation(self) -> Conversation:
@@ -141,7 +165,14 @@ class ChatRequest(Options):
         for switch in ("thinking", "enable_thinking"):
             if isinstance(kwargs.get(switch), bool):
                 thinking = kwargs[switch]
-        return Conversation(self._messages(), self._tools(), thinking, kwargs)
+        messages, continues = self._messages(), self.continue_final_message
+        if continues and (messages[-1].role != "assistant" or messages[-1].tool_calls):
+            raise RequestError(
+                "continue_final_message needs the last message to be the assistant's, "
+                "with no tool calls.",
+                "continue_final_message",
+            )
+        return Conversation(messages, self._tools(), thinking, kwargs, continues)
 
     def _messages(self) -> tuple[Message, ...]:
         messages = []

@@ -11,7 +11,7 @@ from router.answer import Choice, Delta, Token, text_of
 from router.api.openai.options import Options
 from router.api.openai.reply import Json, logprob_of, text_of_token
 from router.formats.events import Content
-from router.task import Task
+from router.task import MAX_SEQUENCES, Task
 
 
 def _prompts(value: Any) -> tuple[str | tuple[int, ...], ...]:
@@ -29,26 +29,42 @@ def _prompts(value: Any) -> tuple[str | tuple[int, ...], ...]:
 class CompletionRequest(Options):
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {"suffix": ("",)}
 
-    prompt: Annotated[tuple[str | tuple[int, ...], ...], PlainValidator(_prompts)]
+    prompt: Annotated[
+        tuple[str | tuple[int, ...], ...],
+        PlainValidator(_prompts, json_schema_input_type=str | list[int] | list[str | list[int]]),
+    ]
     max_tokens: int = Field(16, ge=0)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     echo: bool = False
-    best_of: int = 1
+    best_of: int = Field(1, ge=1)
     suffix: Any = None
 
     def task(self) -> Task:
-        if self.best_of not in (1, self.n):
-            raise RequestError("best_of is not supported. Ask for n choices instead.", "best_of")
-        max_tokens = self.max_completion_tokens or self.max_tokens
         return self._task(
-            self.prompt, max_tokens=max_tokens, logprobs=self.logprobs, echo=self.echo
+            self.prompt,
+            best_of=self._best_of(),
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            logprobs=self.logprobs,
+            echo=self.echo,
         )
+
+    def _best_of(self) -> int | None:
+        if self.best_of in (1, self.n):
+            return None
+        if self.best_of < self.n:
+            raise RequestError("best_of must be at least n.", "best_of")
+        if self.stream:
+            raise RequestError("best_of cannot be streamed: the best is known last.", "best_of")
+        if len(self.prompt) * self.best_of > MAX_SEQUENCES:
+            raise RequestError(f"Prompts times best_of must not exceed {MAX_SEQUENCES}.", "best_of")
+        return self.best_of
 
 
 class CompletionWording:
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
+    envelope: Json = {}
 
     def __init__(self, request: CompletionRequest) -> None:
         self._with_logprobs = request.logprobs is not None

@@ -2,15 +2,16 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, RootModel
 
 from cluster.errors import RequestError
-from router.api.body import Body
+from router.api.body import Body, parse_body
 from router.conversation import Constraint
 from router.task import MAX_SEQUENCES, Prompt, Task
 
 MAX_STOPS = 32
 MAX_STOP_LENGTH = 1024
+MAX_STREAM_INTERVAL = 256
 
 _SAMPLING = {
     "temperature",
@@ -31,23 +32,57 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _named(model: str | None) -> str | None:
+    """Hugging Face's clients send "dummy" when they were given an address and no model."""
+    return None if model == "dummy" else model
+
+
+_StopList = Annotated[list[Stop], Field(max_length=MAX_STOPS)]
+Stops = Annotated[_StopList, BeforeValidator(_listed, json_schema_input_type=Stop | _StopList)]
+
+
 class JsonSchemaFormat(Body):
     schema_: dict[str, Any] | None = Field(default=None, alias="schema")
 
 
 class ResponseFormat(Body):
-    type: Literal["text", "json_object", "json_schema"]
+    """OpenAI's spelling, and TGI's, which has a `value` and also the types json and regex."""
+
+    type: Literal["text", "json_object", "json_schema", "json", "regex"]
+    value: Any = None
     json_schema: JsonSchemaFormat | None = None
     schema_: dict[str, Any] | None = Field(default=None, alias="schema")
 
-    def wanted_schema(self) -> dict[str, Any] | None:
+    def constraint(self, param: str) -> Constraint:
+        if self.type != "regex":
+            return Constraint("json_schema", self._schema(param), param)
+        if not isinstance(self.value, str):
+            raise RequestError(f"{param}.value must be a regular expression.", f"{param}.value")
+        return Constraint("regex", self.value, param)
+
+    def _schema(self, param: str) -> dict[str, Any] | None:
         if self.type == "text":
             return None
+        if self.value is not None or self.type == "json":
+            return self._schema_in_value(f"{param}.value")
         schema = self.json_schema.schema_ if self.json_schema else self.schema_
         if schema is None and self.type == "json_schema":
-            param = "response_format.json_schema.schema"
+            param += ".json_schema.schema"
             raise RequestError(f"{param} is required.", param)
         return {"type": "object"} if schema is None else schema
+
+    def _schema_in_value(self, param: str) -> dict[str, Any]:
+        schema = self.value
+        if isinstance(schema, str):
+            try:
+                schema = parse_body(schema.encode(), RootModel[Any]).root
+            except RequestError:
+                schema = None
+        if isinstance(schema, dict) and self.type == "json_schema":
+            schema = schema.get("schema", schema)
+        if not isinstance(schema, dict):
+            raise RequestError(f"{param} must be a JSON schema, as an object or as text.", param)
+        return schema
 
 
 class StructuredOutputs(Body):
@@ -69,13 +104,16 @@ class Options(Body):
     # Fields of the API that cannot be honoured, each with the values that ask for nothing.
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}
 
-    model: str | None = None
+    model: Annotated[str | None, AfterValidator(_named)] = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    stream_interval: int | None = Field(None, ge=1, le=MAX_STREAM_INTERVAL)
     n: int = Field(1, ge=1, le=MAX_SEQUENCES)
-    stop: Annotated[list[Stop], BeforeValidator(_listed), Field(max_length=MAX_STOPS)] = []
+    stop: Stops = []
     seed: int | None = None
     ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    cache_prompt: bool = True
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: Probability | None = None
     top_k: int | None = Field(None, ge=-1, le=2**31 - 1)
@@ -104,6 +142,9 @@ class Options(Body):
             seed=self.seed,
             stop=tuple(self.stop),
             ignore_eos=self.ignore_eos,
+            skip_special_tokens=self.skip_special_tokens,
+            cache_prompt=self.cache_prompt,
+            tokens_per_delta=self.stream_interval if self.stream else None,
             constraint=self._constraint(),
             **specific,
         )
@@ -123,7 +164,7 @@ class Options(Body):
             raise RequestError(f"{param} is not supported. Use a Lark grammar.", param)
         any_object = {"type": "object"} if nested.json_object else None
         offered = (
-            Constraint("json_schema", self.response_format.wanted_schema(), "response_format"),
+            self.response_format.constraint("response_format"),
             Constraint("regex", self.regex, "regex"),
             Constraint("choice", self.choice, "choice"),
             Constraint("grammar", self.grammar, "grammar"),

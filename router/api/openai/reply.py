@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, Protocol
 
 from router.answer import Choice, Delta, Token, Usage, collect
@@ -19,6 +19,7 @@ class Wording(Protocol):
     id_prefix: str
     whole_object: str
     chunk_object: str
+    envelope: Json  # More fields for the reply, and for each chunk.
 
     def whole(self, choice: Choice) -> Json: ...
 
@@ -26,16 +27,20 @@ class Wording(Protocol):
 
 
 async def whole_reply(generation: Generation, wording: Wording, model: str) -> Json:
-    head = _head(wording.id_prefix, wording.whole_object, model)
+    head = _head(generation, wording, wording.whole_object, model)
     choices = await collect(generation)
     worded = [{"index": index, **wording.whole(choice)} for index, choice in enumerate(choices)]
     return {**head, "choices": worded, "usage": _usage(generation.usage)}
 
 
 async def streamed_reply(
-    generation: Generation, wording: Wording, model: str, include_usage: bool
+    generation: Generation,
+    wording: Wording,
+    model: str,
+    include_usage: bool,
+    describe: Callable[[Exception], tuple[int, object]] = describe,
 ) -> AsyncIterator[bytes]:
-    head = _head(wording.id_prefix, wording.chunk_object, model)
+    head = _head(generation, wording, wording.chunk_object, model)
     if include_usage:
         head["usage"] = None
     try:
@@ -61,9 +66,12 @@ def text_of_token(token: Token) -> str:
     return token.data.decode(errors="backslashreplace")
 
 
-def _head(prefix: str, kind: str, model: str) -> Json:
-    identifier = f"{prefix}-{secrets.token_hex(12)}"
-    return {"id": identifier, "object": kind, "created": int(time.time()), "model": model}
+def _head(generation: Generation, wording: Wording, kind: str, model: str) -> Json:
+    identifier = f"{wording.id_prefix}-{secrets.token_hex(12)}"
+    head = {"id": identifier, "object": kind, "created": int(time.time()), "model": model}
+    if generation.dropped_messages:
+        head["dropped_messages"] = generation.dropped_messages
+    return head | wording.envelope
 
 
 def _usage(usage: Usage) -> Json:

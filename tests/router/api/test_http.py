@@ -133,7 +133,7 @@ async def test_echo_streamed_and_whole(server):
         ({"prompt": ["a", 1]}, "prompt"),
         ({"prompt": ["a"] * 100, "n": 2}, "n"),
         ({"prompt": "a", "suffix": "b"}, "suffix"),
-        ({"prompt": "a", "best_of": 3}, "best_of"),
+        ({"prompt": "a", "best_of": 3, "stream": True}, "best_of"),
     ],
 )
 async def test_a_bad_completion_names_its_field(server, fields, param):

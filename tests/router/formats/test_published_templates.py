@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from router.conversation import Tool
+from router.conversation import Conversation, Tool
 from tests.router.formats.conversations import (
     AWKWARD_CHAT,
     AWKWARD_LOOP,
@@ -156,3 +156,11 @@ def test_reasoning_reaches_every_template_that_reads_it(published):
         assert "On it." in prompt, name
         if "reasoning_content" in source or "message.thinking" in source:
             assert "Ponder." in prompt, name
+
+
+def test_a_continued_message_ends_the_prompt_and_loses_nothing_before_it(published):
+    turns = (system("Be brief."), user("Where?"), system("In French."), assistant("À l'est, "))
+    for name, _, chat_format in published:
+        prompt = chat_format.render(Conversation(turns, continues=True), str)
+        assert prompt.endswith("À l'est, "), name
+        assert all(turn.content in prompt for turn in turns), name

@@ -1,0 +1,77 @@
+"""Drops the oldest turns of a conversation that has outgrown the context."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import replace
+
+from router.conversation import Conversation, Message
+from router.model import Model
+from router.prompting import Prepared, render
+from router.task import Prompt, Task
+
+ANSWER_TOKENS = 1024  # The room to leave for an answer whose length the client has not limited.
+
+
+def shortened(
+    model: Model, task: Task, prompt: Prompt, prepared: Prepared, context_length: int
+) -> Prepared:
+    """The most of the conversation that leaves room for an answer, or else the least of it."""
+    # Clients send a huge max_tokens to mean no limit, which must not cost them all their history.
+    limit = context_length - min(task.max_tokens or ANSWER_TOKENS, context_length // 2)
+    if len(prepared.ids) <= limit or not isinstance(prompt, Conversation):
+        return prepared
+    places = cuts(prompt.messages)
+    if not places:
+        return prepared
+
+    def encoded(cut: int) -> list[int]:
+        rest = replace(prompt, messages=kept(prompt.messages, cut))
+        return model.tokenizer.encode_rendered(render(model, rest, task.tool_choice))
+
+    # Only the template knows what a turn costs, so each try is rendered whole. Hence few tries.
+    cut = places[
+        bisect_left(places, True, hi=len(places) - 1, key=lambda c: len(encoded(c)) <= limit)
+    ]
+    dropped = len(prompt.messages) - len(kept(prompt.messages, cut))
+    return replace(prepared, ids=tuple(encoded(cut)), dropped_messages=dropped)
+
+
+def cuts(messages: Sequence[Message]) -> list[int]:
+    """Where the history may start: at a user's message or, after the last, at a round of calls."""
+    question = _last_question(messages)
+    callers = _callers(messages)
+    places = []
+    needed = len(messages)  # The earliest message that a result from here on answers.
+    for at in reversed(range(len(messages))):
+        needed = min(needed, callers.get(at, needed))
+        if needed >= at and (
+            messages[at].tool_calls if at > question else messages[at].role == "user"
+        ):
+            places.append(at)
+    return places[::-1]
+
+
+def kept(messages: Sequence[Message], cut: int) -> tuple[Message, ...]:
+    """System messages and the user's last message stay, wherever the cut is."""
+    question = _last_question(messages)
+    return tuple(
+        message
+        for at, message in enumerate(messages)
+        if at >= cut or at == question or message.role == "system"
+    )
+
+
+def _last_question(messages: Sequence[Message]) -> int:
+    return max((at for at, message in enumerate(messages) if message.role == "user"), default=-1)
+
+
+def _callers(messages: Sequence[Message]) -> dict[int, int]:
+    """For each result's place, its call's. A result with no known id answers the latest call."""
+    calls: dict[str | None, int] = {}
+    callers = {}
+    for at, message in enumerate(messages):
+        for call in message.tool_calls:
+            calls[call.id] = calls[None] = at
+        if message.role == "tool" and calls:
+            callers[at] = calls.get(message.tool_call_id, calls[None])
+    return callers
