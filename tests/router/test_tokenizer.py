@@ -15,6 +15,7 @@ from transformers import AutoTokenizer
 
 from cluster.errors import RequestError
 from cluster.model_files import ModelFiles
+from router.api.huggingface.spans import tokenized
 from router.model_text import read_text_side
 from router.tokenizer import Detokenizer, Tokenizer
 from router.tokenizer.quoting import TokenFinder
@@ -253,3 +254,10 @@ def test_a_folder_needs_no_engine(tmp_path):
         "sys.exit(bool({'llama_cpp', 'torch', 'transformers'} & sys.modules.keys()))"
     )
     assert subprocess.call([sys.executable, "-c", script, write_text_side(tmp_path)]) == 0
+
+
+@given(text=joined(["the", " hello", "a", "\n", " 1234", "é", "日本", "🦙"]))
+def test_the_spans_of_a_texts_tokens_cover_it_once(model, text):
+    for tokenizer in model.both:
+        spans = [(token["start"], token["stop"]) for token in tokenized(tokenizer, text)]
+        assert b"".join(text.encode()[start:stop] for start, stop in spans) == text.encode()

@@ -1,0 +1,1 @@
+"""Hugging Face's text generation and chat completion tasks, as TGI serves them."""

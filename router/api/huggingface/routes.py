@@ -1,0 +1,152 @@
+"""TGI's routes: at the root for a server's one model, and under /models/{name} for any."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Literal
+
+from fastapi import APIRouter, Request, Response
+
+from cluster.errors import RequestError
+from router.api.access import caller_of
+from router.api.body import parse_body
+from router.api.huggingface import shapes
+from router.api.huggingface.chat import VERSION, TgiChatWording
+from router.api.huggingface.errors import TgiError, describe_break, under_way
+from router.api.huggingface.reply import TextWording
+from router.api.huggingface.request import AnyTask, CompatGenerateRequest, GenerateRequest
+from router.api.huggingface.spans import tokenized
+from router.api.openai import shapes as openai
+from router.api.openai.chat_reply import ChatWording
+from router.api.openai.chat_request import ChatRequest
+from router.api.openai.options import MAX_STOPS
+from router.api.openai.reply import Json, streamed_reply, whole_reply
+from router.api.openapi import documented
+from router.api.respond import json_response, respond
+from router.catalog import Served
+from router.fleet.failover import Failover
+from router.generation import Generation
+from router.service import Service
+from router.task import MAX_SEQUENCES
+
+_MODEL = "/models/{name:path}"
+_NAME = {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}
+
+
+def routes(service: Service) -> APIRouter:
+    api, tgi = APIRouter(), Endpoints(service)
+
+    def of_model(method: str, path: str, endpoint: Callable[..., Awaitable[Response]]) -> None:
+        extra = {"parameters": [_NAME]}
+        api.add_api_route(_MODEL + path, endpoint, methods=[method], openapi_extra=extra)
+
+    of_model("POST", "/v1/chat/completions", tgi.chat_completions)
+    # A name may hold slashes, so the route with nothing after the name comes last.
+    for method, path, endpoint in (
+        ("POST", "/generate", tgi.generate),
+        ("POST", "/generate_stream", tgi.generate_stream),
+        ("POST", "/tokenize", tgi.tokenize),
+        ("GET", "/info", tgi.info),
+        ("POST", "", tgi.either_task),
+    ):
+        api.add_api_route(path or "/", endpoint, methods=[method])
+        of_model(method, path, endpoint)
+    return api
+
+
+class Endpoints:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    @documented(
+        body=CompatGenerateRequest | ChatRequest,
+        reply=list[shapes.GenerateResponse] | shapes.TgiChatCompletion,
+        event=shapes.StreamEvent | shapes.TgiChatChunk | Literal["[DONE]"],
+    )
+    async def either_task(self, request: Request) -> Response:
+        """Text generation for a body with `inputs`, and chat completion for one with `messages`."""
+        data = await request.body()
+        if parse_body(data, AnyTask).root.get("messages") is not None:
+            # This form has no room for a call's arguments in pieces.
+            chat = parse_body(data, ChatRequest).model_copy(update={"stream_tool_arguments": False})
+            return await self._chat(request, chat, TgiChatWording)
+        body = parse_body(data, CompatGenerateRequest)
+        return await self._text(request, body, stream=body.stream, listed=True)
+
+    @documented(body=GenerateRequest, reply=shapes.GenerateResponse)
+    async def generate(self, request: Request) -> Response:
+        body = parse_body(await request.body(), GenerateRequest)
+        return await self._text(request, body, stream=False)
+
+    @documented(body=GenerateRequest, event=shapes.StreamEvent)
+    async def generate_stream(self, request: Request) -> Response:
+        body = parse_body(await request.body(), GenerateRequest)
+        return await self._text(request, body, stream=True)
+
+    @documented(body=ChatRequest, reply=openai.ChatCompletion, event=openai.ChatEvent | TgiError)
+    async def chat_completions(self, request: Request) -> Response:
+        """Where InferenceClient sends a chat, given a model's address."""
+        return await self._chat(request, parse_body(await request.body(), ChatRequest), ChatWording)
+
+    @documented(body=GenerateRequest, reply=list[shapes.SimpleToken])
+    async def tokenize(self, request: Request) -> Response:
+        text = parse_body(await request.body(), GenerateRequest).inputs
+        tokenizer = (await self._open(request)).model.tokenizer
+        return await asyncio.to_thread(lambda: json_response(tokenized(tokenizer, text)))
+
+    @documented(reply=shapes.Info)
+    async def info(self, request: Request) -> Response:
+        served = await self._open(request)
+        engine = Failover(served.admission, caller_of(request), lambda _: None, by_prefix=False)
+        context_length = (await engine.info()).context_length
+        slots = sum(r.slots for seats in served.admission.pools.values() for r in seats.serving)
+        info = shapes.Info(
+            model_id=served.model.config.name,
+            model_sha=served.model.config.revision,
+            model_pipeline_tag="text-generation",
+            max_concurrent_requests=slots + served.admission.limits.max_queue,
+            max_best_of=MAX_SEQUENCES,
+            max_stop_sequences=MAX_STOPS,
+            max_input_tokens=context_length - 1,
+            max_total_tokens=context_length,
+            validation_workers=1,
+            max_client_batch_size=MAX_SEQUENCES,
+            router="tokenyard",
+            version=VERSION,
+        )
+        return json_response(info)
+
+    async def _text(
+        self, request: Request, body: GenerateRequest, *, stream: bool, listed: bool = False
+    ) -> Response:
+        task, served = body.task(stream=stream), await self._open(request)
+        wording = TextWording(body, served.model)
+        start = self._service.generate(served, caller_of(request), task)
+        if stream:
+            return await respond(start, wording.streamed)
+        return await respond(start, wording.listed if listed else wording.whole)
+
+    async def _chat(self, request: Request, body: ChatRequest, kind: type[ChatWording]) -> Response:
+        served = await self._open(request, body.model)
+        name, wording = served.model.config.name, kind(body, served.model.config.reasoning_field)
+        start = self._service.generate(served, caller_of(request), body.task())
+        if body.stream:
+            usage = body.stream_options.include_usage
+            return await respond(
+                start, lambda g: streamed_reply(g, wording, name, usage, describe_break)
+            )
+
+        async def whole(generation: Generation) -> Json:
+            with under_way():
+                return await whole_reply(generation, wording, name)
+
+        return await respond(start, whole)
+
+    async def _open(self, request: Request, in_body: str | None = None) -> Served:
+        catalog, key = self._service.catalog, caller_of(request).key
+        name = request.path_params.get("name", "").rstrip("/") or in_body
+        if not name and len(catalog.entries) > 1:
+            raise RequestError(
+                "This server has several models. Put /models/NAME before the path, "
+                f"with one of: {', '.join(catalog.names(key))}."
+            )
+        return await catalog.open(name, key)
