@@ -49,6 +49,12 @@ def leading_ids(tokenizer: Tokenizer) -> list[int]:
     return probe.ids[: [*probe.special_tokens_mask, 0].index(0)]
 
 
+def trailing_ids(tokenizer: Tokenizer) -> list[int]:
+    """What the tokenizer puts after any text, such as BERT's [SEP]."""
+    probe = tokenizer.encode("a")
+    return probe.ids[len(probe.ids) - [*probe.special_tokens_mask[::-1], 0].index(0) :]
+
+
 @dataclass(frozen=True, slots=True)
 class Checkpoint:
     folder: Path

@@ -3,6 +3,7 @@
 from collections.abc import AsyncGenerator, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from itertools import accumulate, pairwise
 from typing import Protocol
 
 MAX_TOP_LOGPROBS = 20
@@ -62,6 +63,18 @@ class Request:
     cache_salt: str = ""
     # For routing alone: the turns of one conversation have the same topic.
     topic: int = 0
+    # For an embedding model: the lengths of the inputs that `prompt` holds end to end. They are
+    # answered by one batch, with `vectors` and no ids, and `max_tokens` is 0.
+    embed: tuple[int, ...] = ()
+
+    @property
+    def inputs(self) -> list[tuple[int, ...]]:
+        return [self.prompt[a:b] for a, b in pairwise(accumulate(self.embed, initial=0))]
+
+    @property
+    def length(self) -> int:
+        """The context that it needs."""
+        return max(self.embed, default=len(self.prompt) + self.max_tokens)
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +103,8 @@ class TokenBatch:
     cached_tokens: int = 0
     prompt_logprobs: tuple[Logprobs, ...] = ()  # One per prompt token but the first.
     origin: Origin | None = None  # The replica adds it to the first batch that its engine gives.
+    # One for each input of `Request.embed`: pooled, not normalised, as little-endian float32.
+    vectors: tuple[bytes, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

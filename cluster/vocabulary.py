@@ -9,6 +9,15 @@ from collections.abc import Mapping
 _PADDING = re.compile(r"\[PAD\d+\]")
 
 
+def as_wordpiece(spelling: str, added: bool) -> str:
+    """A GGUF marks the start of a word with ▁, where WordPiece marks the rest with ##."""
+    if spelling.startswith("▁") and spelling != "▁":
+        return spelling[1:]
+    # Older converters left all that is in brackets unmarked, such as [unused0].
+    bracketed = spelling.startswith("[") and spelling.endswith("]")
+    return spelling if added or bracketed else f"##{spelling}"
+
+
 def fingerprint(tokens: Mapping[int, str]) -> str:
     """Digest a vocabulary, given each id's spelling in `tokenizer.json` or in a GGUF file."""
     # Converters differ on whether an added token keeps SentencePiece's mark for a space.

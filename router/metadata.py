@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from cluster.embedder import Embedder
+
 
 @dataclass(frozen=True, slots=True)
 class Metadata:
@@ -16,3 +18,4 @@ class Metadata:
     eos_ids: frozenset[int] = frozenset()
     # The model's own choices, under the field names of `cluster.contract.Sampling`.
     sampling_defaults: Mapping[str, float] = field(default_factory=dict)
+    embedder: Embedder | None = None  # None for a model that generates text.

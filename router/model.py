@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from cluster.config import ModelConfig
+from cluster.embedder import Embedder
 from cluster.errors import RequestError
 from cluster.model_files import fetch
 from router.formats.selection import ChatFormat, NoFormatError, select_format
@@ -22,6 +23,8 @@ class Model:
     @classmethod
     def load(cls, config: ModelConfig) -> "Model":
         tokenizer, metadata = read_text_side(fetch(config.source, config.revision, weights=False))
+        if metadata.embedder:
+            return cls(config, tokenizer, metadata, None)
         try:
             adds_bos = bool(tokenizer.encode(""))
             chat_format = select_format(
@@ -32,7 +35,26 @@ class Model:
         return cls(config, tokenizer, metadata, chat_format)
 
     @property
+    def embedder(self) -> Embedder:
+        if self.metadata.embedder is None:
+            raise RequestError(
+                f"{self.config.name} generates text, and is not an embedding model. "
+                "Name one that is.",
+                "model",
+            )
+        return self.metadata.embedder
+
+    def check_generates(self) -> None:
+        if self.metadata.embedder:
+            raise RequestError(
+                f"{self.config.name} is an embedding model, and generates no text. "
+                "Use /v1/embeddings.",
+                "model",
+            )
+
+    @property
     def chat_format(self) -> ChatFormat:
+        self.check_generates()
         if self.format is None:
             raise RequestError(
                 f"{self.config.name} has no chat template. Use /v1/completions, "
@@ -60,6 +82,10 @@ class Model:
         return self.tokenizer.control_ids - markers
 
     def describe_format(self) -> dict[str, str]:
+        if embedder := self.metadata.embedder:
+            normalised = ", normalised" if embedder.normalize else ""
+            reason = f"{embedder.width} dimensions, {embedder.pooling} pooling{normalised}"
+            return {"format": "embeddings", "format_reason": reason}
         if self.format is None:
             return {"format": "none", "format_reason": "the model has no chat template"}
         return {

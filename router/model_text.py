@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from cluster.checkpoint import SAMPLING_KEYS, Checkpoint
+from cluster.embedder import embedder_of_folder, embedder_of_gguf
 from cluster.gguf_header import read_header
 from cluster.model_files import ModelFiles
 from router.metadata import Metadata
@@ -28,6 +29,7 @@ def _from_folder(folder: Path) -> tuple[Tokenizer, Metadata]:
         special_tokens=checkpoint.special_tokens(),
         eos_ids=frozenset(eos_ids),
         sampling_defaults=checkpoint.sampling_defaults(),
+        embedder=embedder_of_folder(folder),
     )
 
 
@@ -51,4 +53,5 @@ def _from_gguf(path: Path) -> tuple[Tokenizer, Metadata]:
         eos_ids=tokenizer.eos_ids,
         # Rounded, because 0.7 is stored as the float32 0.699999988.
         sampling_defaults={name: max(round(value, 6), 0) for name, value in sampling.items()},
+        embedder=embedder_of_gguf(header),
     )

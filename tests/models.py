@@ -1,10 +1,12 @@
-"""The small real model that tests share. It is downloaded and converted once for each machine."""
+"""The small real models that tests share, downloaded and converted once for each machine."""
 
 from functools import cache
 
 from cluster.model_files import ModelFiles, fetch
 from tests.conftest import SMALL_MODEL
 from worker.llamacpp.convert import ensure_gguf
+
+EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 @cache
@@ -15,3 +17,13 @@ def small_folder():
 @cache
 def small_gguf(quantization="q8_0"):
     return ensure_gguf(ModelFiles(SMALL_MODEL, small_folder()), quantization)
+
+
+@cache
+def embedding_folder():
+    return fetch(EMBEDDING_MODEL, None, weights=True).path
+
+
+@cache
+def embedding_gguf(quantization="q8_0"):
+    return ensure_gguf(ModelFiles(EMBEDDING_MODEL, embedding_folder()), quantization)

@@ -7,7 +7,9 @@ from typing import Any
 
 from cluster.config import LlamaCppArgs, ModelConfig, PoolConfig
 from cluster.contract import LocalEngine
+from cluster.embedder import embedder_of_gguf
 from cluster.errors import ConfigError
+from cluster.gguf_header import read_header
 from cluster.model_files import ModelFiles, Progress, fetch, silent
 
 DEFAULT_SEQUENCES = {"llamacpp": 16, "vllm": 256}
@@ -88,9 +90,19 @@ async def load_engine(spec: ReplicaSpec) -> LocalEngine:
 
 
 def _load_llamacpp(spec: ReplicaSpec, path: Path) -> LocalEngine:
+    from worker.llamacpp.embedding import LlamaCppEmbeddingEngine
     from worker.llamacpp.engine import LlamaCppEngine
 
     args = LlamaCppArgs.model_validate(spec.engine_args)
+    if embedder := embedder_of_gguf(read_header(path)):
+        return LlamaCppEmbeddingEngine(
+            path,
+            embedder,
+            context_length=spec.context_length,
+            max_sequences=spec.max_sequences,
+            threads=spec.threads,
+            step_tokens=args.step_tokens,
+        )
     return LlamaCppEngine(
         path,
         context_length=spec.context_length,

@@ -103,7 +103,7 @@ class Failover:
 
     def _able(self, request: Request) -> tuple[str, ...]:
         """The pools that can run the request. One that has never run is taken to be able."""
-        needs, length = _needs(request), len(request.prompt) + request.max_tokens
+        needs, length = _needs(request), request.length
         unable = {
             name
             for name, info in self._known().items()

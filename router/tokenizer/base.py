@@ -23,6 +23,7 @@ class BaseTokenizer(ABC):
         added: Mapping[str, int],
         control_ids: frozenset[int],
         leading_ids: Sequence[int],
+        trailing_ids: Sequence[int],
     ) -> None:
         self.size = size
         self.fingerprint = fingerprint(spellings)
@@ -30,6 +31,7 @@ class BaseTokenizer(ABC):
         self.control_ids = control_ids
         self._pieces = pieces
         self._leading_ids = list(leading_ids)
+        self._trailing_ids = list(trailing_ids)
         self._controls = quoting.TokenFinder(t for t, i in added.items() if i in control_ids)
         self.adds_space = b"".join(map(self.bytes_of, self._encode("a"))).startswith(b" ")
 
@@ -53,6 +55,9 @@ class BaseTokenizer(ABC):
         ids = self.encode_rendered(quoting.escape(text))
         leading = self._leading_ids
         return ids if ids[: len(leading)] == leading else leading + ids
+
+    def encode_input(self, text: str) -> list[int]:
+        return self._leading_ids + self.encode_rendered(self.quote(text)) + self._trailing_ids
 
     def bytes_of(self, token: int) -> bytes:
         return self._pieces.get(token, b"")

@@ -15,6 +15,7 @@ from llguidance.llamacpp import lltokenizer_from_vocab
 
 from cluster.checkpoint import SPECIAL_TOKEN_KEYS, is_control
 from cluster.errors import ModelError
+from cluster.vocabulary import as_wordpiece
 from router.tokenizer.base import BaseTokenizer
 from router.tokenizer.quoting import TokenFinder, unquote
 
@@ -46,6 +47,9 @@ class GgufTokenizer(BaseTokenizer):
         spellings = {i: llama.llama_vocab_get_text(vocab, i).decode(errors="replace") for i in ids}
         every = ((i, llama.llama_vocab_get_attr(vocab, i)) for i in ids)
         self._flags = {i: flags for i, flags in every if flags & _ADDED}
+        wordpiece = llama.llama_vocab_type(vocab) == llama.LLAMA_VOCAB_TYPE_WPM
+        if wordpiece:
+            spellings = {i: as_wordpiece(text, i in self._flags) for i, text in spellings.items()}
         added = {spellings[i]: i for i in self._flags}
         self._added = TokenFinder(added)
         self.eos_ids = frozenset(i for i in ids if llama.llama_vocab_is_eog(vocab, i))
@@ -54,6 +58,8 @@ class GgufTokenizer(BaseTokenizer):
         if sentencepiece:  # llama.cpp's defaults are right for no other kind.
             named |= {"bos_token": bos, "eos_token": llama.llama_vocab_eos(vocab)}
         self.special_tokens = {name: spellings[i] for name, i in named.items() if i in spellings}
+        last = llama.llama_vocab_sep(vocab) if wordpiece else llama.llama_vocab_eos(vocab)
+        ends = wordpiece or llama.llama_vocab_get_add_eos(vocab)
         super().__init__(
             size=len(ids),
             spellings=spellings,
@@ -63,6 +69,7 @@ class GgufTokenizer(BaseTokenizer):
                 i for text, i in added.items() if is_control(text, bool(self._flags[i] & _FLAGGED))
             ),
             leading_ids=[bos] if llama.llama_vocab_get_add_bos(vocab) and bos >= 0 else [],
+            trailing_ids=[last] if ends and last >= 0 else [],
         )
 
     def _load(self, path: Path, sentencepiece: bool) -> llama.llama_vocab_p:

@@ -8,7 +8,7 @@ import tokenizers
 from llguidance import LLTokenizer
 from tokenizers import normalizers
 
-from cluster.checkpoint import is_control, leading_ids
+from cluster.checkpoint import is_control, leading_ids, trailing_ids
 from cluster.errors import ModelError
 from router.tokenizer.base import BaseTokenizer
 from router.tokenizer.quoting import MARK, QUOTING, unquote
@@ -43,6 +43,7 @@ class HuggingFaceTokenizer(BaseTokenizer):
             added={token.content: i for i, token in added.items()},
             control_ids=frozenset(controls),
             leading_ids=leading_ids(backend),
+            trailing_ids=trailing_ids(backend),
         )
 
     def _encode(self, prompt: str) -> list[int]:
@@ -99,8 +100,11 @@ def _piece_decoder(backend: tokenizers.Tokenizer) -> Callable[[str], bytes]:
         return _from_byte_level
     if kinds & {"ByteFallback", "Metaspace", "Replace"}:
         return _from_sentencepiece
+    if "WordPiece" in kinds:
+        return _from_wordpiece
     raise ModelError(
-        "The model's tokenizer.json is neither byte-level nor SentencePiece: serve a GGUF of it"
+        "The model's tokenizer.json is not byte-level, SentencePiece or WordPiece: "
+        "serve a GGUF of it"
     )
 
 
@@ -108,6 +112,10 @@ def _from_byte_level(text: str) -> bytes:
     if _BYTE_LEVEL.fullmatch(text):
         return text.translate(_TO_LATIN_1).encode("latin-1")
     return text.encode()
+
+
+def _from_wordpiece(text: str) -> bytes:
+    return (text[2:] if text.startswith("##") else f" {text}").encode()
 
 
 def _from_sentencepiece(text: str) -> bytes:

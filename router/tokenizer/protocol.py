@@ -32,6 +32,9 @@ class Tokenizer(Protocol):
     def encode(self, text: str) -> list[int]:
         """A raw prompt: control tokens are parsed, and the tokenizer's BOS is there once."""
 
+    def encode_input(self, text: str) -> list[int]:
+        """A text to embed: control tokens stay text, between the tokenizer's own first and last."""
+
     def bytes_of(self, token: int) -> bytes:
         """A special token gives its text, and a padding row nothing."""
 

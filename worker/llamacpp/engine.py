@@ -10,8 +10,9 @@ from functools import cache
 from pathlib import Path
 
 from cluster.contract import Capability, EngineInfo, Load, Request, TokenBatch
-from cluster.errors import ConfigError, EngineError, UnavailableError
+from cluster.errors import ConfigError, EngineError, RequestError, UnavailableError
 from cluster.vocabulary import fingerprint
+from worker.embedding import ONLY_GENERATES
 from worker.llamacpp.generation import Generation, check_request
 from worker.llamacpp.grammar import GrammarMask
 from worker.llamacpp.loop import Loop
@@ -24,7 +25,7 @@ from worker.llamacpp.stream import Stream
 logger = logging.getLogger(__name__)
 
 _CAPABILITIES = frozenset({Capability.PROMPT_LOGPROBS, Capability.EXACT_RESUME})
-_MAX_STEP_TOKENS = 4096
+MAX_STEP_TOKENS = 4096
 _MAX_CELLS = 2**31 - 1
 
 
@@ -40,11 +41,11 @@ class LlamaCppEngine:
         step_tokens: int | None = None,
     ) -> None:
         """Load the model, which blocks. It needs no event loop."""
-        _check_range("max_sequences", max_sequences, 1, MAX_SLOTS)
-        _check_range("threads", threads, 1, MAX_THREADS)
-        _check_range("step_tokens", step_tokens, max_sequences, _MAX_STEP_TOKENS)
-        _check_range("context_length", context_length, 2, _MAX_CELLS)
-        _check_range("kv_tokens", kv_tokens, 2, _MAX_CELLS)
+        check_range("max_sequences", max_sequences, 1, MAX_SLOTS)
+        check_range("threads", threads, 1, MAX_THREADS)
+        check_range("step_tokens", step_tokens, max_sequences, MAX_STEP_TOKENS)
+        check_range("context_length", context_length, 2, _MAX_CELLS)
+        check_range("kv_tokens", kv_tokens, 2, _MAX_CELLS)
         shape = Shape(max_sequences, step_tokens or max(128, 2 * max_sequences), threads)
         sizes = _plan(path, shape, context_length, kv_tokens)
         # Compiling a grammar reads the model's vocabulary, which must not be freed meanwhile.
@@ -85,6 +86,8 @@ class LlamaCppEngine:
         return self._info
 
     async def generate(self, request: Request) -> AsyncGenerator[TokenBatch, None]:
+        if request.embed:
+            raise RequestError(ONLY_GENERATES, "model")
         check_request(request, self._vocabulary_size, self._info.context_length)
         if request.grammar is None:
             generation = Generation(request, None)
@@ -123,7 +126,7 @@ class LlamaCppEngine:
         await asyncio.to_thread(self._thread.join)
 
 
-def _check_range(name: str, value: int | None, low: int, high: int) -> None:
+def check_range(name: str, value: int | None, low: int, high: int) -> None:
     if value is not None and not low <= value <= high:
         raise ConfigError(f"{name} is {value}: with llama.cpp it must be from {low} to {high}.")
 

@@ -6,7 +6,7 @@ import math
 import os
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +18,7 @@ from llguidance import LLTokenizer
 from llguidance.llamacpp import lltokenizer_from_vocab
 
 from cluster.errors import EngineError, ModelError
+from cluster.vocabulary import as_wordpiece
 from worker.llamacpp.sampler import Floats
 from worker.llamacpp.scheduler import SCORING_ROWS, Chunk
 from worker.llamacpp.sizing import CELL_MULTIPLE, Footprint
@@ -26,6 +27,11 @@ logger = logging.getLogger(__name__)
 
 MAX_SLOTS = 256  # LLAMA_MAX_SEQ
 MAX_THREADS = 512  # GGML_MAX_N_THREADS
+_ADDED = (
+    llama.LLAMA_TOKEN_ATTR_CONTROL
+    | llama.LLAMA_TOKEN_ATTR_UNKNOWN
+    | llama.LLAMA_TOKEN_ATTR_USER_DEFINED
+)
 _LOG_ERROR = 4  # GGML_LOG_LEVEL_ERROR
 # The log is the only place where the C API tells the size of a cache or of a compute buffer.
 _ALLOCATION = re.compile(r"(?:: size|compute buffer size|state buffer size) = +([\d.]+) MiB")
@@ -90,11 +96,19 @@ class Model:
         assert vocabulary
         self._path, self._pointer, self._vocabulary = path, pointer, vocabulary
         self.vocabulary_size: int = llama.llama_vocab_n_tokens(vocabulary)
+        self.trained_length: int = llama.llama_model_n_ctx_train(pointer)
 
     def spellings(self) -> dict[int, str]:
-        return {
-            token: llama.llama_vocab_get_text(self._vocabulary, token).decode(errors="replace")
+        vocabulary = self._vocabulary
+        spellings = {
+            token: llama.llama_vocab_get_text(vocabulary, token).decode(errors="replace")
             for token in range(self.vocabulary_size)
+        }
+        if llama.llama_vocab_type(vocabulary) != llama.LLAMA_VOCAB_TYPE_WPM:
+            return spellings
+        return {
+            token: as_wordpiece(text, bool(llama.llama_vocab_get_attr(vocabulary, token) & _ADDED))
+            for token, text in spellings.items()
         }
 
     def guidance(self) -> LLTokenizer:
@@ -125,13 +139,20 @@ class Model:
         params.kv_unified = True
         # Sliding-window layers get as many cells as the others, so one count holds for all.
         params.swa_full = True
+        context, log = self._start(params)
+        if not llama.llama_get_memory(context) or llama.llama_model_has_encoder(self._pointer):
+            llama.llama_free(context)
+            raise ModelError(
+                f"{self._path} is not a decoder-only model, and names no pooling for embeddings: "
+                "serve another."
+            )
+        return context, log
+
+    def _start(self, params: llama.llama_context_params) -> tuple[llama.llama_context_p, _Log]:
         with _listening() as log:
             context = llama.llama_init_from_model(self._pointer, params)
         if not context:
             raise ModelError(f"llama.cpp cannot run {self._path}: {_reason(log)}.")
-        if not llama.llama_get_memory(context) or llama.llama_model_has_encoder(self._pointer):
-            llama.llama_free(context)
-            raise ModelError(f"{self._path} is not a decoder-only model: serve one that is.")
         return context, log
 
 
@@ -150,11 +171,41 @@ def measure(path: Path, shape: Shape) -> Footprint:
         per_token = (large - small) / (many - few)
         logits = 4 * model._rows(shape) * model.vocabulary_size
         return Footprint(
-            trained_length=llama.llama_model_n_ctx_train(model._pointer),
+            trained_length=model.trained_length,
             weights=llama.llama_model_size(model._pointer),
             buffers=math.ceil(small - few * per_token) + logits,
             per_token=math.ceil(per_token),
         )
+
+
+class _Batch:
+    def __init__(self, size: int) -> None:
+        self._batch = llama.llama_batch_init(size, 0, 1)
+        fields: Any = self._batch
+        self._tokens = np.ctypeslib.as_array(fields.token, (size,))
+        self._positions = np.ctypeslib.as_array(fields.pos, (size,))
+        self._wanted = np.ctypeslib.as_array(fields.logits, (size,))
+        np.ctypeslib.as_array(fields.n_seq_id, (size,))[:] = 1
+        self._slot_ids = [fields.seq_id[index] for index in range(size)]
+        self._counting = np.arange(size, dtype=np.int32)
+
+    def fill(self, at: int, slot: int, start: int, tokens: Sequence[int], rows: int) -> int:
+        end = at + len(tokens)
+        self._tokens[at:end] = tokens
+        self._positions[at:end] = self._counting[: len(tokens)] + start
+        self._wanted[at : end - rows] = False
+        self._wanted[end - rows : end] = True
+        for slot_ids in self._slot_ids[at:end]:
+            slot_ids[0] = slot
+        return end
+
+    def compute(self, context: llama.llama_context_p, size: int) -> None:
+        self._batch.n_tokens = size
+        if status := llama.llama_decode(context, self._batch):
+            raise EngineError(f"llama_decode returned {status}; the debug log has the reason.")
+
+    def close(self) -> None:
+        llama.llama_batch_free(self._batch)
 
 
 class Context:
@@ -172,25 +223,13 @@ class Context:
             memory = llama.llama_get_memory(self._pointer)
             assert memory
             self._memory = memory
-            self._allocate_batch(max(2, shape.step_tokens))
-            stack.callback(llama.llama_batch_free, self._batch)
+            self._batch = stack.enter_context(closing(_Batch(max(2, shape.step_tokens))))
             self.divisible = self._warm_up()
             self.close = stack.pop_all().close
 
-    def _allocate_batch(self, size: int) -> None:
-        batch = self._batch = llama.llama_batch_init(size, 0, 1)
-        fields: Any = batch
-        self._tokens = np.ctypeslib.as_array(fields.token, (size,))
-        self._positions = np.ctypeslib.as_array(fields.pos, (size,))
-        self._wanted = np.ctypeslib.as_array(fields.logits, (size,))
-        np.ctypeslib.as_array(fields.n_seq_id, (size,))[:] = 1
-        self._slot_ids = [fields.seq_id[index] for index in range(size)]
-        self._counting = np.arange(size, dtype=np.int32)
-
     def _warm_up(self) -> bool:
         """Page the weights in, and find out by trying whether a slot can lose its last token."""
-        self._fill(0, 0, 0, [0, 0], 1)
-        self._compute(2)
+        self._batch.compute(self._pointer, self._batch.fill(0, 0, 0, [0, 0], 1))
         divisible = bool(llama.llama_memory_seq_rm(self._memory, 0, 1, -1))
         self.cut(0, 0)
         return divisible
@@ -199,26 +238,11 @@ class Context:
         """The chunks' rows of logits, in order: a view, which is valid until the next call."""
         size = rows = 0
         for chunk in chunks:
-            size = self._fill(size, chunk.slot, chunk.start, chunk.tokens, chunk.rows)
+            size = self._batch.fill(size, chunk.slot, chunk.start, chunk.tokens, chunk.rows)
             rows += chunk.rows
-        self._compute(size)
+        self._batch.compute(self._pointer, size)
         logits: Any = llama.llama_get_logits(self._pointer)
         return np.ctypeslib.as_array(logits, (rows, self._width))
-
-    def _fill(self, at: int, slot: int, start: int, tokens: list[int], rows: int) -> int:
-        end = at + len(tokens)
-        self._tokens[at:end] = tokens
-        self._positions[at:end] = self._counting[: len(tokens)] + start
-        self._wanted[at : end - rows] = False
-        self._wanted[end - rows : end] = True
-        for slot_ids in self._slot_ids[at:end]:
-            slot_ids[0] = slot
-        return end
-
-    def _compute(self, size: int) -> None:
-        self._batch.n_tokens = size
-        if status := llama.llama_decode(self._pointer, self._batch):
-            raise EngineError(f"llama_decode returned {status}; the debug log has the reason.")
 
     def can_rewind(self, slot: int, length: int) -> bool:
         # llama.cpp overwrites cells that a sliding window has passed, whenever it likes.
@@ -231,6 +255,40 @@ class Context:
 
     def share(self, source: int, target: int, length: int) -> None:
         llama.llama_memory_seq_cp(self._memory, source, target, 0, length)
+
+
+class Pooler:
+    """The context of an embedding model, which computes whole inputs in one step."""
+
+    def __init__(self, model: Model, shape: Shape, longest: int) -> None:
+        size = max(longest, shape.step_tokens, shape.max_sequences)
+        params = llama.llama_context_default_params()
+        params.embeddings = params.kv_unified = True
+        params.n_ctx = params.n_batch = params.n_ubatch = size
+        params.n_seq_max = shape.max_sequences
+        params.n_threads = params.n_threads_batch = shape.threads
+        self._width: int = llama.llama_model_n_embd_out(model._pointer)
+        with ExitStack() as stack:
+            pool = stack.enter_context(_thread_pool(shape.threads))
+            self._pointer, _ = model._start(params)
+            stack.callback(llama.llama_free, self._pointer)
+            _function("llama_attach_threadpool", None, 3)(self._pointer, pool, None)
+            self._batch = stack.enter_context(closing(_Batch(size)))
+            self.embed([(0,)])  # Pages the weights in.
+            self.close = stack.pop_all().close
+
+    def embed(self, inputs: Sequence[Sequence[int]]) -> list[bytes]:
+        # A decoder that was trained to embed has a KV cache, and an encoder none.
+        if memory := llama.llama_get_memory(self._pointer):
+            llama.llama_memory_clear(memory, False)
+        size = 0
+        for slot, ids in enumerate(inputs):
+            size = self._batch.fill(size, slot, 0, ids, len(ids))
+        self._batch.compute(self._pointer, size)
+        rows: list[Any] = [
+            llama.llama_get_embeddings_seq(self._pointer, slot) for slot in range(len(inputs))
+        ]
+        return [np.ctypeslib.as_array(row, (self._width,)).astype("<f4").tobytes() for row in rows]
 
 
 class _PoolParams(ctypes.Structure):

@@ -2,19 +2,22 @@
 
 import asyncio
 import itertools
-from collections.abc import AsyncGenerator, Callable, Mapping
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
+from contextlib import aclosing, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
 
-from cluster.contract import Capability, EngineInfo, Load, Request, TokenBatch
+from cluster.contract import Capability, EngineInfo, Finish, Load, Request, TokenBatch
 from cluster.errors import EngineError, ModelError, RequestError, TokenyardError, UnavailableError
 from cluster.model_files import ModelFiles
 from cluster.vocabulary import fingerprint
+from worker.embedding import ONLY_GENERATES, check_embedding
 from worker.vllm.launch import launch, one_line
 from worker.vllm.sequence import Model, Sequence
 from worker.vllm.settings import engine_arguments
+
+_CAPABILITIES = frozenset({Capability.PROMPT_LOGPROBS, Capability.EXACT_RESUME})
 
 
 class VllmEngine:
@@ -27,6 +30,7 @@ class VllmEngine:
         self._serials = itertools.count()
         self._running: set[str] = set()
         self._closed = False
+        self._embeds = llm.model_config.runner_type == "pooling"
         tokenizer = llm.get_tokenizer()
         self._model = Model(
             context_length=llm.model_config.max_model_len,
@@ -37,7 +41,7 @@ class VllmEngine:
             engine="vllm",
             context_length=self._model.context_length,
             vocabulary=fingerprint({id_: token for token, id_ in tokenizer.get_vocab().items()}),
-            capabilities=frozenset({Capability.PROMPT_LOGPROBS, Capability.EXACT_RESUME}),
+            capabilities=frozenset() if self._embeds else _CAPABILITIES,
         )
 
     @classmethod
@@ -80,15 +84,48 @@ class VllmEngine:
     async def generate(self, request: Request) -> AsyncGenerator[TokenBatch, None]:
         if self._closed:
             raise UnavailableError("The replica has shut down.")
+        if self._embeds:
+            yield await self._embed(request)
+            return
+        if request.embed:
+            raise RequestError(ONLY_GENERATES, "model")
         sequence = Sequence(request, self._model)
-        name = f"{request.id}-{next(self._serials)}"
-        self._running.add(name)
-        try:
+        with self._named(request) as name:
             # vLLM merges the deltas that wait for a reader, and aborts when its generator closes.
             async with aclosing(self._submit(sequence, name)) as outputs:
                 async for output in outputs:
                     if batch := sequence.read(output):
                         yield batch
+
+    async def _embed(self, request: Request) -> TokenBatch:
+        check_embedding(request, self._model.vocabulary_size, self._model.context_length)
+        tasks = [asyncio.create_task(self._vector(request, ids)) for ids in request.inputs]
+        try:
+            return TokenBatch((), finish=Finish.STOP, vectors=tuple(await asyncio.gather(*tasks)))
+        finally:
+            for task in tasks:
+                task.cancel()  # On which vLLM aborts.
+            await asyncio.wait(tasks)
+
+    async def _vector(self, request: Request, ids: tuple[int, ...]) -> bytes:
+        from vllm.inputs import tokens_input
+        from vllm.pooling_params import PoolingParams
+
+        prompt = tokens_input(list(ids), cache_salt=request.cache_salt or None)
+        with self._named(request) as name:
+            outputs = self._llm.encode(prompt, PoolingParams(task="embed"), name)
+            *_, last = [output.outputs.data async for output in outputs]
+            if not last.numel():
+                raise RuntimeError("it was aborted")
+            return bytes(last.float().numpy().astype("<f4").tobytes())
+
+    @contextmanager
+    def _named(self, request: Request) -> Iterator[str]:
+        """A name by which `close` can abort the work. vLLM's errors leave as the contract's."""
+        name = f"{request.id}-{next(self._serials)}"
+        self._running.add(name)
+        try:
+            yield name
         except TokenyardError:
             raise
         except Exception as error:

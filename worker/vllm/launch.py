@@ -28,7 +28,7 @@ def launch(arguments: Mapping[str, Any], scratch: Path) -> tuple[Any, Callable[[
     """Block until an `AsyncLLM` is ready, and return it with a gauge. `scratch` must outlive it."""
     prepare_environment()
     try:
-        from vllm.config import StructuredOutputsConfig
+        from vllm.config import PoolerConfig, StructuredOutputsConfig
         from vllm.engine.arg_utils import AsyncEngineArgs
         from vllm.usage.usage_lib import UsageContext
         from vllm.v1.engine.async_llm import AsyncLLM
@@ -45,6 +45,8 @@ def launch(arguments: Mapping[str, Any], scratch: Path) -> tuple[Any, Callable[[
     meter = Meter()
     with _errors_copied_to(scratch / "errors.log") as log:
         try:
+            if pooler := arguments.get("pooler_config"):
+                arguments = {**arguments, "pooler_config": PoolerConfig(**pooler)}
             grammars = StructuredOutputsConfig(backend="guidance")
             parsed = AsyncEngineArgs(**arguments, structured_outputs_config=grammars)
             # vLLM chooses batch sizes by how it is used. These are those of `vllm serve`.

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from cluster.contract import MAX_TOP_LOGPROBS
+from cluster.embedder import embedder_of_folder
 from cluster.errors import ConfigError
 
 _SAMPLING = "each request carries all of its sampling settings"
@@ -22,7 +23,7 @@ _RESERVED = {
     "max_num_seqs": "set the pool's max_sequences",
     "logging_config": "name a file in VLLM_LOGGING_CONFIG_PATH",
     **dict.fromkeys(("logprobs_mode", "max_logprobs"), "logprobs are the same on every engine"),
-    **dict.fromkeys(("runner", "convert"), "a replica generates tokens"),
+    **dict.fromkeys(("runner", "convert", "pooler_config"), "the model's files say what it does"),
     **dict.fromkeys(
         ("generation_config", "override_generation_config", "masked_token_ids"), _SAMPLING
     ),
@@ -83,7 +84,16 @@ def engine_arguments(
         "generation_config": "vllm",
         "logprobs_mode": "raw_logprobs",
         "max_logprobs": MAX_TOP_LOGPROBS,
+        **_pooling(folder),
     }
+
+
+def _pooling(folder: Path) -> dict[str, Any]:
+    if embedder := embedder_of_folder(folder):
+        # The activation is the normalising, which is the router's.
+        pooler = {"pooling_type": embedder.pooling.upper(), "use_activation": False}
+        return {"runner": "pooling", "pooler_config": pooler}
+    return {}
 
 
 def check_known(keys: Collection[str], known: Collection[str]) -> None:

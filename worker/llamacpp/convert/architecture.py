@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import gguf
 
@@ -16,16 +16,20 @@ class UnsupportedError(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Weight:
-    source: str  # Its name in the checkpoint, less the "model." that most begin with.
+    source: str  # Its name in the checkpoint, less a leading "model." or "bert.".
     name: str  # Its name in the GGUF.
     shape: tuple[int, ...]
     # transformers rotates the two halves of a head against each other, and llama.cpp's Llama
     # rotates neighbours. If set, this many heads have their rows interleaved to match.
     interleaved_heads: int = 0
+    exact: bool = False  # llama.cpp takes it in float32 alone.
 
 
 @dataclass(frozen=True, slots=True)
 class Architecture:
+    # Some checkpoints store what can be derived: a tied head, or the rotary frequencies.
+    spare: ClassVar[str] = r"lm_head\.weight|.*rotary_emb\.inv_freq"
+
     name: str
     vocabulary: int
     context: int
@@ -43,18 +47,18 @@ class Architecture:
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Self:
         _check_supported(config)
-        width, heads = _size(config, "hidden_size"), _size(config, "num_attention_heads")
+        width, heads = size_in(config, "hidden_size"), size_in(config, "num_attention_heads")
         kind = config["model_type"]
         model = cls(
             name=_NAMES[kind],
-            vocabulary=_size(config, "vocab_size"),
+            vocabulary=size_in(config, "vocab_size"),
             context=_context(config),
-            layers=_size(config, "num_hidden_layers"),
+            layers=size_in(config, "num_hidden_layers"),
             width=width,
-            feed_forward=_size(config, "intermediate_size"),
+            feed_forward=size_in(config, "intermediate_size"),
             heads=heads,
-            kv_heads=_size(config, "num_key_value_heads", heads),
-            head_width=_size(config, "head_dim", 128 if kind == "qwen3" else width // heads),
+            kv_heads=size_in(config, "num_key_value_heads", heads),
+            head_width=size_in(config, "head_dim", 128 if kind == "qwen3" else width // heads),
             norm_epsilon=config.get("rms_norm_eps", 1e-6),
             tied=bool(config.get("tie_word_embeddings")),
             attention_bias=kind == "llama" and bool(config.get("attention_bias")),
@@ -113,7 +117,11 @@ class Architecture:
 
 def _check_supported(config: Mapping[str, Any]) -> None:
     if (kind := config.get("model_type")) not in _NAMES:
-        raise UnsupportedError(f"its architecture is {kind!r}, not one of {', '.join(_NAMES)}")
+        raise UnsupportedError(
+            f"its architecture is {kind!r}, not one of {', '.join(_NAMES)}, bert"
+        )
+    if config.get("is_causal") is False or config.get("use_bidirectional_attention"):
+        raise UnsupportedError("its attention is not causal")
     if config.get("quantization_config") or config.get("quantization"):
         raise UnsupportedError("it is already quantized")
     if not isinstance(config.get("rms_norm_eps", 0), int | float):
@@ -122,7 +130,7 @@ def _check_supported(config: Mapping[str, Any]) -> None:
         raise UnsupportedError(f"its activation is {activation!r}, not 'silu'")
 
 
-def _size(config: Mapping[str, Any], key: str, default: int | None = None) -> int:
+def size_in(config: Mapping[str, Any], key: str, default: int | None = None) -> int:
     value = config.get(key) or default
     if not isinstance(value, int) or not 0 < value < 2**31:
         raise UnsupportedError(f"its config.json has no valid {key}")
@@ -131,7 +139,7 @@ def _size(config: Mapping[str, Any], key: str, default: int | None = None) -> in
 
 def _context(config: Mapping[str, Any]) -> int:
     """llama.cpp has no sliding window for these models, so it is right only within the first."""
-    context = _size(config, "max_position_embeddings")
+    context = size_in(config, "max_position_embeddings")
     if config["model_type"] == "mistral" or config.get("use_sliding_window"):
         return min(context, config.get("sliding_window", 4096) or context)
     return context

@@ -73,7 +73,8 @@ def _name(folder: Path) -> str:
 
 def _stamp(folder: Path) -> str:
     """Changes when any input of the conversion does."""
-    inputs = {*weight_files(folder), *folder.glob("*.json"), *folder.glob("**/*.jinja")}
+    patterns = ("*.json", "*Pooling/config.json", "**/*.jinja")
+    inputs = {*weight_files(folder), *(path for each in patterns for path in folder.glob(each))}
     stats = [(path.name, path.stat()) for path in sorted(inputs)]
     return _digest((_VERSION, [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats]))
 

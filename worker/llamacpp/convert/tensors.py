@@ -1,5 +1,6 @@
 """Reads safetensors weights and encodes them for GGUF, one at a time."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 
 from cluster.errors import ModelError
 from worker.llamacpp.convert.architecture import Architecture, UnsupportedError, Weight
+from worker.llamacpp.convert.bert import Bert
 
 Quantization = Literal["q8_0", "f16", "f32"]
 
@@ -41,7 +43,7 @@ class Tensor:
 
 
 def plan_tensors(
-    shards: Sequence[Path], model: Architecture, quantization: Quantization
+    shards: Sequence[Path], model: Architecture | Bert, quantization: Quantization
 ) -> list[Tensor]:
     """Match what the files hold against what the architecture needs, reading only headers."""
     stored = {name: tensor for shard in shards for name, tensor in _contents(shard).items()}
@@ -55,12 +57,11 @@ def plan_tensors(
             raise UnsupportedError(
                 f"{weight.source} has the shape {source.shape}, not config.json's {weight.shape}"
             )
-        kind = _type_for(weight.shape, quantization)
+        kind = Type.F32 if weight.exact else _type_for(weight.shape, quantization)
         encode = partial(_encode, source, weight, kind)
         tensors.append(Tensor(weight.name, weight.shape, kind, encode))
-    # Some checkpoints store what can be derived: a tied head, or the rotary frequencies.
     for name in stored:
-        if name != "lm_head.weight" and not name.endswith("rotary_emb.inv_freq"):
+        if not re.fullmatch(model.spare, name):
             raise UnsupportedError(f"llama.cpp has no use for its tensor {name}")
     return tensors
 
@@ -71,7 +72,9 @@ def _contents(shard: Path) -> dict[str, LocalTensor]:
     # safetensors checks the file. gguf's reader maps it, as the former gives numpy no bfloat16.
     try:
         with safe_open(shard, "numpy"), SafetensorsLocal(shard) as tensors:
-            return {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
+            return {
+                re.sub(r"^(model|bert)\.", "", name): tensor for name, tensor in tensors.items()
+            }
     except SafetensorError as error:
         raise ModelError(
             f"{shard} is cut short or damaged ({error}): delete it and download it again"

@@ -15,6 +15,7 @@ from cluster.checkpoint import (
     Checkpoint,
     is_control,
     leading_ids,
+    trailing_ids,
 )
 from cluster.model_files import Progress
 from worker.llamacpp.convert.architecture import UnsupportedError
@@ -36,23 +37,25 @@ _SPLITTERS: dict[tuple[str, ...], str] = {
 
 
 def add_text_side(
-    writer: gguf.GGUFWriter, checkpoint: Checkpoint, rows: int, progress: Progress
+    writer: gguf.GGUFWriter, checkpoint: Checkpoint, rows: int, progress: Progress, *, embeds: bool
 ) -> None:
     tokenizer = checkpoint.load_tokenizer()
     spec = json.loads(tokenizer.to_str())
-    if spec["model"]["type"] != "BPE":
-        raise UnsupportedError(f"its tokenizer is {spec['model']['type']}, not BPE")
+    if (kind := spec["model"]["type"]) not in ("BPE", "WordPiece"):
+        raise UnsupportedError(f"its tokenizer is {kind}, not BPE or WordPiece")
     byte_level = any(step["type"] == "ByteLevel" for step in _steps(spec["pre_tokenizer"]))
     tokens, types = _rows(tokenizer, spec, rows, byte_level)
-    writer.add_token_list(tokens)
-    writer.add_token_types(types)
-    if byte_level:
+    if kind == "WordPiece":
+        tokens = _add_wordpiece(writer, spec, tokens, types)
+    elif byte_level:
         _add_byte_level(writer, spec, progress)
     elif types.count(TokenType.BYTE) == 256:
         _add_sentencepiece(writer, spec, tokens)
     else:
         raise UnsupportedError("its tokenizer is not byte-level and has no byte fallback")
-    _add_special_tokens(writer, checkpoint, tokenizer)
+    writer.add_token_list(tokens)
+    writer.add_token_types(types)
+    _add_special_tokens(writer, checkpoint, tokenizer, trailing_ids(tokenizer) if embeds else [])
     templates, _ = checkpoint.templates()
     writer.add_chat_template([{"name": name, "template": t} for name, t in templates.items()])
     for name, value in checkpoint.sampling_defaults().items():
@@ -129,8 +132,33 @@ def _add_sentencepiece(writer: gguf.GGUFWriter, spec: dict[str, Any], tokens: li
         writer.add_string("tokenizer.ggml.metaspace.prepend_scheme", scheme)
 
 
+def _add_wordpiece(
+    writer: gguf.GGUFWriter, spec: dict[str, Any], tokens: list[str], types: list[TokenType]
+) -> list[str]:
+    """Write the settings, and return the tokens as llama.cpp spells them: see `as_wordpiece`."""
+    if spec["model"]["continuing_subword_prefix"] != "##":
+        raise UnsupportedError("its WordPiece tokenizer does not mark pieces with ##")
+    steps = {step["type"]: step for step in _steps(spec["normalizer"])}
+    rules = steps.get("BertNormalizer", {})
+    lowercase, strip_accents = bool(rules.get("lowercase")), rules.get("strip_accents")
+    writer.add_tokenizer_model("bert")
+    writer.add_bool("tokenizer.ggml.normalizer.lowercase", lowercase)
+    writer.add_bool(
+        "tokenizer.ggml.normalizer.strip_accents",
+        lowercase if strip_accents is None else strip_accents,
+    )
+
+    def respell(token: str) -> str:
+        return token[2:] if token.startswith("##") and token != "##" else f"▁{token}"
+
+    return [
+        respell(token) if kind == TokenType.NORMAL else token
+        for token, kind in zip(tokens, types, strict=True)
+    ]
+
+
 def _add_special_tokens(
-    writer: gguf.GGUFWriter, checkpoint: Checkpoint, tokenizer: Tokenizer
+    writer: gguf.GGUFWriter, checkpoint: Checkpoint, tokenizer: Tokenizer, trailing: list[int]
 ) -> None:
     ids = {name: tokenizer.token_to_id(text) for name, text in checkpoint.special_tokens().items()}
     leading, ends = leading_ids(tokenizer), checkpoint.eos_ids(tokenizer)
@@ -138,6 +166,8 @@ def _add_special_tokens(
         ids["bos_token"] = leading[0]
     if ends:
         ids["eos_token"] = ends[0]
+    if trailing:
+        ids["eos_token"] = ids["sep_token"] = trailing[0]
     for name, key in SPECIAL_TOKEN_KEYS.items():
         if (token := ids.get(name)) is not None:
             writer.add_uint32(key, token)
@@ -147,4 +177,4 @@ def _add_special_tokens(
     ):
         add(token)
     writer.add_add_bos_token(bool(leading))
-    writer.add_add_eos_token(False)
+    writer.add_add_eos_token(bool(trailing))

@@ -1,14 +1,17 @@
 """Writes one checkpoint as one GGUF file."""
 
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
 
 from cluster.checkpoint import Checkpoint
+from cluster.embedder import GGUF_KEY, Embedder, embedder_of_folder
 from cluster.errors import ModelError
 from cluster.model_files import ModelFiles, Progress, weight_files
 from worker.llamacpp.convert.architecture import Architecture, UnsupportedError
+from worker.llamacpp.convert.bert import Bert
 from worker.llamacpp.convert.rope import add_rope
 from worker.llamacpp.convert.tensors import FILE_TYPES, Quantization, Tensor, plan_tensors
 from worker.llamacpp.convert.vocabulary import add_text_side
@@ -37,14 +40,28 @@ def _plan(
 ) -> tuple[gguf.GGUFWriter, list[Tensor]]:
     """The whole header, so that a refusal comes before any weight is read."""
     checkpoint = Checkpoint.read(files.path)
-    model = Architecture.from_config(checkpoint.config)
+    embedder = embedder_of_folder(files.path)
+    model = _architecture(checkpoint, embedder)
     writer = gguf.GGUFWriter(None, model.name)
     writer.add_file_type(FILE_TYPES[quantization])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     model.describe(writer)
-    tensors = add_rope(writer, checkpoint.config, model)
+    if embedder:
+        writer.add_pooling_type(gguf.PoolingType[embedder.pooling.upper()])
+        writer.add_string(GGUF_KEY, embedder.to_json())
+    tensors = [] if isinstance(model, Bert) else add_rope(writer, checkpoint.config, model)
     tensors += plan_tensors(weight_files(files.path), model, quantization)
-    add_text_side(writer, checkpoint, model.vocabulary, progress)
+    add_text_side(writer, checkpoint, model.vocabulary, progress, embeds=bool(embedder))
     for tensor in tensors:
         tensor.describe(writer)
     return writer, tensors
+
+
+def _architecture(checkpoint: Checkpoint, embedder: Embedder | None) -> Architecture | Bert:
+    if checkpoint.config.get("model_type") != "bert":
+        decoder = Architecture.from_config(checkpoint.config)
+        # An embedding model needs no head, and often has none.
+        return replace(decoder, tied=True) if embedder else decoder
+    if embedder is None:
+        raise UnsupportedError("it is a BERT with no sentence-transformers pooling in modules.json")
+    return Bert.from_config(checkpoint.config)
