@@ -1,17 +1,21 @@
 """The checks behind `tokenyard check`. They judge the serving, and ask little of the model."""
 
+import base64
 import json
-from collections.abc import Callable, Iterator
+import math
+import struct
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import jsonschema
 
-from cluster.errors import TokenyardError
+from cluster.errors import RequestError, TokenyardError
 from deployments.cli.client import Client
 
 _ROUTE = "/v1/chat/completions"
+_EMBEDDINGS = "/v1/embeddings"
 _QUESTION = [{"role": "user", "content": "What is the capital of France? Answer in one sentence."}]
 _CITY = {
     "type": "object",
@@ -26,6 +30,12 @@ _WEATHER = {
 # Room for a reasoning model that cannot switch its thinking off.
 _MAX_TOKENS = 1024
 _MARKUP = ("<|", "<｜", "</s>", "[INST]", "<start_of_turn>", "<end_of_turn>", "<think>", "</think>")
+# The first two mean the same.
+_SENTENCES = (
+    "A man is playing a guitar.",
+    "Someone strums an instrument with six strings.",
+    "The central bank raised interest rates.",
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,16 +50,14 @@ class _FailedError(Exception):
 
 
 def certify(client: Client, model: str) -> Iterator[Result]:
-    probe = _Probe(client, model)
-    checks: dict[str, Callable[[], str]] = {
-        "prompt": probe.prompt,
-        "stops": probe.stops,
-        "stream": probe.stream,
-        "tools": probe.tools,
-        "schema": probe.schema,
-        "usage": probe.usage,
-    }
-    for name, run in checks.items():
+    chat, vectors = _Probe(client, model), _EmbeddingProbe(client, model)
+    checks: tuple[Callable[[], str], ...]
+    if chat.is_sent_to_embeddings():
+        checks = vectors.meaning, vectors.batch, vectors.base64, vectors.length, vectors.usage
+    else:
+        checks = chat.prompt, chat.stops, chat.stream, chat.tools, chat.schema, chat.usage
+    for run in checks:
+        name = run.__name__
         try:
             yield Result(name, True, run())
         except (_FailedError, TokenyardError) as error:
@@ -80,6 +88,14 @@ class _Probe:
             "max_tokens": _MAX_TOKENS,
             "chat_template_kwargs": {"enable_thinking": False},
         }
+
+    def is_sent_to_embeddings(self) -> bool:
+        """An embedding model refuses a chat, and names the route to use."""
+        try:
+            self._ask(max_tokens=1)
+        except TokenyardError as error:
+            return _EMBEDDINGS in str(error)
+        return False
 
     def prompt(self) -> str:
         text = self._text
@@ -160,3 +176,62 @@ class _Probe:
 
     def _ask(self, **changes: Any) -> Any:
         return self._client.json(_ROUTE, self._base | changes)
+
+
+class _EmbeddingProbe:
+    def __init__(self, client: Client, model: str) -> None:
+        self._client, self._model = client, model
+
+    def meaning(self) -> str:
+        first, alike, other = self._vectors
+        near, far = _cosine(first, alike), _cosine(first, other)
+        detail = f"a cosine of {near:.2f} with a paraphrase, and {far:.2f} with another subject"
+        _expect(near > far, detail)
+        return detail
+
+    def batch(self) -> str:
+        alone = [self._ask(text)["data"][0]["embedding"] for text in _SENTENCES]
+        worst = min(map(_cosine, alone, self._vectors))
+        _expect(worst >= 0.99, f"alone and in a batch, an input has a cosine of {worst:.3f}")
+        return f"the same {len(alone[0])} dimensions alone and in a batch"
+
+    def base64(self) -> str:
+        text = self._ask(_SENTENCES, encoding_format="base64")["data"][0]["embedding"]
+        data, first = base64.b64decode(text), self._vectors[0]
+        _expect(len(data) == 4 * len(first), f"{len(data)} bytes for {len(first)} dimensions")
+        numbers = struct.unpack(f"<{len(first)}f", data)
+        _expect(_cosine(numbers, first) >= 0.99, "it decodes to another vector")
+        return "decodes to the same vector"
+
+    def length(self) -> str:
+        try:
+            counted = self._ask("a b " * 70_000)["usage"]["prompt_tokens"]
+        except RequestError as error:
+            _expect("context length" in str(error), str(error))
+            return "an input past the context is refused"
+        _expect(counted >= 140_000, f"140,000 words were cut to {counted} tokens")
+        return f"takes {counted} tokens whole"
+
+    def usage(self) -> str:
+        usage = self._together["usage"]
+        alone = sum(self._ask(text)["usage"]["prompt_tokens"] for text in _SENTENCES)
+        _expect(0 < alone == usage["prompt_tokens"] == usage["total_tokens"], "the counts differ")
+        return f"{alone} prompt tokens"
+
+    @cached_property
+    def _together(self) -> Any:
+        return self._ask(_SENTENCES)
+
+    @property
+    def _vectors(self) -> list[list[float]]:
+        vectors = [entry["embedding"] for entry in self._together["data"]]
+        _expect(len(vectors) == len(_SENTENCES), f"{len(vectors)} vectors for three inputs")
+        return vectors
+
+    def _ask(self, given: object, **more: Any) -> Any:
+        return self._client.json(_EMBEDDINGS, {"model": self._model, "input": given} | more)
+
+
+def _cosine(a: Sequence[float], b: Sequence[float]) -> float:
+    product = sum(x * y for x, y in zip(a, b, strict=False))
+    return product / (math.hypot(*a) * math.hypot(*b) or 1)

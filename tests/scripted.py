@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import struct
 from contextlib import aclosing
 
 from cluster.contract import Capability, EngineInfo, Finish, Load, Logprobs, Origin, TokenBatch
@@ -43,6 +44,11 @@ class ScriptedEngine:
         self.running += 1
         try:
             script = self.script(request)
+            if request.embed:
+                await self._step()
+                vectors = tuple(struct.pack(f"<{len(row)}f", *row) for row in script)
+                yield TokenBatch((), finish=Finish.STOP, vectors=vectors)
+                return
             for position in range(len(request.generated), len(script)):
                 await self._step()
                 token, finish = script[position], None

@@ -58,10 +58,13 @@ class Launch:
 
     def show_example(self) -> None:
         model = next(model for model in self._models if model["state"] != "failed")
+        ask: dict[str, object]
         if "dialect" in model:
             route, ask = "chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}
+        elif model.get("format") == "embeddings":
+            route, ask = "embeddings", {"input": "Hello!"}
         else:
-            route, ask = "completions", {"prompt": "Once upon a time"}  # type: ignore[dict-item]
+            route, ask = "completions", {"prompt": "Once upon a time"}
         body = shlex.quote(json.dumps({"model": model["name"], **ask}))
         key = ' -H "Authorization: Bearer $API_KEY"' if self._config.keys_file else ""
         say(f"\nReady at {self.url}/v1\n\n  curl {self.url}/v1/{route}{key} -d {body}\n")

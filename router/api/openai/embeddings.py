@@ -1,0 +1,91 @@
+"""The embeddings request and its reply."""
+
+import asyncio
+import base64
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field, PlainValidator
+from pydantic_core import to_json
+from typing_extensions import TypedDict
+
+from router.api.access import POOL_HEADER, REPLICA_HEADER, caller_of
+from router.api.body import Body, parse_body
+from router.api.openapi import documented
+from router.embedding import MAX_INPUTS, Embeddings, Input
+from router.service import Service
+
+
+def _inputs(value: Any) -> tuple[Input, ...]:
+    def is_input(item: Any) -> bool:
+        return isinstance(item, str) or (
+            isinstance(item, list) and all(type(token) is int for token in item)
+        )
+
+    inputs = [value] if is_input(value) else value
+    if isinstance(inputs, list) and len(inputs) > MAX_INPUTS:
+        raise ValueError(f"it has {len(inputs)} inputs: send at most {MAX_INPUTS} in a request")
+    if not isinstance(inputs, list) or not all(map(is_input, inputs)):
+        raise ValueError("expected text, a list of token ids, or a list of either")
+    return tuple(each if isinstance(each, str) else tuple(each) for each in inputs)
+
+
+class EmbeddingRequest(Body):
+    model: str | None = None
+    input: Annotated[
+        tuple[Input, ...],
+        PlainValidator(_inputs, json_schema_input_type=str | list[int] | list[str | list[int]]),
+    ]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = Field(None, ge=1, strict=True)
+
+
+class Embedding(TypedDict):
+    object: Literal["embedding"]
+    index: int
+    embedding: list[float] | str
+
+
+class EmbeddingUsage(TypedDict):
+    prompt_tokens: int
+    total_tokens: int
+
+
+class EmbeddingList(TypedDict):
+    object: Literal["list"]
+    data: list[Embedding]
+    model: str
+    usage: EmbeddingUsage
+
+
+def routes(service: Service) -> APIRouter:
+    api = APIRouter()
+
+    @api.post("/embeddings")
+    @documented(body=EmbeddingRequest, reply=EmbeddingList)
+    async def embeddings(request: Request) -> Response:
+        caller, body = caller_of(request), parse_body(await request.body(), EmbeddingRequest)
+        served = await service.catalog.open(body.model, caller.key)
+        result = await service.embed(served, caller, body.input, body.dimensions)
+        # Writing out millions of numbers must not stall the router's streams.
+        return await asyncio.to_thread(_reply, result, served.model.config.name, body)
+
+    return api
+
+
+def _reply(result: Embeddings, model: str, body: EmbeddingRequest) -> Response:
+    packed = body.encoding_format == "base64"
+    rows = (
+        base64.b64encode(row.tobytes()).decode() if packed else row.tolist()
+        for row in result.vectors
+    )
+    # Row by row, since one call for them all would hold the GIL throughout.
+    data = b",".join(
+        to_json(Embedding(object="embedding", index=index, embedding=row))
+        for index, row in enumerate(rows)
+    )
+    usage = to_json(EmbeddingUsage(prompt_tokens=result.tokens, total_tokens=result.tokens))
+    reply = b'{"object":"list","data":[%b],"model":%b,"usage":%b}' % (data, to_json(model), usage)
+    origin = result.origin
+    headers = {POOL_HEADER: origin.pool, REPLICA_HEADER: origin.replica} if origin else {}
+    return Response(reply, headers=headers, media_type="application/json")
