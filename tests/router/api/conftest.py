@@ -83,8 +83,9 @@ async def until(condition):
 
 
 @pytest.fixture
-async def serve(monkeypatch):
+async def serve(monkeypatch, tmp_path):
     """Start a server. Keywords go to its model, and `config` to the top level."""
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))  # Where responses are stored by default.
     monkeypatch.setattr(Model, "load", lambda config: load(config.model_dump_json()))
 
     async def survey():
