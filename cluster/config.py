@@ -1,8 +1,10 @@
 """The configuration's schema. `docs/configuration.md` describes each key."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -156,6 +158,27 @@ class Limits(Section):
     drain_timeout_s: Seconds = 600
 
 
+class Responses(Section):
+    store: Annotated[str, Field(min_length=1)] | None = None  # A SQLite file, or Redis's URL.
+    retention_days: Annotated[Amount, Field(le=36_500)] = 30
+
+    @property
+    def in_redis(self) -> bool:
+        return self.store is not None and self.store.startswith(("redis://", "rediss://"))
+
+    @model_validator(mode="after")
+    def _names_a_store(self) -> Self:
+        if self.store and "://" in self.store:
+            try:
+                url = urlsplit(self.store)
+                valid = url.hostname and url.port != 0 and re.fullmatch(r"(/\d*)?", url.path)
+            except ValueError:  # Its message could show a password.
+                valid = False
+            if not (valid and self.in_redis):
+                raise ValueError("store must be a file's path, or a URL like redis://HOST:6379/0")
+        return self
+
+
 class Config(Section):
     models: Annotated[tuple[ModelConfig, ...], Field(min_length=1)]
     # For each alias, the models that share its traffic, by weight.
@@ -163,6 +186,7 @@ class Config(Section):
     routers: Bounds = Bounds()
     keys_file: str | None = None
     limits: Limits = Limits()
+    responses: Responses = Responses()
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

@@ -47,6 +47,7 @@ def embedded(folder: Path) -> dict[str, str]:
             "HOME": str(folder),
             # What lives in the user's real home stays there.
             "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),
+            "XDG_DATA_HOME": os.environ.get("XDG_DATA_HOME") or str(Path.home() / ".local/share"),
             "PYTHONUSERBASE": site.getuserbase(),
             "RAY_TMPDIR": str(folder),
             # Despite its name, this is what keeps a node's address at 127.0.0.1 on Linux.

@@ -20,6 +20,8 @@ def describe_change(old: Config, new: Config) -> list[str]:
         lines.append(f"{verb:8} {pool[0]} ({pool[1]}){': ' + detail if detail else ''}")
     if changed := list(_router_changes(old, new)):
         lines.append(f"{'update':8} routers, in place: {', '.join(changed)}")
+    if old.responses.store != new.responses.store:
+        lines.append("Stored responses stay in the old responses.store, and will not be found.")
     (old_min, old_max), (new_min, new_max) = _gpus(before), _gpus(after)
     lines.append(
         f"GPUs: {new_min - old_min:+} at the least ({old_min} to {new_min}), "

@@ -14,6 +14,8 @@ from cluster.yaml_file import read_yaml, validated
 from worker.loading import ReplicaSpec
 
 _THREADS_ON_A_CLUSTER = 4
+# The file is read again on SIGHUP, by when an embedded cluster has put a temporary home in force.
+_HOME = Path.home()
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +34,8 @@ def anchored(config: Config, folder: Path) -> Config:
     """Make local paths absolute, as Ray's processes have another home and working directory."""
 
     def absolute(path: str) -> str:
+        if path.startswith("~/"):
+            return str(_HOME / path.removeprefix("~/"))
         return str((folder / Path(path).expanduser()).absolute())
 
     def source(name: str | None) -> str | None:
@@ -43,6 +47,8 @@ def anchored(config: Config, folder: Path) -> Config:
 
     data = config.model_dump()
     data["keys_file"] = config.keys_file and absolute(config.keys_file)
+    if config.responses.store and not config.responses.in_redis:
+        data["responses"]["store"] = absolute(config.responses.store)
     for model in data["models"]:
         if model["chat_format"].endswith(".jinja"):
             model["chat_format"] = absolute(model["chat_format"])

@@ -1,0 +1,1 @@
+"""Where responses are kept, for every router to find."""
