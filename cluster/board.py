@@ -8,6 +8,7 @@ from typing import NamedTuple
 ABSENT_AFTER_S = 3.0
 
 PoolId = tuple[str, str]  # The model's name and the pool's.
+RequestId = tuple[str, str]  # The tenant, and the request's `x-request-id`.
 
 
 class Rate(NamedTuple):
@@ -21,6 +22,10 @@ class Report:
     router: str
     demand: Mapping[PoolId, int]  # Sequences that run on a pool, or would if it had room.
     spent: Mapping[Rate, int]  # Since this router's last report.
+    # Requests that this router was asked to stop, by the order's name, until all have answered.
+    stop_orders: Mapping[str, RequestId] = field(default_factory=dict)
+    # For each order that it last heard of, whether it was running that request.
+    stop_answers: Mapping[str, bool] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,12 +34,14 @@ class Peers:
 
     demands: tuple[Mapping[PoolId, int], ...] = ()
     spent: Mapping[Rate, int] = field(default_factory=dict)  # Since this router last asked.
+    stop_orders: Mapping[str, RequestId] = field(default_factory=dict)
+    stop_answers: tuple[Mapping[str, bool], ...] = ()
 
 
 @dataclass(slots=True)
 class _Entry:
     time: float
-    demand: Mapping[PoolId, int]
+    report: Report
     unheard: Counter[Rate] = field(default_factory=Counter)
 
 
@@ -50,12 +57,18 @@ class Board:
         others = list(self._entries.values())
         for other in others:
             other.unheard.update(report.spent)
-        self._entries[report.router] = _Entry(now, report.demand)
-        return Peers(tuple(other.demand for other in others), previous.unheard if previous else {})
+        self._entries[report.router] = _Entry(now, report)
+        reports = [other.report for other in others]
+        return Peers(
+            demands=tuple(other.demand for other in reports),
+            spent=previous.unheard if previous else {},
+            stop_orders={k: v for other in reports for k, v in other.stop_orders.items()},
+            stop_answers=tuple(other.stop_answers for other in reports),
+        )
 
     def demand(self, pool: PoolId, now: float) -> int:
         self._forget_absent(now)
-        return sum(entry.demand.get(pool, 0) for entry in self._entries.values())
+        return sum(entry.report.demand.get(pool, 0) for entry in self._entries.values())
 
     def _forget_absent(self, now: float) -> None:
         self._entries = {

@@ -1,6 +1,8 @@
 """One router's state, which every API works through."""
 
-from contextlib import AbstractAsyncContextManager
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 from pathlib import Path
 
@@ -8,8 +10,12 @@ from cluster.board import Peers, Report
 from cluster.config import Config
 from router import pipeline
 from router.catalog import Catalog, Connect, Served
+from router.embedding import Embeddings, Input, embed
 from router.fleet.failover import Failover
 from router.generation import Generation
+from router.running import Run, Running, Stoppable
+from router.store.shelf import Shelf
+from router.store.store import Store
 from router.task import Task
 from router.tenants.caller import Caller
 from router.tenants.keys import ANYONE, Key, KeyFile
@@ -24,6 +30,9 @@ class Service:
         self.catalog = Catalog(connect)
         self.key_file: KeyFile | None = None
         self._rates = Rates()
+        self._running = Running()
+        self._store = Store()
+        self._background: set[asyncio.Task[None]] = set()
 
     def configure(self, config: Config) -> None:
         self.config = config
@@ -37,13 +46,45 @@ class Service:
         return self.key_file.find(secret) if self.key_file else ANYONE
 
     def generate(
-        self, served: Served, caller: Caller, task: Task
+        self, served: Served, caller: Caller, task: Task, run: Run | None = None
     ) -> AbstractAsyncContextManager[Generation]:
+        served.model.check_generates()
+        engine = self._admit(served, caller)
+        run = run or Run()
+        return self._listed(
+            caller, run, pipeline.generate(served.model, Stoppable(engine, run), task)
+        )
+
+    async def embed(
+        self, served: Served, caller: Caller, inputs: Sequence[Input], dimensions: int | None
+    ) -> Embeddings:
+        return await embed(served.model, self._admit(served, caller), inputs, dimensions)
+
+    def _admit(self, served: Served, caller: Caller) -> Failover:
         spend = partial(self._rates.spend_tokens, caller.key)
         by_prefix = served.model.config.routing == "prefix"
         engine = Failover(served.admission, caller, spend, by_prefix)
         self._rates.admit(caller.key)
-        return pipeline.generate(served.model, engine, task)
+        return engine
+
+    async def stop(self, caller: Caller, request_id: str) -> bool:
+        """Stop a request of the caller's tenant, and say whether any router was running it."""
+        target = caller.key.tenant, request_id
+        return await self._running.stop(target, expect_peers=self.config.routers.max > 1)
+
+    async def shelf(self, caller: Caller) -> Shelf:
+        """The stored responses of the caller's tenant."""
+        return await self._store.open(self.config.responses, caller.key.tenant)
+
+    def outlive_request(self, work: asyncio.Task[None]) -> None:
+        self._background.add(work)
+        work.add_done_callback(self._background.discard)
+
+    async def close(self) -> None:
+        """Wait for background responses to end."""
+        while self._background:
+            await asyncio.wait(self._background)
+        await self._store.close()
 
     def report(self) -> Report:
         demand = {
@@ -52,12 +93,22 @@ class Service:
             for pool, count in served.admission.demand().items()
             if count
         }
-        return Report(self.name, demand, self._rates.take_report())
+        running = self._running
+        return Report(self.name, demand, self._rates.take_report(), running.orders, running.answers)
 
     def hear(self, report: Report, peers: Peers) -> None:
         """Take in the coordinator's answer to a report."""
         self._rates.settle(report.spent, peers.spent, len(peers.demands))
+        self._running.hear(report, peers)
         for name, served in self.catalog.served():
             for pool, seats in served.admission.pools.items():
                 seats.other_demands = [demand.get((name, pool), 0) for demand in peers.demands]
             served.admission.dispatch()
+
+    @asynccontextmanager
+    async def _listed(
+        self, caller: Caller, run: Run, start: AbstractAsyncContextManager[Generation]
+    ) -> AsyncIterator[Generation]:
+        with self._running.listed((caller.key.tenant, caller.request_id or ""), run):
+            async with start as generation:
+                yield generation

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from typing import Any
 
+import ray
 from fastapi import FastAPI
 from ray import serve
 from ray.exceptions import RayError
@@ -35,6 +36,15 @@ class RouterDeployment:
 
     async def reconfigure(self, settings: dict[str, Any]) -> None:
         self._service.configure(Config.model_validate(settings["config"]))
+        if not self._service.config.responses.in_redis and await asyncio.to_thread(_nodes) > 1:
+            logger.warning(
+                "This cluster has several nodes, and each keeps its own stored responses. "
+                "Set responses.store to a redis:// URL."
+            )
+
+    async def __del__(self) -> None:
+        """Serve awaits this once the open requests are done, within `drain_timeout_s`."""
+        await self._service.close()
 
     async def status(self) -> dict[str, Any]:
         """`/status` for the command line, which holds Ray's token and no API key."""
@@ -59,3 +69,7 @@ class RouterDeployment:
                 self._service.hear(report, peers)
                 reachable, alone = True, not peers.demands
             await asyncio.sleep(REPORT_ALONE_EVERY_S if alone else REPORT_EVERY_S)
+
+
+def _nodes() -> int:
+    return sum(node["Alive"] for node in ray.nodes())  # type: ignore[no-untyped-call]

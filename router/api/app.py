@@ -12,12 +12,21 @@ from starlette.exceptions import HTTPException
 from cluster.errors import RequestError
 from cluster.validation import complaint, location
 from router.api.access import Access
+from router.api.anthropic import errors as anthropic_errors
+from router.api.anthropic import routes as anthropic
+from router.api.anthropic.errors import AnthropicError
 from router.api.connection import Connection
+from router.api.huggingface import errors as tgi_errors
+from router.api.huggingface import routes as huggingface
+from router.api.huggingface.errors import TgiError
 from router.api.openai import errors as openai_errors
 from router.api.openai import routes as openai
 from router.api.openai.errors import OpenAIError
 from router.api.openapi import document
 from router.api.protocol import Protocol, refusal
+from router.api.responses import errors as responses_errors
+from router.api.responses import routes as responses
+from router.api.responses.stopping import RequestIds
 from router.service import Service
 from router.status import Survey, status
 
@@ -26,6 +35,9 @@ def _protocols(service: Service) -> list[Protocol]:
     """The first also words the errors of paths that belong to none."""
     return [
         Protocol("OpenAI", openai.routes(service), openai_errors.describe, OpenAIError),
+        Protocol("Responses", responses.routes(service), responses_errors.describe, OpenAIError),
+        Protocol("Anthropic", anthropic.routes(service), anthropic_errors.describe, AnthropicError),
+        Protocol("Hugging Face", huggingface.routes(service), tgi_errors.describe, TgiError),
     ]
 
 
@@ -66,6 +78,7 @@ def build_app(service: Service, survey: Callable[[], Awaitable[Survey]]) -> Fast
         first["loc"] = first["loc"][1:]  # Without "query" or "path".
         return refuse(request.scope["path"], RequestError(complaint(first), location(first)))
 
+    app.add_middleware(RequestIds)
     app.add_middleware(Access, service=service)
     app.add_middleware(
         Connection, max_body_bytes=lambda: service.config.limits.max_body_bytes, refusal=refuse

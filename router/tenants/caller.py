@@ -10,6 +10,7 @@ class Caller:
     key: Key = ANYONE
     asked_priority: int | None = None
     pool: str | None = None  # The one pool that may answer.
+    request_id: str | None = None  # By which the tenant can stop the request.
 
     @property
     def priority(self) -> int:

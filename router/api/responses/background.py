@@ -1,0 +1,142 @@
+"""A response that runs on without its client. All that is known of it goes through the store."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager
+
+from router.api.responses.errors import failure
+from router.api.responses.output import ENDED, Output, closing_events
+from router.api.sse import named_event
+from router.generation import Generation
+from router.running import Run
+from router.store import shelf as shelves
+from router.store.backend import StoreError
+from router.store.shelf import Json, Shelf
+
+logger = logging.getLogger(__name__)
+
+TICK_S = 0.2
+CANCEL_WITHIN_S = 2.0
+
+
+class Background:
+    def __init__(self, shelf: Shelf, output: Output, run: Run) -> None:
+        self._shelf = shelf
+        self._output = output
+        self._run = run
+        self._id: str = output.response["id"]
+        self._stored_status = output.response["status"]
+        self._held_at = time.monotonic()
+        self._page = 1
+        self._unwritten: list[Json] = []
+
+    async def start(
+        self, start: AbstractAsyncContextManager[Generation], items: list[Json]
+    ) -> asyncio.Task[None]:
+        """Return once the response is queued and stored. Until then, a refusal is raised here."""
+        queued, events = self._output.response, self._output.take_events()
+        generating = asyncio.create_task(self._generate(start))
+        generating.add_done_callback(lambda _: self._run.accepted.set())
+        try:
+            await self._run.accepted.wait()
+            if generating.done():
+                generating.result()
+            await self._shelf.begin(queued, items, events)
+        except BaseException:
+            generating.cancel()
+            raise
+        return asyncio.create_task(self._record(generating))
+
+    async def _generate(self, start: AbstractAsyncContextManager[Generation]) -> None:
+        output, generation = self._output, None
+        try:
+            async with start as generation:
+                output.start()
+                async for delta in generation:
+                    output.read(delta)
+                output.finish(generation.usage, cancelled=self._run.cut)
+        except Exception as error:
+            if not self._run.accepted.is_set():
+                raise
+            if self._run.cut:
+                output.finish(None, cancelled=True)
+            else:
+                output.fail(failure(error), generation.usage if generation else None)
+
+    async def _record(self, generating: asyncio.Task[None]) -> None:
+        try:
+            while True:
+                ended = generating.done()
+                try:
+                    await self._write(ended)
+                except StoreError as error:
+                    # Past its lease, the response counts as failed wherever it is read.
+                    if time.monotonic() - self._held_at > shelves.LEASE_S:
+                        return logger.error("Gave up on the response %s. %s", self._id, error)
+                    await asyncio.sleep(TICK_S)
+                    continue
+                if ended:
+                    return None
+                await asyncio.wait([generating], timeout=TICK_S)
+        finally:
+            generating.cancel()
+
+    async def _write(self, ended: bool) -> None:
+        shelf = self._shelf
+        if (now := time.monotonic()) - self._held_at > shelves.LEASE_S / 5:
+            await shelf.hold(self._id)
+            self._held_at = now
+        # A write that seemed to fail may have been read, so its page is sent again as it was.
+        for _ in range(2 if self._unwritten else 1):
+            self._unwritten = self._unwritten or self._output.take_events()
+            if self._unwritten:
+                await shelf.add_events(self._id, self._page, self._unwritten)
+                self._page, self._unwritten = self._page + 1, []
+        response = self._output.response
+        if ended:
+            return await shelf.end(response)
+        if response["status"] == "in_progress" != self._stored_status:
+            await shelf.advance(response)
+            self._stored_status = "in_progress"
+        if not await shelf.is_wanted(self._id):
+            self._run.stop()
+        return None
+
+
+async def cancel(shelf: Shelf, id: str) -> Json | None:
+    """The router that runs it ends it, with its output so far. If that is silent, this one does."""
+    await shelf.ask_to_cancel(id)
+    deadline = time.monotonic() + CANCEL_WITHIN_S
+    while (response := await shelf.get(id)) and response["status"] not in ENDED:
+        if time.monotonic() > deadline:
+            await shelf.end(response | {"status": "cancelled"})
+        await asyncio.sleep(TICK_S / 2)
+    return response
+
+
+async def follow(shelf: Shelf, response: Json, after: int = -1) -> AsyncIterator[bytes]:
+    """The events of a background response that are numbered above `after`, to its end."""
+    id, page, count = response["id"], 0, 0
+
+    def wanted(events: list[Json]) -> bytes:
+        return b"".join(named_event(event) for event in events if event["sequence_number"] > after)
+
+    try:
+        while True:
+            # No page is added after the end, so the response is read first and the pages second.
+            while (events := await shelf.events(id, page)) is not None:
+                page, count = page + 1, count + len(events)
+                if data := wanted(events):
+                    yield data
+            if response["status"] in ENDED:
+                break
+            await asyncio.sleep(TICK_S / 2)
+            response = await shelf.get(id) or response | {"status": "cancelled"}
+    except StoreError as error:
+        # The response itself may yet end well, so this is an error of the stream alone.
+        yield named_event(closing_events(response | {"error": failure(error)}, count)[0])
+        return
+    if data := wanted(closing_events(response, count)):
+        yield data

@@ -1,0 +1,116 @@
+"""The life of a response: gather its conversation, generate, and store it before it is told."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+
+from starlette.responses import Response
+
+from cluster.config import Config
+from router.api.respond import json_response, respond
+from router.api.responses.background import Background, follow
+from router.api.responses.errors import failure
+from router.api.responses.history import History
+from router.api.responses.items import ItemReference
+from router.api.responses.output import Output, closing_events
+from router.api.responses.request import ResponseRequest
+from router.api.sse import EventStream, named_event
+from router.generation import Generation
+from router.running import Run
+from router.service import Service
+from router.store.backend import StoreError
+from router.store.shelf import Json, Shelf
+from router.tenants.caller import Caller
+
+
+async def create(service: Service, caller: Caller, body: ResponseRequest) -> Response:
+    served = await service.catalog.open(body.model, caller.key)
+    shelf = await service.shelf(caller) if body.store else None
+    earlier, items = await _gather(service, caller, body)
+    task, run, model = await asyncio.to_thread(body.task, earlier + items), Run(), served.model
+    settings = body.settings(model.config.name, model.metadata.sampling_defaults)
+    output = Output(settings, with_events=body.stream)
+    start = service.generate(served, caller, task, run)
+    if body.background and shelf:
+        queued = output.response
+        service.outlive_request(await Background(shelf, output, run).start(start, items))
+        if body.stream:
+            return EventStream(follow(shelf, queued), AsyncExitStack(), {})
+        return json_response(queued)
+    reply = _Reply(output, run, shelf, items)
+    return await respond(start, reply.streamed if body.stream else reply.whole)
+
+
+def why_missing(config: Config) -> str:
+    days = config.responses.retention_days
+    why = f"It may have been deleted, made with store off, or left unused for {days:g} days."
+    if config.responses.in_redis:
+        return why
+    return f"{why} On several nodes, responses.store must be Redis: they do not share SQLite."
+
+
+async def _gather(
+    service: Service, caller: Caller, body: ResponseRequest
+) -> tuple[list[Json], list[Json]]:
+    """The items of earlier turns, and this request's own."""
+    history = History(lambda: service.shelf(caller), why_missing(service.config))
+    previous = body.previous_response_id
+    earlier = [] if previous is None else await history.through(previous)
+    items = [
+        await history.item(item.id) if isinstance(item, ItemReference) else item.stored()
+        for item in body.input
+    ]
+    return earlier, _with_distinct_ids(items)
+
+
+def _with_distinct_ids(items: list[Json]) -> list[Json]:
+    """Ids are the cursors of `input_items`, and some clients give every item the same one."""
+    seen: set[str] = set()
+    distinct = []
+    for item in items:
+        if item["id"] in seen:
+            item = item | {"id": f"item_{secrets.token_hex(12)}"}
+        seen.add(item["id"])
+        distinct.append(item)
+    return distinct
+
+
+@dataclass(frozen=True, slots=True)
+class _Reply:
+    """A response whose client waits for it."""
+
+    output: Output
+    run: Run
+    shelf: Shelf | None
+    items: list[Json]
+
+    async def whole(self, generation: Generation) -> Json:
+        async for delta in generation:
+            self.output.read(delta)
+        self.output.finish(generation.usage, cancelled=self.run.cut)
+        await self._save()
+        return self.output.response
+
+    async def streamed(self, generation: Generation) -> AsyncIterator[bytes]:
+        output = self.output
+        output.start()
+        try:
+            async for delta in generation:
+                output.read(delta)
+                if events := output.take_events():
+                    yield b"".join(map(named_event, events))
+            output.finish(generation.usage, cancelled=self.run.cut)
+        except Exception as error:
+            output.fail(failure(error), generation.usage)
+        try:
+            await self._save()
+        except StoreError as error:
+            output.fail(output.response["error"] or failure(error))
+        events = output.take_events() + closing_events(output.response, output.event_count)
+        yield b"".join(map(named_event, events))
+
+    async def _save(self) -> None:
+        if self.shelf:
+            await self.shelf.save(self.output.response, self.items)

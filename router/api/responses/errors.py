@@ -1,0 +1,30 @@
+"""Errors in OpenAI's shape, with the codes that Responses adds."""
+
+from typing import Any
+
+from cluster.errors import RequestError
+from router.api.openai import errors as openai
+from router.store.backend import StoreError
+
+
+class BrokenChainError(RequestError):
+    """A response that the conversation builds on is not in the store."""
+
+
+def describe(error: Exception) -> tuple[int, dict[str, Any]]:
+    status, body = openai.describe(error)
+    fault = body["error"]
+    if isinstance(error, BrokenChainError):
+        fault["code"] = "previous_response_not_found"
+    elif isinstance(error, StoreError):
+        fault["code"] = "store_unavailable"
+    if fault["param"] == "messages":  # The pipeline's name for a conversation.
+        fault["param"] = "input"
+    return status, body
+
+
+def failure(error: Exception) -> dict[str, str]:
+    """The `error` of a failed response."""
+    status, body = describe(error)
+    code = {400: "invalid_prompt", 429: "rate_limit_exceeded"}.get(status, "server_error")
+    return {"code": code, "message": body["error"]["message"]}

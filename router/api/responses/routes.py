@@ -1,0 +1,107 @@
+"""The routes under /v1/responses."""
+
+from contextlib import AsyncExitStack
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Query, Request, Response
+from starlette.exceptions import HTTPException
+
+from cluster.errors import RequestError
+from router.api.access import caller_of
+from router.api.body import parse_body
+from router.api.openapi import documented
+from router.api.respond import json_response
+from router.api.responses import background
+from router.api.responses.create import create, why_missing
+from router.api.responses.request import ResponseRequest
+from router.api.responses.shapes import (
+    DeletedResponse,
+    ResponseEvent,
+    ResponseItemPage,
+    ResponseObject,
+)
+from router.api.responses.stopping import add_stop_route
+from router.api.sse import EventStream
+from router.service import Service
+from router.store.shelf import Json
+
+
+def routes(service: Service) -> APIRouter:
+    api = APIRouter(prefix="/v1")
+
+    @api.post("/responses")
+    @documented(body=ResponseRequest, reply=ResponseObject, event=ResponseEvent)
+    async def create_response(request: Request) -> Response:
+        body = parse_body(await request.body(), ResponseRequest)
+        return await create(service, caller_of(request), body)
+
+    _add_stored_routes(api, service)
+    add_stop_route(api, service)
+    return api
+
+
+def _add_stored_routes(api: APIRouter, service: Service) -> None:
+    def missing(id: str) -> HTTPException:
+        why = why_missing(service.config)
+        return HTTPException(404, f"The response {id[:200]!r} is not stored. {why}")
+
+    @api.get("/responses/{id}")
+    @documented(reply=ResponseObject, event=ResponseEvent)
+    async def retrieve_response(
+        request: Request, id: str, stream: bool = False, starting_after: int = -1
+    ) -> Response:
+        shelf = await service.shelf(caller_of(request))
+        if (response := await shelf.get(id)) is None:
+            raise missing(id)
+        if not stream:
+            return json_response(response)
+        if await shelf.events(id, 0) is None:
+            raise RequestError("Only a response made with background and stream has one.", "stream")
+        return EventStream(background.follow(shelf, response, starting_after), AsyncExitStack(), {})
+
+    @api.delete("/responses/{id}")
+    @documented(reply=DeletedResponse)
+    async def delete_response(request: Request, id: str) -> Response:
+        shelf = await service.shelf(caller_of(request))
+        if not await shelf.delete(id):
+            raise missing(id)
+        return json_response({"id": id, "object": "response.deleted", "deleted": True})
+
+    @api.post("/responses/{id}/cancel")
+    @documented(reply=ResponseObject)
+    async def cancel_response(request: Request, id: str) -> Response:
+        shelf = await service.shelf(caller_of(request))
+        if (response := await background.cancel(shelf, id)) is None:
+            raise missing(id)
+        if not response["background"]:
+            raise RequestError("Only a background response can be cancelled. This one has ended.")
+        return json_response(response)
+
+    @api.get("/responses/{id}/input_items")
+    @documented(reply=ResponseItemPage)
+    async def list_input_items(
+        request: Request,
+        id: str,
+        after: str | None = None,
+        limit: Annotated[int, Query(ge=1, le=100)] = 20,
+        order: Literal["asc", "desc"] = "desc",
+    ) -> Response:
+        shelf = await service.shelf(caller_of(request))
+        if (turn := await shelf.turn(id)) is None:
+            raise missing(id)
+        return json_response(_page(turn.input[:: 1 if order == "asc" else -1], after, limit))
+
+
+def _page(items: list[Json], after: str | None, limit: int) -> Json:
+    ids = [item["id"] for item in items]
+    if after is not None and after not in ids:
+        raise RequestError("after is not the id of one of this response's input items.", "after")
+    start = 0 if after is None else ids.index(after) + 1
+    data = items[start : start + limit]
+    return {
+        "object": "list",
+        "data": data,
+        "first_id": data[0]["id"] if data else "",
+        "last_id": data[-1]["id"] if data else "",
+        "has_more": start + limit < len(items),
+    }
