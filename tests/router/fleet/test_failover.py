@@ -118,7 +118,7 @@ async def test_an_engine_with_another_vocabulary_is_refused():
 async def test_the_salt_of_a_request_narrows_that_of_its_tenant():
     engine = ScriptedEngine()
     fleet = Fleet(pool_of(engine))
-    pairs = [("a", ""), ("a", "b"), ("ab", ""), ("a b", ""), ("a", "b c"), ("a b", "c"), ("c", "b")]
+    pairs = [("a", ""), ("a", "b"), ("ab", ""), ("a:b", ""), ("a", "b:c"), ("a:b", "c"), ("c", "b")]
     for tenant, salt in pairs:
         await fleet.batches(asking(1, cache_salt=salt), tenant=tenant)
     salts = [request.cache_salt for request in engine.requests]
