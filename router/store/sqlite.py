@@ -131,7 +131,9 @@ class SqliteBackend:
                 raise StoreError(
                     f"{self._path} is not a response store. Set responses.store to a new file."
                 )
-            db.executescript("PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON;")
+            # A flush to disk for each write would bound the rate of responses by the disk's.
+            for setting in "foreign_keys = ON", "secure_delete = ON", "synchronous = NORMAL":
+                db.execute(f"PRAGMA {setting}")
             on_failure.pop_all()
             return db
 

@@ -17,11 +17,6 @@ KEYS = "keys: [{key: red, tenant: red}, {key: red-too, tenant: red}, {key: blue,
 _EVENT = TypeAdapter(ResponseStreamEvent)
 
 
-@pytest.fixture(autouse=True)
-def _data_home(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
-
-
 @pytest.fixture
 def redis(tmp_path):
     with redis_server(tmp_path) as server:

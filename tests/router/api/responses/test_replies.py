@@ -192,37 +192,37 @@ async def test_allowed_tools_hide_the_others(server):
     assert "get_tide" not in server.prompt
 
 
-@pytest.mark.parametrize(
-    ("fields", "param"),
-    [
-        ({"input": []}, "input"),
-        ({"input": 5}, "input"),
-        ({"input": [RESULT]}, "input"),
-        ({"input": [{"type": "web_search_call"}]}, "input[0]"),
-        ({"input": [{"type": "reasoning", "encrypted_content": "x"}]}, "input"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0]"),
-        ({"input": [{"type": "item_reference", "id": "msg_0_0"}]}, "input"),
-        ({"tools": [{"type": "web_search"}]}, "tools"),
-        ({"tools": [TOOL, TOOL]}, "tools"),
-        ({"tool_choice": "required"}, "tool_choice"),
-        ({"tool_choice": {"type": "mcp"}}, "tool_choice"),
-        ({"tools": [TOOL], "tool_choice": {"type": "function", "name": "x"}}, "tool_choice"),
-        ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
-        ({"text": {"format": {"type": "json_schema", "schema": {"type": 5}}}}, "text.format"),
-        ({"text": {"format": {"type": "json_object"}}, "regex": "a"}, "regex"),
-        ({"text": {"verbosity": "low"}}, "text.verbosity"),
-        ({"reasoning": {"summary": "concise"}}, "reasoning.summary"),
-        ({"background": True, "store": False}, "store"),
-        ({"conversation": "conv_1"}, "conversation"),
-        ({"prompt": {"id": "p"}}, "prompt"),
-        ({"n": 2}, "n"),
-        ({"previous_response_id": "resp_\0"}, "previous_response_id"),
-    ],
-)
-async def test_what_cannot_be_honoured_is_named(server, fields, param):
-    reply = await post(server, **fields)
-    assert reply.status_code == 400
-    assert reply.json()["error"]["param"].startswith(param)
+REFUSED = [
+    ({"input": []}, "input"),
+    ({"input": 5}, "input"),
+    ({"input": [RESULT]}, "input"),
+    ({"input": [{"type": "web_search_call"}]}, "input[0]"),
+    ({"input": [{"type": "reasoning", "encrypted_content": "x"}]}, "input"),
+    ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0]"),
+    ({"input": [{"type": "item_reference", "id": "msg_0_0"}]}, "input"),
+    ({"tools": [{"type": "web_search"}]}, "tools"),
+    ({"tools": [TOOL, TOOL]}, "tools"),
+    ({"tool_choice": "required"}, "tool_choice"),
+    ({"tool_choice": {"type": "mcp"}}, "tool_choice"),
+    ({"tools": [TOOL], "tool_choice": {"type": "function", "name": "x"}}, "tool_choice"),
+    ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
+    ({"text": {"format": {"type": "json_schema", "schema": {"type": 5}}}}, "text.format"),
+    ({"text": {"format": {"type": "json_object"}}, "regex": "a"}, "regex"),
+    ({"text": {"verbosity": "low"}}, "text.verbosity"),
+    ({"reasoning": {"summary": "concise"}}, "reasoning.summary"),
+    ({"background": True, "store": False}, "store"),
+    ({"conversation": "conv_1"}, "conversation"),
+    ({"prompt": {"id": "p"}}, "prompt"),
+    ({"n": 2}, "n"),
+    ({"previous_response_id": "resp_\0"}, "previous_response_id"),
+]
+
+
+async def test_what_cannot_be_honoured_is_named(server):
+    for fields, param in REFUSED:
+        reply = await post(server, **fields)
+        assert reply.status_code == 400, fields
+        assert reply.json()["error"]["param"].startswith(param), fields
     assert not server.engine.requests
 
 

@@ -1,6 +1,7 @@
 """Stopping a request by its id, with the coordinator's board between the routers."""
 
 import asyncio
+import itertools
 import re
 import time
 
@@ -94,8 +95,6 @@ async def test_every_choice_ends_whether_it_runs_or_waits(serve):
     assert (server.engine.running, served.admission.running, served.admission.waiting) == (0, 0, 0)
 
 
-@pytest.mark.parametrize("steps", [0, 3])
-@pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
     ("route", "body", "mark"),
     [
@@ -106,16 +105,20 @@ async def test_every_choice_ends_whether_it_runs_or_waits(serve):
         ("/", {"inputs": "Hello", "parameters": {"details": True}}, '"finish_reason":"length"'),
     ],
 )
-async def test_each_api_says_that_the_answer_was_cut(server, route, body, mark, stream, steps):
-    endless(server).engine.hangs_after = steps
-    asked = ask(server, "id", route, model="chat", stream=stream, **body)
-    await until(lambda: server.engine.running and server.engine.steps == steps)
-    assert await stop(server, "id") == 200
-    reply = await asked
-    assert re.search(mark, reply.text)
-    assert not server.engine.running
-    if stream and route == "/v1/responses":
-        assert events_of(reply)[-1].type == "response.incomplete"
+async def test_each_api_says_that_the_answer_was_cut(server, route, body, mark):
+    endless(server)
+    for stream, steps in itertools.product([False, True], [0, 3]):
+        server.engine.steps, server.engine.hangs_after = 0, steps
+        asked = ask(server, "id", route, model="chat", stream=stream, **body)
+        await until(
+            lambda: server.engine.running and server.engine.steps == server.engine.hangs_after
+        )
+        assert await stop(server, "id") == 200
+        reply = await asked
+        assert re.search(mark, reply.text)
+        assert not server.engine.running
+        if stream and route == "/v1/responses":
+            assert events_of(reply)[-1].type == "response.incomplete"
 
 
 async def test_a_background_response_is_stopped_by_the_id_that_began_it(server):
