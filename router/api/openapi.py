@@ -115,7 +115,8 @@ class _Schemas:
 
     def of(self, shape: Any, mode: JsonSchemaMode = "serialization") -> Json:
         """A schema that is empty until `resolve` fills it."""
-        self._wanted.append((shape, mode, schema := {}))
+        schema: Json = {}
+        self._wanted.append((shape, mode, schema))
         return schema
 
     def resolve(self) -> Json:

@@ -38,7 +38,8 @@ class Protocol:
     def owns(self, path: str) -> bool:
         """Whether the path is one of its routes, or lies below one."""
         routes = (route for route in self.api.routes if isinstance(route, Route))
-        return any(r.path_regex.match(path) or path.startswith(f"{r.path}/") for r in routes)
+        stems = (route.path.partition("/{")[0] for route in routes)
+        return any(path == stem or path.startswith(f"{stem}/") for stem in stems)
 
 
 def explain(error: Exception) -> tuple[int, str]:

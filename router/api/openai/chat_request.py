@@ -53,7 +53,7 @@ def _choice(value: Any) -> Any:
     raise ValueError('expected "none", "auto", "required" or a function by name')
 
 
-class TextPart(Body):
+class ChatTextPart(Body):
     type: Literal["text"]
     text: str
 
@@ -68,7 +68,7 @@ class NamedFunction(Body):
 
 # The forms on the wire, for the OpenAPI document.
 _CHOICES = Literal["none", "auto", "required"] | NamedFunction | Named
-_CONTENT = str | list[TextPart]
+_CONTENT = str | list[ChatTextPart]
 
 
 class FunctionCall(Body):

@@ -69,6 +69,13 @@ async def test_it_needs_a_key(serve, tmp_path):
     assert (await server.http.get("/openapi.json", headers={"x-api-key": "red-secret"})).is_success
 
 
+async def test_a_path_that_matches_no_route_fails_as_its_neighbours_do(server, document):
+    reply = await server.http.get("/models/a%0Ab/info")
+    operation = document["paths"]["/models/{name}/info"]["get"]
+    assert reply.status_code == 404
+    check_reply(document, operation, 404, reply.headers["content-type"], reply.text)
+
+
 async def test_usual_requests_and_their_replies_are_as_described(server, document):
     server.say(f"<think>Hm</think>So{OSLO}")
     parts = [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]
