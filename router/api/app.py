@@ -1,22 +1,52 @@
 """The router's ASGI application."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
+from functools import cache, partial
 from typing import Any
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
+from cluster.errors import RequestError
+from cluster.validation import complaint, location
 from router.api.access import Access
+from router.api.anthropic import errors as anthropic_errors
+from router.api.anthropic import routes as anthropic
+from router.api.anthropic.errors import AnthropicError
 from router.api.connection import Connection
+from router.api.huggingface import errors as tgi_errors
+from router.api.huggingface import routes as huggingface
+from router.api.huggingface.errors import TgiError
+from router.api.openai import errors as openai_errors
 from router.api.openai import routes as openai
-from router.api.openai.errors import refusal
+from router.api.openai.errors import OpenAIError
+from router.api.openapi import document
+from router.api.protocol import Protocol, refusal
+from router.api.responses import errors as responses_errors
+from router.api.responses import routes as responses
+from router.api.responses.stopping import RequestIds
 from router.service import Service
 from router.status import Survey, status
 
 
+def _protocols(service: Service) -> list[Protocol]:
+    """The first also words the errors of paths that belong to none."""
+    return [
+        Protocol("OpenAI", openai.routes(service), openai_errors.describe, OpenAIError),
+        Protocol("Responses", responses.routes(service), responses_errors.describe, OpenAIError),
+        Protocol("Anthropic", anthropic.routes(service), anthropic_errors.describe, AnthropicError),
+        Protocol("Hugging Face", huggingface.routes(service), tgi_errors.describe, TgiError),
+    ]
+
+
 def build_app(service: Service, survey: Callable[[], Awaitable[Survey]]) -> FastAPI:
     app = FastAPI(title="Tokenyard", openapi_url=None)
-    app.include_router(openai.routes(service))
+    protocols = _protocols(service)
+    for protocol in protocols:
+        app.include_router(protocol.api)
+    refuse = partial(refusal, protocols)
 
     @app.get("/health")
     async def health() -> dict[str, str]:
@@ -31,12 +61,26 @@ def build_app(service: Service, survey: Callable[[], Awaitable[Survey]]) -> Fast
     async def describe() -> dict[str, Any]:
         return status(service, await survey())
 
-    @app.exception_handler(HTTPException)
-    async def refuse_route(_: object, error: HTTPException) -> Any:
-        return refusal(error)
+    written = cache(lambda: document(app.routes, protocols))
 
+    @app.get("/openapi.json")
+    async def openapi() -> dict[str, Any]:
+        """This document."""
+        return await asyncio.to_thread(written)
+
+    @app.exception_handler(HTTPException)
+    async def refuse_route(request: Request, error: HTTPException) -> Response:
+        return refuse(request.scope["path"], error)
+
+    @app.exception_handler(RequestValidationError)
+    async def refuse_parameter(request: Request, error: RequestValidationError) -> Response:
+        first = error.errors()[0]
+        first["loc"] = first["loc"][1:]  # Without "query" or "path".
+        return refuse(request.scope["path"], RequestError(complaint(first), location(first)))
+
+    app.add_middleware(RequestIds)
     app.add_middleware(Access, service=service)
     app.add_middleware(
-        Connection, max_body_bytes=lambda: service.config.limits.max_body_bytes, refusal=refusal
+        Connection, max_body_bytes=lambda: service.config.limits.max_body_bytes, refusal=refuse
     )
     return app

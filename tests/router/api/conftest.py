@@ -15,8 +15,9 @@ from router.api.app import build_app
 from router.model import Model
 from router.service import Service
 from router.status import Survey
-from tests.models import small_folder
+from tests.models import small_folder, small_gguf
 from tests.scripted import LocalPool, ScriptedEngine
+from worker.llamacpp.engine import LlamaCppEngine
 
 END_OF_TURN = 2
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -82,19 +83,21 @@ async def until(condition):
 
 
 @pytest.fixture
-async def serve(monkeypatch):
+async def serve(monkeypatch, tmp_path):
     """Start a server. Keywords go to its model, and `config` to the top level."""
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))  # Where responses are stored by default.
     monkeypatch.setattr(Model, "load", lambda config: load(config.model_dump_json()))
 
     async def survey():
         return Survey()
 
-    async def start(config=None, slots=16, **model):
-        engine = ScriptedEngine(vocabulary=small_tokenizer().fingerprint)
+    async def start(config=None, slots=16, engine=None, **model):
+        engine = engine or ScriptedEngine(vocabulary=small_tokenizer().fingerprint)
+        card = await engine.info()
 
         def connect(model, _):
             pool = LocalPool(lineage=model.lineage, slots=slots)
-            pool.add("replica-1", engine)
+            pool.add("replica-1", engine, card)
             return pool
 
         service = Service("router-1", connect)
@@ -122,3 +125,11 @@ async def serve(monkeypatch):
 @pytest.fixture
 async def server(serve):
     return await serve()
+
+
+@pytest.fixture
+async def real_server(serve):
+    """The same server in front of the small model itself."""
+    engine = LlamaCppEngine(small_gguf(), context_length=2048, max_sequences=4, threads=1)
+    yield await serve(engine=engine, slots=4)
+    await engine.close()
