@@ -47,6 +47,7 @@ class Usage:
     cached: int
     completion: int
     reasoning: int
+    exhausted: bool = False  # Whether a choice used every token that it had room for.
 
 
 @dataclass(slots=True)

@@ -69,6 +69,9 @@ class Generation:
             cached=sum(min(s.reader.cached_tokens for s in choices) for choices in self._prompts),
             completion=sum(sequence.reader.completion_tokens for sequence in self._sequences),
             reasoning=sum(sequence.reader.reasoning_tokens for sequence in self._sequences),
+            exhausted=any(
+                s.reader.completion_tokens >= s.request.max_tokens for s in self._sequences
+            ),
         )
 
     async def _as_they_come(self) -> AsyncIterator[Delta]:

@@ -95,6 +95,8 @@ class Launch:
         check_config(config)
         if config.keys_file is None and not _is_loopback(self._host):
             say(f"warning: anyone who can reach {self._host} can use the models. Set keys_file.")
+        if self._address and not config.responses.in_redis:
+            say("warning: each node keeps its own stored responses. Set responses.store to Redis.")
         return config
 
     def _apply(self, given: Config) -> None:

@@ -29,7 +29,10 @@ class Access:
             key = self._service.authenticate(_secret(headers))
             if scope["path"] in _OPERATORS_ONLY and not key.operator:
                 raise ForbiddenError(f"{scope['path']} needs an operator's key.")
-            scope["caller"] = Caller(key, _priority(headers), headers.get(POOL_HEADER))
+            request_id = headers.get("x-request-id")  # Serve gives one to a request that has none.
+            scope["caller"] = Caller(
+                key, _priority(headers), headers.get(POOL_HEADER), request_id=request_id
+            )
         await self._app(scope, receive, send)
 
 

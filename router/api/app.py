@@ -26,7 +26,6 @@ from router.api.openapi import document
 from router.api.protocol import Protocol, refusal
 from router.api.responses import errors as responses_errors
 from router.api.responses import routes as responses
-from router.api.responses.stopping import RequestIds
 from router.service import Service
 from router.status import Survey, status
 
@@ -78,7 +77,6 @@ def build_app(service: Service, survey: Callable[[], Awaitable[Survey]]) -> Fast
         first["loc"] = first["loc"][1:]  # Without "query" or "path".
         return refuse(request.scope["path"], RequestError(complaint(first), location(first)))
 
-    app.add_middleware(RequestIds)
     app.add_middleware(Access, service=service)
     app.add_middleware(
         Connection, max_body_bytes=lambda: service.config.limits.max_body_bytes, refusal=refuse

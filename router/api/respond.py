@@ -26,7 +26,10 @@ async def respond(
 
 def origin_headers(generation: Generation) -> dict[str, str]:
     origin = generation.origin
-    return {POOL_HEADER: origin.pool, REPLICA_HEADER: origin.replica} if origin else {}
+    headers = {POOL_HEADER: origin.pool, REPLICA_HEADER: origin.replica} if origin else {}
+    if generation.dropped_messages:
+        headers["x-tokenyard-dropped-messages"] = str(generation.dropped_messages)
+    return headers
 
 
 def json_response(reply: object, headers: Mapping[str, str] | None = None) -> Response:

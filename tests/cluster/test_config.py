@@ -47,7 +47,10 @@ def test_a_file_as_people_save_it(read, text, encoding):
         (CLEAN + "    pools: [{engine: vllm}, {engine: vllm}]", "its own name"),
         (CLEAN + "    pools: [{engine: llamacpp, gpus: 1}]", "runs on CPUs"),
         (CLEAN + "    pools: [{engine: llamacpp, engine_args: {n_ctx: 1}}]", "n_ctx is unknown"),
-        (CLEAN + "    pools: [{engine: llamacpp, engine_args: {quantization: q3}}]", "quantization"),
+        (
+            CLEAN + "    pools: [{engine: llamacpp, engine_args: {quantization: q3}}]",
+            "quantization",
+        ),
         (CLEAN + "splits: {default: {chta: 1}}", "'chta', which is not"),
         (CLEAN + "routers: {min: 0, max: 2}", "routers.min"),
     ],

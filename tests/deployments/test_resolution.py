@@ -53,7 +53,9 @@ def test_tensor_parallelism_reserves_its_gpus_on_one_node():
 
     (model,) = config({"pools": [{"engine": "vllm", "gpus": 4, "accelerator": "H100"}]}).models
     options = _resources(ReplicaSpec.of(model, model.pools[0]), reserve_cpus=True)
-    assert options["placement_group_bundles"] == [{"CPU": 1, "GPU": 4, "accelerator_type:H100": 0.001}]
+    assert options["placement_group_bundles"] == [
+        {"CPU": 1, "GPU": 4, "accelerator_type:H100": 0.001}
+    ]
     assert options["ray_actor_options"]["num_gpus"] == 4
 
 

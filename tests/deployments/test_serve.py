@@ -42,7 +42,9 @@ def server(request):
     engine = request.param
     if not find_spec("llama_cpp" if engine == "llamacpp" else "vllm"):
         pytest.skip(f"{engine} is not installed")
-    pool = {"engine": engine, "threads": 1, "max_sequences": 8} | (vllm_pool() if engine == "vllm" else {})
+    pool = {"engine": engine, "threads": 1, "max_sequences": 8} | (
+        vllm_pool() if engine == "vllm" else {}
+    )
     model = {"name": "chat", "source": SMALL_MODEL, "context_length": 1024, "pools": [pool]}
     with serving({"models": [model]}) as started:
         yield started

@@ -16,7 +16,20 @@ from tests.fleet.test_cluster import model, pids
 from tests.models import small_gguf
 
 CONVERSATIONS, TURNS, AT_ONCE = 12, 5, 2
-WORDS = "river stone lamp cloud garden ticket window bread engine letter forest candle".split()
+WORDS = [
+    "river",
+    "stone",
+    "lamp",
+    "cloud",
+    "garden",
+    "ticket",
+    "window",
+    "bread",
+    "engine",
+    "letter",
+    "forest",
+    "candle",
+]
 
 
 async def traffic(server, seed):

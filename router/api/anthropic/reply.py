@@ -86,8 +86,8 @@ class Wording:
         elif end.stop is not None:
             return {"stop_reason": "stop_sequence", "stop_sequence": end.stop}
         elif end.finish == "length":
-            had_room = usage.completion >= self._max_tokens
-            reason = "max_tokens" if had_room else "model_context_window_exceeded"
+            filled = usage.exhausted and usage.completion < self._max_tokens
+            reason = "model_context_window_exceeded" if filled else "max_tokens"
         return {"stop_reason": reason, "stop_sequence": None}
 
 

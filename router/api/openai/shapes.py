@@ -28,6 +28,7 @@ class Envelope(TypedDict):
     created: int
     model: str
     usage: NotRequired[CompletionUsage | None]
+    dropped_messages: NotRequired[int]
 
 
 class CalledFunction(TypedDict):

@@ -101,7 +101,7 @@ async def test_every_choice_ends_whether_it_runs_or_waits(serve):
         (CHAT, {"messages": HELLO}, '"finish_reason":"length"'),
         ("/v1/completions", {"prompt": "Hello"}, '"finish_reason":"length"'),
         ("/v1/responses", {"input": "Hello"}, '"status":"cancelled"'),
-        ("/v1/messages", {"messages": HELLO, "max_tokens": 900}, '"stop_reason":"(max_|model_c)'),
+        ("/v1/messages", {"messages": HELLO, "max_tokens": 900}, '"stop_reason":"max_tokens'),
         ("/", {"inputs": "Hello", "parameters": {"details": True}}, '"finish_reason":"length"'),
     ],
 )
