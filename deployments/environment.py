@@ -1,12 +1,12 @@
 """The environment for Ray's processes. Ray reads it when it is imported, so it is set first."""
 
+import errno
 import os
 import secrets
 import shlex
 import site
 import socket
 import sys
-from contextlib import ExitStack
 from pathlib import Path
 
 # For every node of any cluster.
@@ -89,11 +89,21 @@ def embedded(folder: Path) -> dict[str, str]:
 
 
 def free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        servers = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [server.getsockname()[1] for server in servers]
+    """Ports that will still be free once Ray has started.
+
+    Its processes take many from the kernel's own range, and others below 20,000 or from 30,000.
+    """
+    ports: set[int] = set()
+    while len(ports) < count:
+        port = 20_000 + secrets.randbelow(10_000)
+        try:
+            socket.create_server(("127.0.0.1", port)).close()
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+        else:
+            ports.add(port)
+    return list(ports)
 
 
 if __name__ == "__main__":

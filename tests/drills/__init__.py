@@ -1,1 +1,1 @@
-"""Long runs that measure the fleet. Each is a module to run, and `docs/fleet.md` has its figures."""
+"""Long runs that measure the fleet. `docs/performance.md` has their commands and figures."""

@@ -1,4 +1,4 @@
-"""The real routing and scaling code, against simulated replicas: python -m tests.drills.simulation"""
+"""The real routing and scaling code on simulated replicas: python -m tests.drills.simulation"""
 
 import heapq
 import math

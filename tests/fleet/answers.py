@@ -1,4 +1,4 @@
-"""Requests to a real model whose right answer is known, so that any lost or repeated token shows."""
+"""Requests to a real model whose right answer is known, so that a lost or repeated token shows."""
 
 import json
 

@@ -165,7 +165,7 @@ async def test_a_new_model_starts_and_a_broken_one_fails_while_the_rest_runs_on(
         reply = post(server, model=name)
         assert reply.status_code == 503
         assert cause in reply.json()["error"]["message"]
-    assert httpx.get(f"{server.url}/ready").status_code == 200
+    assert (await asyncio.to_thread(httpx.get, f"{server.url}/ready")).status_code == 200
     assert "MiB" in run("status", server.url, "--api-key", "operator").stdout
 
 

@@ -99,10 +99,11 @@ class Endpoints:
         engine = Failover(served.admission, caller_of(request), lambda _: None, by_prefix=False)
         context_length = (await engine.info()).context_length
         slots = sum(r.slots for seats in served.admission.pools.values() for r in seats.serving)
+        embeds = served.model.metadata.embedder is not None
         info = shapes.Info(
             model_id=served.model.config.name,
             model_sha=served.model.config.revision,
-            model_pipeline_tag="text-generation",
+            model_pipeline_tag="feature-extraction" if embeds else "text-generation",
             max_concurrent_requests=slots + served.admission.limits.max_queue,
             max_best_of=MAX_SEQUENCES,
             max_stop_sequences=MAX_STOPS,
