@@ -37,6 +37,8 @@ def read_yaml(path: Path, schema: type[Schema]) -> Schema:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        if "\N{NO-BREAK SPACE}".encode() in path.read_bytes():
+            hint += " The file has no-break spaces, as from a web page: type plain ones."
         raise ConfigError(f"{path}{line}: {error.problem}.{hint}") from None
     except yaml.reader.ReaderError as error:
         raise ConfigError(f"{path}: {error.reason}. Save the file as UTF-8.") from None

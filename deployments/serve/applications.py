@@ -40,6 +40,10 @@ def apply(config: Config, choices: Mapping[str, Any], *, reserve_cpus: bool) -> 
         _pool(config, model, pool, reserve_cpus) for model in config.models for pool in model.pools
     ]
     targets.append(_routers(config, choices))
+    for name, application in applications().items():
+        # Serve does not try a version again that it has given up on, and the cause may be gone.
+        if (group := read_group(application)).failure and not group.processes:
+            serve.delete(name)
     serve.run_many(
         targets, wait_for_ingress_deployment_creation=False, wait_for_applications_running=False
     )

@@ -30,6 +30,7 @@ def connect(model: ModelConfig, pool: PoolConfig) -> "RemotePool":
     app = names.pool_app((model.name, pool.label))
     if app not in _pools:
         _pools[app] = RemotePool(app)
+    _pools[app].failure = None  # That was under the model's earlier configuration.
     return _pools[app]
 
 

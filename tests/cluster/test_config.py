@@ -39,6 +39,7 @@ def test_a_file_as_people_save_it(read, text, encoding):
         (CLEAN + "    threads: 2", "belongs in the pool section"),
         (CLEAN + "    source: other", "line 4: the key 'source' appears twice"),
         (CLEAN + "\taliases: []", "line 4.*not tabs"),
+        (CLEAN.replace(": ", ":\xa0"), "no-break spaces"),
         (CLEAN + "    revision: 0123", "put it in quotes"),
         (CLEAN + "    context_length: yes", "reads this value as true"),
         (CLEAN + "    aliases: [chat]", "'chat' is the name of two"),

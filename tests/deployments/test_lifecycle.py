@@ -28,6 +28,11 @@ def test_a_bare_gguf_serves_and_sigterm_lets_an_answer_finish(tmp_path):
         assert server.process.wait(60) == 0
 
 
+def test_check_starts_a_model_and_passes_it():
+    result = run("check", SMALL_MODEL)
+    assert (result.returncode, result.stdout.count("pass")) == (0, 6), result.stdout + result.stderr
+
+
 def last_line(result):
     assert result.returncode == 1
     assert "Traceback" not in result.stderr

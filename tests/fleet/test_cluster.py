@@ -10,6 +10,7 @@ from contextlib import suppress
 import httpx
 import psutil
 import pytest
+import yaml
 
 from cluster.contract import Request
 from tests.conftest import SMALL_MODEL
@@ -228,6 +229,24 @@ async def test_routers_scale_too(server, base):
         await asyncio.to_thread(wait_for, lambda: len(server.status()["routers"]) == 3, 50)
         for call in crowd:
             call.cancel()
+    server.apply(base)
+
+
+def test_a_failed_model_is_tried_again_by_a_detached_apply(server, cluster, base, tmp_path):
+    late, file = tmp_path / "late.gguf", tmp_path / "config.yaml"
+    file.write_text(yaml.safe_dump(plus(base, model("late", {"source": str(late)}))))
+    before = pids(server)
+
+    def apply():
+        result = run("serve", file, "--address", cluster.address, "--detach", env=cluster.env)
+        assert result.returncode == 0, result.stderr
+        return result.stderr
+
+    assert "error: late (llamacpp): No file" in apply()
+    late.symlink_to(small_gguf())
+    assert "late (llamacpp): ready" in apply()
+    assert post(server, model="late").status_code == 200
+    assert pids(server) == before
     server.apply(base)
 
 
