@@ -16,6 +16,8 @@ CLUSTER = {
     # Serve's fast path, which streams about four times the tokens of its default.
     "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
     "RAY_SERVE_ENABLE_HA_PROXY": "1",
+    # That path holds log lines back by the thousand, for an access log that is off here.
+    "RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE": "1",
     # Scaling reloads HAProxy, whose old process would cut its streams after two minutes.
     "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "3600",
     # With Serve's `option splice-request`, HAProxy 2.8 misses a client that hangs up before the

@@ -8,6 +8,7 @@ from typing import Any
 from ray import serve
 
 from cluster.contract import LocalEngine, Origin, Request, TokenBatch
+from deployments.serve.logs import log_with_serve
 from worker.loading import ReplicaSpec
 from worker.supervision import Supervised
 
@@ -16,6 +17,7 @@ Loader = Callable[[ReplicaSpec], Awaitable[LocalEngine]]
 
 class ReplicaDeployment:
     async def __init__(self, spec: ReplicaSpec, load: Loader) -> None:  # type: ignore[misc]
+        log_with_serve()
         self._spec = spec
         origin = Origin(spec.pool, serve.get_replica_context().replica_id.unique_id)
         self._supervised = Supervised(await load(spec), origin, spec.messages_per_second)

@@ -11,6 +11,7 @@ from ray.exceptions import RayError
 
 from cluster.config import Config
 from deployments.serve.coordinator import find_coordinator
+from deployments.serve.logs import log_with_serve
 from deployments.serve.remote_pool import connect
 from deployments.serve.survey import survey
 from router.api.app import build_app
@@ -25,9 +26,7 @@ REPORT_ALONE_EVERY_S = 1.0  # Only the autoscaler listens then.
 
 class RouterDeployment:
     async def __init__(self) -> None:  # type: ignore[misc]
-        # Our log lines go where Serve's go: to this replica's log file.
-        for package in "deployments", "router":
-            logging.getLogger(package).parent = logging.getLogger("ray.serve")
+        log_with_serve()
         self._service = Service(serve.get_replica_context().replica_id.unique_id, connect)
         self._reporting = asyncio.create_task(self._report_forever())
 

@@ -5,7 +5,7 @@ import json
 import jsonschema
 
 QUESTION = [{"role": "user", "content": "Answer."}]
-BIRDS = "Flamingos 🦩🦩 wade, 東京の鶴 dance, and owls 🦉🦉🦉 wait for the night to come."
+BIRDS = "Owls 🦉🦉 and flamingos 🦩 wade past 東京."
 COUNTED = "".join(f" {number}," for number in range(13, 25))
 REPORT = {
     "type": "object",
