@@ -77,7 +77,7 @@ class RemotePool:
         except _LOST as error:
             raise UnavailableError(f"A replica was lost ({type(error).__name__}).") from error
         finally:
-            batches.cancel()
+            _cancel(batches)
 
     def _update(self, replicas: list[Replica]) -> None:
         self.replicas = replicas
@@ -109,6 +109,14 @@ def _detached(remote: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     calls up by that id, would lose all but one of a request's choices.
     """
     return contextvars.Context().run(remote, *args, **kwargs)
+
+
+def _cancel(call: Any) -> None:
+    call.cancel()
+    # Serve misses a call that has reached its replica, but whose caller has not yet woken to it.
+    routed = call._replica_result_future
+    if routed.done() and not routed.cancelled() and routed.exception() is None:
+        routed.result().cancel()
 
 
 def _replica(running: RunningReplica) -> Replica:

@@ -131,7 +131,9 @@ class Admission:
             if now - last_absent >= (limit := self.limits.queue_timeout_s) and not ticket.begun():
                 raise OverloadedError(f"{self._model} had no free slot in {limit:g} s. Try again.")
             try:
-                await asyncio.wait_for(ticket.settled.wait(), _RECHECK_S)
+                # Not `wait_for`: on Python 3.11 it loses a cancellation that comes with the seat.
+                async with asyncio.timeout(_RECHECK_S):
+                    await ticket.settled.wait()
             except TimeoutError:
                 self.dispatch()  # A shunned replica may be back.
         if isinstance(ticket.outcome, TokenyardError):

@@ -6,7 +6,7 @@ import sys
 import time
 from collections import Counter
 
-import httpx
+import aiohttp
 import psutil
 
 from tests.fleet.nodes import nodes
@@ -25,8 +25,9 @@ async def client(http, name, chance, deadline, tally):
         body |= {"max_tokens": 900 if leaves else 10, "stream": chance.random() < 0.7}
         try:
             async with asyncio.timeout(chance.uniform(0, 1.5) if leaves else 120):
-                reply = await http.post("/v1/chat/completions", json=body)
-            tally[name, reply.status_code] += 1
+                async with http.post("/v1/chat/completions", json=body) as reply:
+                    await reply.read()
+            tally[name, reply.status] += 1
         except TimeoutError:
             tally[name, "left" if leaves else "STUCK"] += 1
 
@@ -43,7 +44,7 @@ async def soak(server, minutes):
             sizes = {name: round(p.memory_info().rss / 2**20, 1) for name, p in processes.items()}
             print(f"minute {minute}: MiB {sizes}", flush=True)
 
-    async with httpx.AsyncClient(base_url=server.url, timeout=None) as http:
+    async with aiohttp.ClientSession(server.url) as http:
         names = [name for name, count in CLIENTS.items() for _ in range(count)]
         clients = (client(http, n, random.Random(i), deadline, tally) for i, n in enumerate(names))
         await asyncio.gather(watch(), *clients)
@@ -51,7 +52,7 @@ async def soak(server, minutes):
     held = sum(m["running"] + m["waiting"] for m in server.status()["models"])
     print(dict(tally))
     print(f"held: {held}; the real replica then uses {processes['chat'].cpu_percent(2)}% of a core")
-    return held or any(outcome not in (200, "left") for _, outcome in tally)
+    return bool(held) or any(outcome not in (200, "left") for _, outcome in tally)
 
 
 if __name__ == "__main__":

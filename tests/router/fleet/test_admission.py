@@ -79,6 +79,20 @@ async def test_a_pool_that_gave_up_refuses_at_once():
         await Fleet(pool).batches()
 
 
+@pytest.mark.parametrize("turns", range(12))
+async def test_a_request_that_leaves_just_as_its_turn_comes_holds_nothing(turns):
+    engine = ScriptedEngine(step_s=3600)
+    fleet = Fleet(pool_with(engine, slots=1))
+    first, second = fleet.start(), fleet.start()
+    await settle()
+    first.cancel()
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    second.cancel()
+    await settle()
+    assert (second.done(), fleet.admission.running, engine.running) == (True, 0, 0)
+
+
 async def test_the_queue_has_a_deadline():
     fleet = Fleet(pool_with(stuck(), slots=1), queue_timeout_s=0.1)
     running = fleet.start()
