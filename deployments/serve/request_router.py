@@ -15,7 +15,7 @@ class ChosenReplicaRouter(PowerOfTwoChoicesRequestRouter):
     # Serve's 0.1 s takes a replica with busy cores for an absent one, at the cost of its cache.
     queue_len_response_deadline_s = 1.0
     # The default gives each choice to the oldest waiting call, whichever call it was made for.
-    _fulfill_next_pending_request = RequestRouter._fulfill_next_pending_request  # type: ignore[assignment]
+    _fulfill_next_pending_request = RequestRouter._fulfill_next_pending_request
 
     async def choose_replicas(
         self,
