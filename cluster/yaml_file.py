@@ -31,20 +31,29 @@ class _Loader(yaml.SafeLoader):
 
 def read_yaml(path: Path, schema: type[Schema]) -> Schema:
     try:
-        data = yaml.load(path.read_bytes(), _Loader)
+        content = path.read_bytes()
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
+    try:
+        return validated(_parsed(content, path) or {}, schema, str(path))
+    except ConfigError as error:
+        if "\N{NO-BREAK SPACE}".encode() not in content:
+            raise
+        hint = "The file has no-break spaces, as from a web page: type plain ones."
+        raise ConfigError(f"{error} {hint}") from None
+
+
+def _parsed(content: bytes, path: Path) -> object:
+    try:
+        return yaml.load(content, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
-        if "\N{NO-BREAK SPACE}".encode() in path.read_bytes():
-            hint += " The file has no-break spaces, as from a web page: type plain ones."
         raise ConfigError(f"{path}{line}: {error.problem}.{hint}") from None
     except yaml.reader.ReaderError as error:
         raise ConfigError(f"{path}: {error.reason}. Save the file as UTF-8.") from None
     except RecursionError:
         raise ConfigError(f"{path} is nested too deeply to be a configuration.") from None
-    return validated(data or {}, schema, str(path))
 
 
 def validated(data: object, schema: type[Schema], origin: str) -> Schema:
