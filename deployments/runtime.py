@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 import psutil
@@ -93,11 +94,20 @@ def start_serve(host: str, port: int) -> None:
     serve.start(proxy_location="EveryNode", http_options={"host": host, "port": port})
 
 
-def hardware(embedded: bool) -> Hardware:
+def spans_machines() -> bool:
+    return len({node["NodeManagerAddress"] for node in _nodes()}) > 1
+
+
+def _nodes() -> list[dict[str, Any]]:
     import ray
+
+    return [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+
+
+def hardware(embedded: bool) -> Hardware:
     from ray._private.utils import get_num_cpus
 
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+    nodes = [node["Resources"] for node in _nodes()]
     gpus = int(sum(node.get("GPU", 0) for node in nodes))
     if not embedded:
         return Hardware(False, int(max(node.get("CPU", 0) for node in nodes)), gpus)

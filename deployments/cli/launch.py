@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from cluster.config import Config
-from cluster.errors import ModelError, TokenyardError
+from cluster.errors import ConfigError, ModelError, TokenyardError
 from deployments import runtime
 from deployments.resolution import Resolver, check_gpus
 
@@ -46,6 +46,11 @@ class Launch:
             else:
                 say(f"Joining Ray at {self._address}")
                 runtime.join(self._address)
+                if _is_loopback(self._host) and runtime.spans_machines():
+                    raise ConfigError(
+                        f"On {self._host}, routers cannot be reached from the cluster's other "
+                        "machines: add --host 0.0.0.0."
+                    )
             # Ray installs a handler of its own, which would exit without cleaning up.
             signal.signal(signal.SIGTERM, signal.default_int_handler)
             runtime.start_serve(self._host, self._port)

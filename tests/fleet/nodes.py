@@ -41,10 +41,13 @@ def nodes(workers, cpus):
 
 
 def main(workers, cpus):
+    from deployments.environment import free_ports
     from deployments.runtime import private_machine
 
     with private_machine():
-        os.environ["SERVE_SOCKET_REUSE_PORT_ENABLED"] = "1"  # Every node's HAProxy has one port.
+        # Requests enter at the head. The workers' HAProxies, which come and go, share another port.
+        os.environ["RAY_SERVE_WORKER_PROXY_HTTP_PORT"] = str(free_ports(1)[0])
+        os.environ["SERVE_SOCKET_REUSE_PORT_ENABLED"] = "1"
         os.environ["RAY_enable_worker_prestart"] = "0"  # noqa: SIM112
         os.environ["RAY_prestart_worker_first_driver"] = "0"  # noqa: SIM112
         from ray.cluster_utils import Cluster
