@@ -1,10 +1,12 @@
 """Starts an embedded Ray, or joins a running one, and starts Serve on it."""
 
+import ctypes
 import logging
 import os
 import shutil
 import signal
 import socket
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -20,6 +22,7 @@ from deployments.resolution import Hardware
 
 # Tokens travel over gRPC, so the object store stays all but empty. This is Ray's minimum.
 _OBJECT_STORE_BYTES = 80 * 1024 * 1024
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 def check_port(host: str, port: int) -> None:
@@ -40,6 +43,9 @@ def private_machine() -> Iterator[Path]:
     # Ray's sockets live here, and a socket's path is limited to about a hundred bytes.
     folder = Path(tempfile.mkdtemp(prefix="ty", dir="/tmp"))
     os.environ.update(environment.embedded(folder))
+    if sys.platform == "linux":
+        # A process whose parent dies, such as a lost proxy's HAProxy, stays ours to end.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     keep_logs = False
     try:
         yield folder
@@ -119,9 +125,10 @@ def hardware(embedded: bool) -> Hardware:
 def _end_descendants() -> None:
     import ray
 
-    # Listed first: once Ray's own processes have gone, their children are no longer ours.
+    # Listed before too: off Linux, the children of a process that has gone are no longer ours.
     processes = psutil.Process().children(recursive=True)
     ray.shutdown()
+    processes += psutil.Process().children(recursive=True)
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             process.kill()

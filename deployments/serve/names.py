@@ -1,7 +1,5 @@
 """What our parts are called in a Ray cluster."""
 
-from urllib.parse import quote
-
 from cluster.board import PoolId
 
 ROUTER_APP = "tokenyard"
@@ -11,8 +9,8 @@ COORDINATOR = "tokenyard-coordinator"
 
 
 def pool_app(pool: PoolId) -> str:
-    # Serve puts the name into file names, so it must have no slash.
-    return "=".join([ROUTER_APP, *(quote(part, safe="") for part in pool)])
+    # Serve puts the name into file names and log formats, so it must have no / and no %.
+    return "=".join([ROUTER_APP, *(part.replace("/", "~") for part in pool)])
 
 
 def is_ours(app: str) -> bool:

@@ -21,7 +21,7 @@ SYSTEM_TOKENS, TURN_TOKENS = 256, 96
 class Routing:
     cached: float  # Of the tokens that an earlier turn had sent.
     busiest: float  # That replica's requests, over the mean.
-    microseconds: float  # To place one request.
+    microseconds: float  # Of CPU time, to place one request.
 
 
 def route(replicas, routers, conversations, occupancy=0.5, one_prompt=False):
@@ -36,13 +36,13 @@ def route(replicas, routers, conversations, occupancy=0.5, one_prompt=False):
     running, known, tally, used, now = [], Counter(), Counter(), Counter(), 0.0
     while waiting or running:
         seats = chance.choice(fleet)
-        began = time.perf_counter()
+        began = time.process_time()
         if waiting and len(running) < at_once and seats.has_room():
             conversation, turn = waiting.pop(chance.randrange(len(waiting)))
             topic = 0 if one_prompt else conversation
             prompt = (0,) * SYSTEM_TOKENS + (topic + 1,) * TURN_TOKENS * (turn + 1)
             replica = seats.take(Request("", prompt, 1, topic=topic))
-            tally["seconds"] += time.perf_counter() - began
+            tally["seconds"] += time.process_time() - began
             if turn:
                 tally["repeated"] += len(prompt) - TURN_TOKENS
                 tally["cached"] += known[conversation, replica]

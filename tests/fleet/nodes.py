@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from tests.serving import ROOT, serving
+from tests.serving import ROOT, alive, serving
 
 SCRIPTED_COMMAND = (sys.executable, "-m", "tests.fleet.scripted_serve")
 
@@ -24,7 +24,7 @@ class Nodes:
         return serving(config, *flags, command=SCRIPTED_COMMAND, env=self.env, **options)
 
     def processes(self):
-        return psutil.Process(self._process.pid).children(recursive=True)
+        return filter(alive, psutil.Process(self._process.pid).children(recursive=True))
 
     def kill(self, node_id):
         print(node_id, file=self._process.stdin, flush=True)
