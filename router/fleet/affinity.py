@@ -40,8 +40,8 @@ class Affinity:
         replica = self._holder(keys)
         if replica is None or replica not in candidates:
             # Rendezvous hashing: a replica that comes or goes moves only its own conversations.
-            topic = request.topic, _number(request.cache_salt)
-            replica = max(candidates, key=lambda candidate: hash((_number(candidate), *topic)))
+            topic = hash((request.topic, _number(request.cache_salt)))
+            replica = max(candidates, key=lambda candidate: _mixed(_number(candidate) ^ topic))
         self._remember(keys, replica, request.topic)
         return replica
 
@@ -67,6 +67,12 @@ def _block_keys(request: Request) -> Iterator[int]:
     for end in range(BLOCK_TOKENS, len(request.prompt) + 1, BLOCK_TOKENS):
         key = hash((key, request.prompt[end - BLOCK_TOKENS : end]))
         yield key
+
+
+def _mixed(number: int) -> int:
+    """Python's hash of a tuple is nearly linear, and would favour some replicas over others."""
+    number = number * 0x9E3779B97F4A7C15 & 0xFFFFFFFFFFFFFFFF
+    return (number ^ number >> 32) * 0xD6E8FEB86659FD93 & 0xFFFFFFFFFFFFFFFF
 
 
 @lru_cache(maxsize=16_384)

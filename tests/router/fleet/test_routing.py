@@ -1,3 +1,5 @@
+from collections import Counter
+
 import pytest
 
 from cluster.contract import Request
@@ -37,6 +39,11 @@ def test_a_replica_that_leaves_moves_only_its_own_conversations():
     for topic in range(100):
         home = Affinity().place(about(topic), REPLICAS)
         assert home == REPLICAS[0] or Affinity().place(about(topic), REPLICAS[1:]) == home
+
+
+def test_homes_are_spread_evenly():
+    homes = Counter(Affinity().place(about(topic), REPLICAS) for topic in range(4000))
+    assert all(425 < homes[replica] < 575 for replica in REPLICAS)
 
 
 def test_a_document_attracts_questions_until_it_is_hot():
