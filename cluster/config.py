@@ -88,6 +88,7 @@ class LlamaCppArgs(Section):
     quantization: Literal["q8_0", "f16", "f32"] = "q8_0"
     kv_tokens: Count | None = None
     step_tokens: Count | None = None
+    mmproj: str | None = None
 
 
 class PoolConfig(Section):
@@ -100,6 +101,7 @@ class PoolConfig(Section):
     accelerator: str | None = None
     threads: Count | None = None
     max_sequences: Count | None = None
+    max_adapters: Count = 8
     engine_args: dict[str, Any] = {}
     scale_up_after_s: Seconds = 5
     scale_down_after_s: Seconds = 300
@@ -122,6 +124,18 @@ class PoolConfig(Section):
         return self
 
 
+class AdapterConfig(Section):
+    """A LoRA adapter. A bare string is its source."""
+
+    source: Annotated[str, Field(min_length=1)]
+    revision: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand(cls, data: Any) -> Any:
+        return {"source": data} if isinstance(data, str) else data
+
+
 class ModelConfig(Section):
     name: Name
     source: Annotated[str, Field(min_length=1)]
@@ -135,12 +149,20 @@ class ModelConfig(Section):
     stream_tool_arguments: bool = False
     reasoning_field: Literal["reasoning_content", "reasoning"] = "reasoning_content"
     routing: Literal["prefix", "load"] = "prefix"
+    media_placement: str = "auto"
+    max_images: Count | None = None
+    # vLLM makes room for adapters when it starts, and does if this is set, even to nothing.
+    adapters: dict[Name, AdapterConfig] | None = None
     pools: Annotated[tuple[PoolConfig, ...], Field(min_length=1)] = (PoolConfig(),)
 
     @property
     def lineage(self) -> str:
         """Names the weights. An answer may move between replicas of one lineage alone."""
         return f"{self.source}@{self.revision}"
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.name, *self.aliases, *(self.adapters or ())
 
     @model_validator(mode="after")
     def _pools_are_distinct(self) -> Self:
@@ -156,6 +178,24 @@ class Limits(Section):
     wake_timeout_s: Amount = 300
     stall_timeout_s: Annotated[Amount, Field(ge=3)] = 60
     drain_timeout_s: Seconds = 600
+    max_inspection_bytes: Count = 64_000_000
+
+
+class MediaConfig(Section):
+    """Where media may come from, and the limits of one request's."""
+
+    allowed_hosts: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = ()
+    max_items: Count = 16
+    max_bytes: Count = 32 * 1024 * 1024  # Of one file.
+    max_pixels: Count = 50_000_000  # Of one image or frame.
+    max_seconds: Amount = 600
+    max_frames: Count = 64
+
+
+class Telemetry(Section):
+    log_requests: bool = True
+    log_text: bool = False
+    otlp_endpoint: Annotated[str, Field(pattern=r"^https?://")] | None = None
 
 
 class Responses(Section):
@@ -187,12 +227,14 @@ class Config(Section):
     keys_file: str | None = None
     limits: Limits = Limits()
     responses: Responses = Responses()
+    media: MediaConfig = MediaConfig()
+    telemetry: Telemetry = Telemetry()
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        names = [name for model in self.models for name in (model.name, *model.aliases)]
+        names = [name for model in self.models for name in model.names]
         for name in _repeated([*names, *self.splits]):
-            raise ValueError(f"{name!r} is the name of two models, aliases or splits")
+            raise ValueError(f"{name!r} is the name of two models, aliases, adapters or splits")
         for alias, weights in self.splits.items():
             for name in weights.keys() - {model.name for model in self.models}:
                 raise ValueError(f"splits.{alias} names {name!r}, which is not a model's name")

@@ -1,10 +1,13 @@
-"""What a router asks of a replica. Only token ids cross this line, never text."""
+"""What a router asks of a replica. Token ids and decoded media cross this line, never text."""
 
 from collections.abc import AsyncGenerator, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from itertools import accumulate, pairwise
 from typing import Protocol
+
+from cluster.inspection import Insight, Inspection
+from cluster.media import Placed
 
 MAX_TOP_LOGPROBS = 20
 
@@ -16,6 +19,27 @@ class Capability(StrEnum):
     # Continue from `generated` with the grammar's state and the penalties as they were.
     EXACT_RESUME = "exact_resume"
 
+    IMAGE = "image"  # And video, whose frames an engine without video input takes as images.
+    AUDIO = "audio"
+    ADAPTERS = "adapters"
+    GGUF_ADAPTERS = "gguf_adapters"
+
+    TYPICAL_P = "typical_p"
+    TFS_Z = "tfs_z"
+    MIROSTAT = "mirostat"
+    WATERMARK = "watermark"
+
+    # An inspection's `targets`, and each of its outputs under the same name.
+    TARGETS = "targets"
+    LOGITS = "logits"
+    SCORES = "scores"
+    SCORE = "score"
+    CONFIDENCE = "confidence"
+    RANDOM = "random"
+    LOSS = "loss"
+    ATTENTION = "attention"
+    HIDDEN_STATES = "hidden_states"
+
 
 class Finish(StrEnum):
     STOP = "stop"
@@ -26,8 +50,9 @@ class Finish(StrEnum):
 class Sampling:
     """Fully resolved settings: an engine adds no defaults of its own.
 
-    They apply in this order: bias and penalties, temperature, min-p, top-k, top-p. The repetition
-    penalty looks at the prompt and the output, the other two at the output alone.
+    They apply in this order: bias and penalties, watermark, temperature, min-p, top-k, top-p,
+    tail-free, typical. Mirostat replaces all that follows the temperature. The repetition penalty
+    looks at the prompt and the output, the other two at the output alone.
     """
 
     seed: int = 0  # 0 <= seed < 2**63
@@ -39,11 +64,32 @@ class Sampling:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    typical_p: float = 1.0
+    tfs_z: float = 1.0
+    mirostat: int = 0  # The version: 1 or 2. 0 is off.
+    mirostat_tau: float = 5.0
+    mirostat_eta: float = 0.1
+    watermark: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Adapter:
+    """A LoRA adapter. A replica loads it when a request first names it."""
+
+    source: str
+    revision: str | None = None
+
+    @property
+    def is_gguf(self) -> bool:
+        return ":" in self.source or self.source.endswith(".gguf")
 
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """One sequence. The prompt and `max_tokens` together must fit the context."""
+    """One sequence. The prompt and `max_tokens` together must fit the context.
+
+    Only the engine knows how long media is, so with media it lowers `max_tokens` to what fits.
+    """
 
     id: str
     prompt: tuple[int, ...]
@@ -66,6 +112,30 @@ class Request:
     # For an embedding model: the lengths of the inputs that `prompt` holds end to end. They are
     # answered by one batch, with `vectors` and no ids, and `max_tokens` is 0.
     embed: tuple[int, ...] = ()
+    media: tuple[Placed, ...] = ()  # In the prompt's order.
+    adapter: Adapter | None = None
+    confidence: bool = False  # Whether each of the output's `Logprobs` carries it.
+    inspection: Inspection | None = None
+
+    @property
+    def needs(self) -> set[Capability]:
+        sampling, inspection = self.sampling, self.inspection
+        remembers = self.grammar or sampling.presence_penalty or sampling.frequency_penalty
+        wanted = {
+            Capability.PROMPT_LOGPROBS: self.prompt_logprobs is not None,
+            Capability.EXACT_RESUME: self.generated and remembers,
+            Capability.ADAPTERS: self.adapter,
+            Capability.GGUF_ADAPTERS: self.adapter and self.adapter.is_gguf,
+            Capability.TYPICAL_P: sampling.typical_p < 1,
+            Capability.TFS_Z: sampling.tfs_z < 1,
+            Capability.MIROSTAT: sampling.mirostat,
+            Capability.WATERMARK: sampling.watermark,
+            Capability.CONFIDENCE: self.confidence,
+            Capability.TARGETS: inspection and inspection.targets,
+        }
+        names = [placed.media.sense for placed in self.media]
+        names += inspection.outputs if inspection else ()
+        return {need for need, asked in wanted.items() if asked} | set(map(Capability, names))
 
     @property
     def inputs(self) -> list[tuple[int, ...]]:
@@ -83,6 +153,7 @@ class Logprobs:
 
     chosen: float
     top: tuple[tuple[int, float], ...] = ()  # (id, logprob), best first
+    confidence: float | None = None  # Unlike the rest, at the request's temperature.
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,12 +170,14 @@ class TokenBatch:
     ids: tuple[int, ...]
     logprobs: tuple[Logprobs, ...] = ()  # One per id, when asked for.
     finish: Finish | None = None  # Set on the last batch, and on no other.
-    # These two are set on the first batch alone.
+    # These two, and `media_tokens`, are set on the first batch alone.
     cached_tokens: int = 0
     prompt_logprobs: tuple[Logprobs, ...] = ()  # One per prompt token but the first.
     origin: Origin | None = None  # The replica adds it to the first batch that its engine gives.
     # One for each input of `Request.embed`: pooled, not normalised, as little-endian float32.
     vectors: tuple[bytes, ...] = ()
+    media_tokens: int = 0  # By how many tokens the prompt grew when its media was put in.
+    insights: tuple[Insight, ...] = ()  # One per id, for an inspection.
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,6 +186,11 @@ class EngineInfo:
     context_length: int
     vocabulary: str  # See `cluster.vocabulary.fingerprint`.
     capabilities: frozenset[Capability] = frozenset()
+    # The model's shape, from which the size of an inspection follows. 0 where it offers none.
+    layers: int = 0
+    heads: int = 0
+    width: int = 0  # Of a hidden state.
+    block_values: int = 0  # In all named tensors of one block, for one token.
 
 
 @dataclass(frozen=True, slots=True)

@@ -65,7 +65,7 @@ class Generation:
     def usage(self) -> Usage:
         """A prompt counts once, as it was for the choice that had to compute the most of it."""
         return Usage(
-            prompt=sum(len(choices[0].request.prompt) for choices in self._prompts),
+            prompt=sum(len(s.request.prompt) + s.reader.media_tokens for s, *_ in self._prompts),
             cached=sum(min(s.reader.cached_tokens for s in choices) for choices in self._prompts),
             completion=sum(sequence.reader.completion_tokens for sequence in self._sequences),
             reasoning=sum(sequence.reader.reasoning_tokens for sequence in self._sequences),

@@ -81,6 +81,8 @@ def _request(model: Model, task: Task, prompt: Prepared, info: EngineInfo, sibli
         grammar=prompt.grammar,
         cache_salt=prompt.cache_salt,
         topic=prompt.topic,
+        confidence=task.confidence,
+        inspection=task.inspection,
     )
 
 

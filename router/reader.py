@@ -51,7 +51,7 @@ class Reader:
         self._released = 0  # Characters.
         self._calls = 0
         self._enough_calls = False
-        self.completion_tokens = self.reasoning_tokens = self.cached_tokens = 0
+        self.completion_tokens = self.reasoning_tokens = self.cached_tokens = self.media_tokens = 0
 
     @property
     def mean_logprob(self) -> float:
@@ -60,6 +60,7 @@ class Reader:
     def read(self, batch: TokenBatch) -> Delta:
         """The delta has a finish reason if the sequence ended, or if a stop string ended it."""
         self.cached_tokens = self.cached_tokens or batch.cached_tokens
+        self.media_tokens = self.media_tokens or batch.media_tokens
         parts, tokens = self._echoed(batch) if self._echo else ([], [])
         if self._prompt_only:
             return Delta(self._choice, parts, tokens, "length")

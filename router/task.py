@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from cluster.inspection import Inspection
 from router.conversation import Constraint, Conversation, ToolChoice
 
 MAX_SEQUENCES = 128  # Prompts times choices, in one request.
@@ -24,6 +25,8 @@ class Task:
     ignore_eos: bool = False
     logprobs: int | None = None
     every_token: bool = False  # Logprobs also for hidden tokens and those of a stop string.
+    confidence: bool = False  # Beside each token's logprob, so `logprobs` must be set too.
+    inspection: Inspection | None = None
     echo: bool = False
     skip_special_tokens: bool = True
     cache_prompt: bool = True

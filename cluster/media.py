@@ -1,0 +1,36 @@
+"""Media as it reaches a replica: loaded, checked and decoded by the router."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+SAMPLE_RATE = 16_000
+
+
+@dataclass(frozen=True, slots=True)
+class Frame:
+    width: int
+    height: int
+    rgb: bytes = field(repr=False)  # Three bytes a pixel, upright, row by row.
+
+
+@dataclass(frozen=True, slots=True)
+class Media:
+    kind: Literal["image", "audio", "video"]
+    digest: str  # SHA-256, in hex. Media with the same digest has the same content.
+    frames: tuple[Frame, ...] = ()  # An image has one. Those of a video are all of one size.
+    fps: float = 0.0  # At which a video's frames were sampled.
+    samples: bytes = field(default=b"", repr=False)  # Mono, at `SAMPLE_RATE`, as "<f4".
+
+    @property
+    def sense(self) -> Literal["image", "audio"]:
+        """The capability that it needs."""
+        return "audio" if self.kind == "audio" else "image"
+
+
+@dataclass(frozen=True, slots=True)
+class Placed:
+    """Media that takes the place of `prompt[start:end]`, the model's placeholder for one item."""
+
+    media: Media
+    start: int
+    end: int
