@@ -27,6 +27,20 @@ class Sampler:
         self._seen = set(prompt) if sampling.repetition_penalty != 1 else set()
         self._counts: Counter[int] = Counter()
         self._position = 0
+        self._last: tuple[Floats, int, float] | None = None
+
+    @property
+    def draw(self) -> float:
+        """The last choice as a uniform number in [0, 1). It is 0 for a greedy one.
+
+        The chosen token is the first, in id order, at which the cumulative probability of the
+        truncated distribution passes this number.
+        """
+        if self._last is None:
+            return 0.0
+        weights, token, luck = self._last
+        before, total = (weights[:end].sum(dtype=np.float64) for end in (token, None))
+        return float((before - math.expm1(-luck) * float(weights[token])) / total)
 
     def accept(self, token: int) -> None:
         self._seen.add(token)
@@ -52,7 +66,9 @@ class Sampler:
         np.exp(weights, out=weights)
         if floor := _floor(weights, sampling):
             weights *= weights >= floor
-        return _draw(weights, np.random.default_rng((self._position, sampling.seed)))
+        token, luck = _draw(weights, np.random.default_rng((self._position, sampling.seed)))
+        self._last = weights, token, luck
+        return token
 
     def _penalized(self, logits: Floats) -> Floats:
         sampling = self._sampling
@@ -90,7 +106,7 @@ def _floor(weights: Floats, sampling: Sampling) -> float:
     return floor
 
 
-def _draw(weights: Floats, random: np.random.Generator) -> int:
+def _draw(weights: Floats, random: np.random.Generator) -> tuple[int, float]:
     """Draw a block of ids, then an id in it.
 
     Logits vary a little with the batch they were computed in. That seldom changes who wins a race,
@@ -98,12 +114,16 @@ def _draw(weights: Floats, random: np.random.Generator) -> int:
     numbers than one across the vocabulary.
     """
     blocks = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK))
-    start = _race(blocks, random) * _BLOCK
-    return start + _race(weights[start : start + _BLOCK], random)
+    start = _race(blocks, random)[0] * _BLOCK
+    winner, luck = _race(weights[start : start + _BLOCK], random)
+    return start + winner, luck
 
 
-def _race(weights: Floats, random: np.random.Generator) -> int:
-    return int((weights / random.standard_exponential(len(weights))).argmax())
+def _race(weights: Floats, random: np.random.Generator) -> tuple[int, float]:
+    """The winner, and its time: a standard exponential number, whoever won."""
+    speeds = weights / random.standard_exponential(len(weights))
+    winner = int(speeds.argmax())
+    return winner, float(weights.sum() / speeds[winner])
 
 
 def logprobs_of(logits: Floats, token: int, alternatives: int) -> Logprobs:

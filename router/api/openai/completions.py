@@ -67,7 +67,7 @@ class CompletionWording:
     envelope: Json = {}
 
     def __init__(self, request: CompletionRequest) -> None:
-        self._with_logprobs = request.logprobs is not None
+        self._with_logprobs = request.logprobs is not None or request.confidence
 
     def whole(self, choice: Choice | Delta) -> Json:
         return {

@@ -114,6 +114,7 @@ class Options(Body):
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     cache_prompt: bool = True
+    confidence: bool = False
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: Probability | None = None
     top_k: int | None = Field(None, ge=-1, le=2**31 - 1)
@@ -128,7 +129,9 @@ class Options(Body):
     choice: list[str] | None = None
     grammar: str | None = None
 
-    def _task(self, prompts: tuple[Prompt, ...], **specific: Any) -> Task:
+    def _task(
+        self, prompts: tuple[Prompt, ...], logprobs: int | None = None, **specific: Any
+    ) -> Task:
         for name, harmless in self.unsupported.items():
             if getattr(self, name) not in (None, *harmless):
                 raise RequestError(f"{name} is not supported by this server. Leave it out.", name)
@@ -144,6 +147,8 @@ class Options(Body):
             ignore_eos=self.ignore_eos,
             skip_special_tokens=self.skip_special_tokens,
             cache_prompt=self.cache_prompt,
+            logprobs=0 if logprobs is None and self.confidence else logprobs,
+            confidence=self.confidence,
             tokens_per_delta=self.stream_interval if self.stream else None,
             constraint=self._constraint(),
             **specific,
