@@ -6,39 +6,11 @@ from enum import StrEnum
 from itertools import accumulate, pairwise
 from typing import Protocol
 
+from cluster.capability import Capability as Capability
 from cluster.inspection import Insight, Inspection
 from cluster.media import Placed
 
 MAX_TOP_LOGPROBS = 20
-
-
-class Capability(StrEnum):
-    """Something that not every engine can do."""
-
-    PROMPT_LOGPROBS = "prompt_logprobs"
-    # Continue from `generated` with the grammar's state and the penalties as they were.
-    EXACT_RESUME = "exact_resume"
-
-    IMAGE = "image"  # And video, whose frames an engine without video input takes as images.
-    AUDIO = "audio"
-    ADAPTERS = "adapters"
-    GGUF_ADAPTERS = "gguf_adapters"
-
-    TYPICAL_P = "typical_p"
-    TFS_Z = "tfs_z"
-    MIROSTAT = "mirostat"
-    WATERMARK = "watermark"
-
-    # An inspection's `targets`, and each of its outputs under the same name.
-    TARGETS = "targets"
-    LOGITS = "logits"
-    SCORES = "scores"
-    SCORE = "score"
-    CONFIDENCE = "confidence"
-    RANDOM = "random"
-    LOSS = "loss"
-    ATTENTION = "attention"
-    HIDDEN_STATES = "hidden_states"
 
 
 class Finish(StrEnum):

@@ -63,6 +63,15 @@ def fetch(
     return ModelFiles(source, _get_folder(shelf, weights))
 
 
+def fetch_named(
+    source: str, revision: str | None, names: list[str], remedy: str, progress: Progress
+) -> list[Path]:
+    """Find or download these files of a repo or folder."""
+    place, _ = _parse(source)
+    shelf = _on_hub(place, revision, progress) if isinstance(place, str) else _on_disk(place, "*")
+    return shelf.get(names, remedy)
+
+
 def weight_files(folder: Path) -> list[Path]:
     """The files that hold a folder's weights, in the one format that an engine would load."""
     return _get_weights(_on_disk(folder, "**/*"))
@@ -90,9 +99,11 @@ class _Shelf:
     download: Callable[[str], Path]
     outage: str | None = None
 
-    def get(self, names: list[str]) -> list[Path]:
+    def get(
+        self, names: list[str], remedy: str = "get the model again, with all its files"
+    ) -> list[Path]:
         if missing := [name for name in names if name not in self.names]:
-            raise self.lacks(missing[0], "get the model again, with all its files")
+            raise self.lacks(missing[0], remedy)
         return [self.download(name) for name in names]
 
     def lacks(self, what: str, remedy: str) -> ModelError:

@@ -5,9 +5,10 @@ import logging
 import random
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cluster.config import Config, ModelConfig, PoolConfig
+from cluster.contract import Adapter
 from cluster.errors import (
     ForbiddenError,
     RequestError,
@@ -23,6 +24,8 @@ from router.tenants.keys import Key
 logger = logging.getLogger(__name__)
 
 _RETRY_LOAD_S = 30.0
+# What Hugging Face's clients send when they were given an address and no model.
+_NO_NAME = "dummy"
 
 Connect = Callable[[ModelConfig, PoolConfig], Pool]
 
@@ -31,6 +34,8 @@ Connect = Callable[[ModelConfig, PoolConfig], Pool]
 class Served:
     model: Model
     admission: Admission
+    name: str  # The model's, or its adapter's.
+    adapter: Adapter | None = None
 
 
 @dataclass(slots=True)
@@ -53,18 +58,22 @@ class Catalog:
         """Requests that are under way finish with the model that they began with."""
         self._config = config
         self._routes = {
-            name: {model.name: 1.0}
-            for model in config.models
-            for name in (model.name, *model.aliases)
+            name: {model.name: 1.0} for model in config.models for name in model.names
         } | config.splits
+        self._adapters = {
+            name: Adapter(adapter.source, adapter.revision)
+            for model in config.models
+            for name, adapter in (model.adapters or {}).items()
+        }
         previous, self.entries = self.entries, {}
         for model in config.models:
             entry = previous.get(model.name)
-            if entry is None or entry.config != model:
+            if entry is None or _but_adapters(entry.config) != _but_adapters(model):
                 entry = Entry(model)
                 entry.loading = asyncio.create_task(self._load(entry))
             elif entry.served:
                 entry.served.admission.limits = config.limits
+            entry.config = model
             self.entries[model.name] = entry
 
     def served(self) -> Iterator[tuple[str, Served]]:
@@ -74,7 +83,7 @@ class Catalog:
         return [name for name in self._routes if self._allows(key, name)]
 
     def resolve(self, name: str | None, key: Key) -> Entry:
-        if not name:
+        if not name or (name == _NO_NAME and name not in self._routes):
             if len(self.entries) > 1:
                 raise RequestError(f"model is required: one of {self._list(key)}.", "model")
             name = next(iter(self.entries))
@@ -86,8 +95,11 @@ class Catalog:
         weights = self._routes[name]
         return self.entries[random.choices(list(weights), list(weights.values()))[0]]
 
-    async def open(self, name: str | None, key: Key) -> Served:
-        entry = self.resolve(name, key)
+    async def open(self, name: str | None, key: Key, adapter: str | None = None) -> Served:
+        """`name` may be an adapter's. Or `adapter` is, and `name` is then its model's, if given."""
+        entry = self._with_adapter(name, adapter, key) if adapter else self.resolve(name, key)
+        chosen = adapter or name or ""
+        lora = self._adapters.get(chosen)
         if entry.failure and entry.loading is None and time.monotonic() >= entry.retry_at:
             entry.loading = asyncio.create_task(self._load(entry))
         if entry.loading:
@@ -95,7 +107,22 @@ class Catalog:
         if entry.served is None:
             state = f"failed to load. {entry.failure}" if entry.failure else "is still loading."
             raise UnavailableError(f"{entry.config.name} {state}")
-        return entry.served
+        return replace(entry.served, name=chosen, adapter=lora) if lora else entry.served
+
+    def _with_adapter(self, name: str | None, adapter: str, key: Key) -> Entry:
+        offered = [
+            each
+            for each in self._adapters
+            if self._allows(key, each)
+            and (not name or self._routes[each].keys() <= self._routes.get(name, {}).keys())
+        ]
+        if adapter not in offered:
+            raise UnknownModelError(
+                f"There is no adapter {adapter[:200]!r}{f' for {name[:200]!r}' if name else ''}. "
+                f"There is: {', '.join(offered) or 'none'}.",
+                "adapter_id",
+            )
+        return self.resolve(adapter, key)
 
     async def _load(self, entry: Entry) -> None:
         config = entry.config
@@ -107,7 +134,8 @@ class Catalog:
                 )
                 for pool in config.pools
             }
-            entry.served = Served(model, Admission(config.name, pools, self._config.limits))
+            admission = Admission(config.name, pools, self._config.limits)
+            entry.served = Served(model, admission, config.name)
             entry.failure = None
             logger.info("Loaded %s: %s", config.name, model.describe_format())
         except Exception as error:
@@ -117,7 +145,15 @@ class Catalog:
 
     def _allows(self, key: Key, name: str) -> bool:
         allowed = key.models
-        return allowed is None or name in allowed or set(self._routes[name]) <= set(allowed)
+        if allowed is None or name in allowed:
+            return True
+        # An adapter may hold one tenant's data, so leave to use its model does not cover it.
+        return name not in self._adapters and set(self._routes[name]) <= set(allowed)
 
     def _list(self, key: Key) -> str:
         return ", ".join(self.names(key)) or "none"
+
+
+def _but_adapters(model: ModelConfig) -> ModelConfig:
+    """Adapters come and go without disturbing their model's queue."""
+    return model.model_copy(update={"adapters": None})

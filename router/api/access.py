@@ -12,8 +12,8 @@ POOL_HEADER = "x-tokenyard-pool"
 PRIORITY_HEADER = "x-tokenyard-priority"
 REPLICA_HEADER = "x-tokenyard-replica"
 
-OPEN_PATHS = {"/health", "/ready"}
-_OPERATORS_ONLY = {"/status"}
+OPEN_PATHS = {"/health", "/ready", "/console"}
+_OPERATORS_ONLY = {"/status", "/metrics"}
 
 
 class Access:

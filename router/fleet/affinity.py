@@ -40,7 +40,7 @@ class Affinity:
         replica = self._holder(keys)
         if replica is None or replica not in candidates:
             # Rendezvous hashing: a replica that comes or goes moves only its own conversations.
-            topic = hash((request.topic, _number(request.cache_salt)))
+            topic = _home(request)
             replica = max(candidates, key=lambda candidate: _mixed(_number(candidate) ^ topic))
         self._remember(keys, replica, request.topic)
         return replica
@@ -63,10 +63,20 @@ class Affinity:
 
 def _block_keys(request: Request) -> Iterator[int]:
     """A key for each whole block, which stands for all tokens up to its end."""
-    key = _number(request.cache_salt)
-    for end in range(BLOCK_TOKENS, len(request.prompt) + 1, BLOCK_TOKENS):
-        key = hash((key, request.prompt[end - BLOCK_TOKENS : end]))
+    key = hash((_number(request.cache_salt), request.adapter))
+    media: dict[int, list[str]] = {}
+    for placed in request.media:
+        media.setdefault(placed.start // BLOCK_TOKENS, []).append(placed.media.digest)
+    for block, end in enumerate(range(BLOCK_TOKENS, len(request.prompt) + 1, BLOCK_TOKENS)):
+        key = hash((key, request.prompt[end - BLOCK_TOKENS : end], *media.get(block, ())))
         yield key
+
+
+def _home(request: Request) -> int:
+    """An adapter's requests rank the replicas alike, so that as few load it as its traffic needs."""
+    if request.adapter:
+        return _number(request.adapter.source)
+    return hash((request.topic, _number(request.cache_salt)))
 
 
 def _mixed(number: int) -> int:

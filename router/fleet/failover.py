@@ -8,7 +8,8 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import replace
 
-from cluster.contract import Capability, EngineInfo, Request, TokenBatch
+from cluster.capability import refusal
+from cluster.contract import Adapter, EngineInfo, Request, TokenBatch
 from cluster.errors import RequestError, UnavailableError
 from router.fleet.admission import Admission, Seat, Ticket
 from router.fleet.fair_queue import Lane
@@ -24,7 +25,12 @@ class Failover:
     """The engine of one API request."""
 
     def __init__(
-        self, admission: Admission, caller: Caller, spend: Callable[[int], None], by_prefix: bool
+        self,
+        admission: Admission,
+        caller: Caller,
+        spend: Callable[[int], None],
+        by_prefix: bool,
+        adapter: Adapter | None = None,
     ) -> None:
         if caller.pool is not None and caller.pool not in admission.pools:
             known = ", ".join(admission.pools)
@@ -33,6 +39,7 @@ class Failover:
         self._caller = caller
         self._spend = spend
         self._by_prefix = by_prefix
+        self._adapter = adapter
         self._pools = tuple(admission.pools) if caller.pool is None else (caller.pool,)
         self._begun = False
 
@@ -47,7 +54,7 @@ class Failover:
         return replace(shortest, capabilities=frozenset().union(*(i.capabilities for i in infos)))
 
     async def generate(self, request: Request) -> AsyncGenerator[TokenBatch, None]:
-        request = replace(request, cache_salt=_salt(self._caller, request))
+        request = replace(request, cache_salt=_salt(self._caller, request), adapter=self._adapter)
         generated = list(request.generated)
         for retries in range(MAX_RETRIES + 1):
             ticket = self._ticket(request, self._able(request), resumed=retries > 0)
@@ -103,7 +110,7 @@ class Failover:
 
     def _able(self, request: Request) -> tuple[str, ...]:
         """The pools that can run the request. One that has never run is taken to be able."""
-        needs, length = _needs(request), request.length
+        needs, length = request.needs, request.length
         unable = {
             name
             for name, info in self._known().items()
@@ -111,22 +118,13 @@ class Failover:
         }
         if able := tuple(name for name in self._pools if name not in unable):
             return able
-        raise UnavailableError("The answer is not whole: no pool can go on with it exactly.")
+        if request.generated:
+            raise UnavailableError("The answer is not whole: no pool can go on with it exactly.")
+        lacks = {name: needs - info.capabilities for name, info in self._known().items()}
+        raise refusal(min(lacks.values(), key=len) or needs)
 
 
 def _salt(caller: Caller, request: Request) -> str:
     """A request's own salt narrows its tenant's. As JSON, no pair can pass for another salt."""
     own = request.cache_salt
     return json.dumps([caller.cache_salt, own]) if own else caller.cache_salt
-
-
-def _needs(request: Request) -> set[Capability]:
-    needs = set()
-    if request.prompt_logprobs is not None:
-        needs.add(Capability.PROMPT_LOGPROBS)
-    sampling = request.sampling
-    if request.generated and (
-        request.grammar or sampling.presence_penalty or sampling.frequency_penalty
-    ):
-        needs.add(Capability.EXACT_RESUME)
-    return needs

@@ -58,7 +58,7 @@ async def _answer(
     body: ChatRequest | CompletionRequest,
     wording: Wording,
 ) -> Response:
-    name, start = served.model.config.name, service.generate(served, caller, body.task())
+    name, start = served.name, service.generate(served, caller, body.task())
     if body.stream:
         with_usage = body.stream_options.include_usage
         return await respond(start, lambda g: streamed_reply(g, wording, name, with_usage))

@@ -1,0 +1,54 @@
+"""What a request may need, and not every engine or model has."""
+
+from collections.abc import Set
+from enum import StrEnum
+
+from cluster.errors import RequestError
+
+
+class Capability(StrEnum):
+    PROMPT_LOGPROBS = "prompt_logprobs"
+    # Continue from `generated` with the grammar's state and the penalties as they were.
+    EXACT_RESUME = "exact_resume"
+
+    IMAGE = "image"  # And video, whose frames an engine without video input takes as images.
+    AUDIO = "audio"
+    ADAPTERS = "adapters"
+    GGUF_ADAPTERS = "gguf_adapters"
+
+    TYPICAL_P = "typical_p"
+    TFS_Z = "tfs_z"
+    MIROSTAT = "mirostat"
+    WATERMARK = "watermark"
+
+    # An inspection's `targets`, and each of its outputs under the same name.
+    TARGETS = "targets"
+    LOGITS = "logits"
+    SCORES = "scores"
+    SCORE = "score"
+    CONFIDENCE = "confidence"
+    RANDOM = "random"
+    LOSS = "loss"
+    ATTENTION = "attention"
+    HIDDEN_STATES = "hidden_states"
+
+
+_IN_WORDS = {
+    Capability.PROMPT_LOGPROBS: "logprobs for a prompt",
+    Capability.IMAGE: "image or video input",
+    Capability.AUDIO: "audio input",
+    Capability.ADAPTERS: "LoRA adapters",
+    Capability.GGUF_ADAPTERS: "GGUF adapters",
+}
+_OF_THE_MODEL = {Capability.IMAGE, Capability.AUDIO}
+
+
+def refusal(lacking: Set[Capability]) -> RequestError:
+    names = sorted(lacking)
+    wanted = ", ".join(_IN_WORDS.get(name, name) for name in names)
+    if lacking & _OF_THE_MODEL:
+        return RequestError(f"No pool of this model takes {wanted}. Send text alone.", "messages")
+    return RequestError(
+        f"No pool of this model offers {wanted}. Leave that out, or use a llamacpp pool.",
+        str(names[0]),
+    )
