@@ -8,6 +8,7 @@ from typing import Self
 
 from cluster.contract import Engine, Logprobs, Origin, Request, TokenBatch
 from cluster.errors import EngineError
+from cluster.inspection import Insight
 from router.answer import Delta, Usage
 from router.reader import Reader
 
@@ -126,17 +127,20 @@ async def regrouped(
     """The same tokens, `size` to a batch, after an empty batch that lets the reply begin."""
     ids: tuple[int, ...] = ()
     logprobs: tuple[Logprobs, ...] = ()
+    insights: tuple[Insight, ...] = ()
     begun = False
     async with aclosing(batches):
         async for batch in batches:
             if not begun:
                 begun = True
-                yield replace(batch, ids=(), logprobs=(), finish=None)
+                yield replace(batch, ids=(), logprobs=(), insights=(), finish=None)
             ids, logprobs = ids + batch.ids, logprobs + batch.logprobs
+            insights += batch.insights
             # The last tokens go with the finish reason, even if they fill a batch.
             ready = max(len(ids) - bool(batch.finish), 0) // size * size
             for at in range(0, ready, size):
-                yield TokenBatch(ids[at : at + size], logprobs[at : at + size])
-            ids, logprobs = ids[ready:], logprobs[ready:]
+                group = slice(at, at + size)
+                yield TokenBatch(ids[group], logprobs[group], insights=insights[group])
+            ids, logprobs, insights = ids[ready:], logprobs[ready:], insights[ready:]
             if batch.finish:
-                yield TokenBatch(ids, logprobs, batch.finish)
+                yield TokenBatch(ids, logprobs, batch.finish, insights=insights)

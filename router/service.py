@@ -8,6 +8,7 @@ from pathlib import Path
 
 from cluster.board import Peers, Report
 from cluster.config import Config
+from cluster.contract import EngineInfo
 from router import pipeline
 from router.catalog import Catalog, Connect, Served
 from router.embedding import Embeddings, Input, embed
@@ -59,6 +60,10 @@ class Service:
         self, served: Served, caller: Caller, inputs: Sequence[Input], dimensions: int | None
     ) -> Embeddings:
         return await embed(served.model, self._admit(served, caller), inputs, dimensions)
+
+    async def info(self, served: Served, caller: Caller) -> EngineInfo:
+        """What the model's pools can do. It spends no rate, but wakes a model that never ran."""
+        return await Failover(served.admission, caller, lambda _: None, by_prefix=False).info()
 
     def _admit(self, served: Served, caller: Caller) -> Failover:
         spend = partial(self._rates.spend_tokens, caller.key)
