@@ -23,6 +23,7 @@ class Hardware:
     embedded: bool  # One machine that cannot grow.
     cores: int  # Of the largest node.
     gpus: int
+    pods: bool = False  # The chart's cluster, whose nodes are made to measure for each replica.
 
 
 def read_config(path: Path) -> Config:
@@ -52,8 +53,11 @@ def anchored(config: Config, folder: Path) -> Config:
     for model in data["models"]:
         if model["chat_format"].endswith(".jinja"):
             model["chat_format"] = absolute(model["chat_format"])
-        for section in model, *model["pools"]:
+        for section in model, *model["pools"], *(model["adapters"] or {}).values():
             section["source"] = source(section["source"])
+        for pool in model["pools"]:
+            if pool["engine"] == "llamacpp" and "mmproj" in pool["engine_args"]:
+                pool["engine_args"]["mmproj"] = source(pool["engine_args"]["mmproj"])
     return Config.model_validate(data)
 
 
@@ -70,6 +74,8 @@ class Resolver:
         data = config.model_dump()
         for model, model_data in zip(config.models, data["models"], strict=True):
             model_data["revision"] = self._commit(model.source, model.revision)
+            for adapter in (model_data["adapters"] or {}).values():
+                adapter["revision"] = self._commit(adapter["source"], adapter["revision"])
             for pool, pool_data in zip(model.pools, model_data["pools"], strict=True):
                 if pool.source:
                     pool_data["revision"] = self._commit(pool.source, pool.revision)

@@ -111,15 +111,26 @@ def _nodes() -> list[dict[str, Any]]:
 
 
 def hardware(embedded: bool) -> Hardware:
-    from ray._private.utils import get_num_cpus
+    from deployments.serve.names import ROLE
 
+    if any(ROLE in node["Labels"] for node in _nodes()):
+        # Which pods happen to be up says nothing of those that a new pool will get.
+        return Hardware(False, cores=0, gpus=0, pods=True)
     nodes = [node["Resources"] for node in _nodes()]
     gpus = int(sum(node.get("GPU", 0) for node in nodes))
     if not embedded:
         return Hardware(False, int(max(node.get("CPU", 0) for node in nodes)), gpus)
-    # Ray's count heeds a container's limit. Two threads on one core slow each other down.
-    cores = min(get_num_cpus(), psutil.cpu_count(logical=False) or 1)
-    return Hardware(True, int(cores), gpus)
+    return Hardware(True, usable_cores(), gpus)
+
+
+def usable_cores() -> int:
+    from ray._private.utils import get_num_cpus
+
+    # Ray's count heeds a container's quota. Two threads on one core slow each other down.
+    limits = [int(get_num_cpus()), psutil.cpu_count(logical=False) or 1]
+    if sys.platform == "linux":
+        limits.append(len(os.sched_getaffinity(0)))
+    return max(1, min(limits))
 
 
 def _end_descendants() -> None:

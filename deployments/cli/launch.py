@@ -95,7 +95,7 @@ class Launch:
                 return drain()
 
     def _check(self, config: Config) -> Config:
-        from deployments.cli.offline import check_config
+        from deployments.checking import check_config
 
         check_config(config)
         if config.keys_file is None and not _is_loopback(self._host):
@@ -105,15 +105,17 @@ class Launch:
         return config
 
     def _apply(self, given: Config) -> None:
+        from deployments.checking import check_adapters
         from deployments.serve.applications import applied_choices, apply
 
         embedded = self._address is None
         resolver = Resolver(runtime.hardware(embedded), applied_choices())
         config = resolver.resolve(given)
         check_gpus(config, resolver.hardware)
+        check_adapters(config, say)
         self._prepare(config, weights=embedded)
         self._config = config
-        apply(config, resolver.choices, reserve_cpus=not embedded)
+        apply(config, resolver.choices, resolver.hardware)
         self._await_models()
 
     def _prepare(self, config: Config, weights: bool) -> None:

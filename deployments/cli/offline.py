@@ -3,18 +3,16 @@
 import json
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from cluster.errors import ConfigError, RequestError
 
-if TYPE_CHECKING:
-    from cluster.config import Config
-
 
 def validate(file: Annotated[Path, typer.Argument(metavar="CONFIG.yaml")]) -> None:
     """Check a configuration file, without the network."""
+    from deployments.checking import check_config
     from deployments.resolution import read_config
 
     config = read_config(file)
@@ -23,29 +21,6 @@ def validate(file: Annotated[Path, typer.Argument(metavar="CONFIG.yaml")]) -> No
     for model in config.models:
         pools = (f"{p.label} x {p.replicas.min} to {p.replicas.max}" for p in model.pools)
         print(f"  {model.name}: {model.source} on {', '.join(pools)}")
-
-
-def check_config(config: "Config") -> None:
-    """Check what the schema cannot: the formats, dialects and key file that it names."""
-    from cluster.yaml_file import read_yaml
-    from router.formats.parser import dialect_named
-    from router.formats.selection import select_format
-    from router.metadata import Metadata
-    from router.tenants.keys import Keys
-
-    for position, model in enumerate(config.models):
-        key = "tool_parser"
-        try:
-            if model.tool_parser != "auto":
-                dialect_named(model.tool_parser)
-            key = "chat_format"
-            if model.chat_format != "auto":
-                tokens = {"bos_token": "<s>", "eos_token": "</s>"}
-                select_format(Metadata("", special_tokens=tokens), model.chat_format)
-        except ConfigError as error:
-            raise ConfigError(f"models[{position}].{key}: {error}") from None
-    if config.keys_file:
-        read_yaml(Path(config.keys_file), Keys)
 
 
 def plan(
@@ -77,7 +52,7 @@ def render(
 
     body = parse_body(_read(request), ChatRequest)
     models = config_of(model, chat_format=chat_format, tool_parser=tool_parser).models
-    named = [m for m in models if len(models) == 1 or body.model in (m.name, *m.aliases)]
+    named = [m for m in models if len(models) == 1 or body.model in m.names]
     if not named:
         raise RequestError(
             f"The request's model must be one of {', '.join(m.name for m in models)}."

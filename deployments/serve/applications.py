@@ -14,7 +14,8 @@ from ray.serve.config import AutoscalingConfig, AutoscalingPolicy, RequestRouter
 from cluster.board import PoolId
 from cluster.config import Bounds, Config, ModelConfig, PoolConfig
 from cluster.errors import ConfigError
-from deployments.serve import names
+from deployments.resolution import Hardware
+from deployments.serve import names, placement
 from deployments.serve.autoscaling import Policy
 from deployments.serve.replica import PoolEntrance, ReplicaDeployment
 from deployments.serve.request_router import ChosenReplicaRouter
@@ -34,12 +35,12 @@ _COMMON: dict[str, Any] = {
 }
 
 
-def apply(config: Config, choices: Mapping[str, Any], *, reserve_cpus: bool) -> None:
+def apply(config: Config, choices: Mapping[str, Any], hardware: Hardware) -> None:
     """Start what is new, update what has changed and delete what is gone. Waits for none of it."""
     targets = [
-        _pool(config, model, pool, reserve_cpus) for model in config.models for pool in model.pools
+        _pool(config, model, pool, hardware) for model in config.models for pool in model.pools
     ]
-    targets.append(_routers(config, choices))
+    targets.append(_routers(config, choices, hardware))
     for name, application in applications().items():
         # Serve does not try a version again that it has given up on, and the cause may be gone.
         if (group := read_group(application)).failure and not group.processes:
@@ -89,15 +90,15 @@ def remove() -> None:
         ray.kill(ray.get_actor(names.COORDINATOR, "serve"))
 
 
-def _routers(config: Config, choices: Mapping[str, Any]) -> serve.RunTarget:
+def _routers(config: Config, choices: Mapping[str, Any], hardware: Hardware) -> serve.RunTarget:
     deployment = serve.deployment(
         serve.ingress()(RouterDeployment),
         name=names.ROUTER,
         user_config={"config": config.model_dump(mode="json"), "choices": dict(choices)},
-        ray_actor_options={"num_cpus": 0},
         # Each model's own queue is the bound, and it refuses in the API's shape.
         max_ongoing_requests=100_000,
         graceful_shutdown_timeout_s=config.limits.drain_timeout_s,
+        **placement.of_routers(hardware),
         **_scaling(config.routers, None, REQUESTS_PER_ROUTER, PoolConfig()),
         **_COMMON,
     )
@@ -105,7 +106,7 @@ def _routers(config: Config, choices: Mapping[str, Any]) -> serve.RunTarget:
 
 
 def _pool(
-    config: Config, model: ModelConfig, pool: PoolConfig, reserve_cpus: bool
+    config: Config, model: ModelConfig, pool: PoolConfig, hardware: Hardware
 ) -> serve.RunTarget:
     spec, pool_id = ReplicaSpec.of(model, pool), (model.name, pool.label)
     deployment = serve.deployment(
@@ -118,7 +119,7 @@ def _pool(
         request_router_config=RequestRouterConfig.model_validate(
             {"request_router_class": ChosenReplicaRouter}
         ),
-        **_resources(spec, reserve_cpus),
+        **placement.of_replicas(spec, hardware),
         **_scaling(pool.replicas, pool_id, spec.max_sequences, pool),
         **_COMMON,
     )
@@ -130,24 +131,6 @@ def _pool(
     replicas = _versioned(deployment, repr(spec)).bind(spec, load_engine)
     application = _versioned(entrance, "").bind(replicas)
     return serve.RunTarget(application, names.pool_app(pool_id), route_prefix=None)
-
-
-def _resources(spec: ReplicaSpec, reserve_cpus: bool) -> dict[str, Any]:
-    cpus = spec.threads if reserve_cpus else 0
-    actor: dict[str, Any] = {"num_cpus": cpus, "num_gpus": spec.gpus}
-    needs: dict[str, float] = {"CPU": cpus, "GPU": spec.gpus}
-    if spec.accelerator:
-        actor["accelerator_type"] = spec.accelerator
-        needs[f"accelerator_type:{spec.accelerator}"] = 0.001
-    if spec.gpus < 2:
-        return {"ray_actor_options": actor}
-    # Tensor parallelism needs all of its GPUs on one node, reserved at once.
-    bundle = {resource: amount for resource, amount in needs.items() if amount}
-    return {
-        "ray_actor_options": actor,
-        "placement_group_bundles": [bundle],
-        "placement_group_strategy": "STRICT_PACK",
-    }
 
 
 def _scaling(bounds: Bounds, pool: PoolId | None, slots: int, pace: PoolConfig) -> dict[str, Any]:

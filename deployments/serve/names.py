@@ -1,16 +1,32 @@
 """What our parts are called in a Ray cluster."""
 
+import re
+
 from cluster.board import PoolId
+from worker.loading import ReplicaSpec
 
 ROUTER_APP = "tokenyard"
 ROUTER = "router"
 REPLICA = "replica"
 COORDINATOR = "tokenyard-coordinator"
+LAUNCHER = "launcher"
+
+# The chart's labels on Ray's nodes. A role is head, router or replica.
+ROLE = "tokenyard/role"
+GROUP = "tokenyard/group"
+# Whatever else runs on a replica's pod keeps it from scaling to zero. Unlabelled nodes match too.
+OFF_REPLICA_NODES = {ROLE: "!replica"}
 
 
 def pool_app(pool: PoolId) -> str:
     # Serve puts the name into file names and log formats, so it must have no / and no %.
     return "=".join([ROUTER_APP, *(part.replace("/", "~") for part in pool)])
+
+
+def worker_group(spec: ReplicaSpec) -> str:
+    """The chart's group of pods that are sized for such a replica."""
+    name = f"gpu-{spec.gpus}-{spec.accelerator or ''}" if spec.gpus else f"cpu-{spec.threads}"
+    return re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")
 
 
 def is_ours(app: str) -> bool:

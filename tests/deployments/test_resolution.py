@@ -1,10 +1,16 @@
+import os
+from functools import partial
+
+import psutil
 import pytest
 
 from cluster.config import Config
-from cluster.errors import ConfigError
-from deployments import resolution
+from cluster.errors import ConfigError, ModelError
+from deployments import resolution, runtime
+from deployments.checking import check_adapters
 from deployments.planning import describe_change
 from deployments.resolution import Hardware, Resolver, check_gpus, read_config
+from deployments.serve import placement
 from worker.loading import ReplicaSpec
 
 LAPTOP, GPU_HOST = Hardware(True, cores=8, gpus=0), Hardware(True, cores=8, gpus=1)
@@ -49,10 +55,8 @@ def test_a_second_model_changes_neither_the_commit_nor_the_threads_of_the_first(
 
 
 def test_tensor_parallelism_reserves_its_gpus_on_one_node():
-    from deployments.serve.applications import _resources
-
     (model,) = config({"pools": [{"engine": "vllm", "gpus": 4, "accelerator": "H100"}]}).models
-    options = _resources(ReplicaSpec.of(model, model.pools[0]), reserve_cpus=True)
+    options = placement.of_replicas(ReplicaSpec.of(model, model.pools[0]), Hardware(False, 8, 4))
     assert options["placement_group_bundles"] == [
         {"CPU": 1, "GPU": 4, "accelerator_type:H100": 0.001}
     ]
@@ -70,6 +74,46 @@ def test_paths_count_from_the_file(tmp_path):
     paths = [read.keys_file, local.source, local.chat_format]
     assert paths == [str(tmp_path / name) for name in ("k.yaml", "weights", "t.jinja")]
     assert hub.source == "acme/b"
+
+
+def test_the_paths_of_adapters_and_projectors_count_from_the_file(tmp_path):
+    (tmp_path / "sql").mkdir()
+    (tmp_path / "c.yaml").write_text(
+        "models: [{name: a, source: acme/a, adapters: {sql: sql, hub: acme/lora},"
+        " pools: [{engine: llamacpp, engine_args: {mmproj: ./eye.gguf}}]}]"
+    )
+    (model,) = read_config(tmp_path / "c.yaml").models
+    assert [a.source for a in model.adapters.values()] == [str(tmp_path / "sql"), "acme/lora"]
+    assert model.pools[0].engine_args == {"mmproj": str(tmp_path / "eye.gguf")}
+
+
+def test_an_adapter_keeps_its_commit_when_another_is_added():
+    first = resolver(LAPTOP)
+    first.resolve(config({"adapters": {"sql": "acme/sql"}}))
+    both = config({"adapters": {"sql": "acme/sql", "law": "acme/law"}})
+    (model,) = resolver(LAPTOP, "c2", earlier=first.choices).resolve(both).models
+    assert {name: a.revision for name, a in model.adapters.items()} == {"sql": "c1", "law": "c2"}
+
+
+def test_a_missing_adapter_is_named(tmp_path):
+    with pytest.raises(ModelError, match=r"models\[0\]\.adapters\.sql: No file or folder"):
+        check_adapters(config({"adapters": {"sql": str(tmp_path / "gone")}}))
+
+
+@pytest.mark.parametrize(
+    ("quota", "allowed", "cores"),
+    [("max", 64, 32), ("650000", 64, 6), ("50000", 64, 1), ("max", 3, 3), ("800000", 5, 5)],
+)
+def test_threads_follow_the_containers_limits(monkeypatch, tmp_path, quota, allowed, cores):
+    from ray._private import utils
+
+    (tmp_path / "cpu.max").write_text(f"{quota} 100000\n")
+    files = [tmp_path / name for name in ("quota", "period", "cpuset", "cpu.max")]
+    monkeypatch.setattr(utils, "_get_docker_cpus", partial(utils._get_docker_cpus, *files))
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 32)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(allowed)))
+    assert runtime.usable_cores() == cores
 
 
 def test_plan():

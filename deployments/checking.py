@@ -1,0 +1,41 @@
+"""What the schema cannot check of a configuration: the things that it names."""
+
+from pathlib import Path
+
+from cluster.adapters import fetch_adapter
+from cluster.config import Config
+from cluster.contract import Adapter
+from cluster.errors import ConfigError, ModelError
+from cluster.model_files import Progress, silent
+from cluster.yaml_file import read_yaml
+from router.formats.parser import dialect_named
+from router.formats.selection import select_format
+from router.metadata import Metadata
+from router.tenants.keys import Keys
+
+
+def check_config(config: Config) -> None:
+    """Its formats, dialects and key file. This needs no network."""
+    for position, model in enumerate(config.models):
+        key = "tool_parser"
+        try:
+            if model.tool_parser != "auto":
+                dialect_named(model.tool_parser)
+            key = "chat_format"
+            if model.chat_format != "auto":
+                tokens = {"bos_token": "<s>", "eos_token": "</s>"}
+                select_format(Metadata("", special_tokens=tokens), model.chat_format)
+        except ConfigError as error:
+            raise ConfigError(f"models[{position}].{key}: {error}") from None
+    if config.keys_file:
+        read_yaml(Path(config.keys_file), Keys)
+
+
+def check_adapters(config: Config, progress: Progress = silent) -> None:
+    """Replicas load an adapter for its first request, which is late to learn of a typo."""
+    for position, model in enumerate(config.models):
+        for name, adapter in (model.adapters or {}).items():
+            try:
+                fetch_adapter(Adapter(adapter.source, adapter.revision), progress)
+            except ModelError as error:
+                raise ModelError(f"models[{position}].adapters.{name}: {error}") from None

@@ -1,0 +1,61 @@
+"""The application that a RayService names. It does there what `tokenyard serve` does elsewhere.
+
+Routers and pools could be listed in `serveConfigV2` themselves. But Serve would restart a pool
+whenever its scaling policy's arguments changed, nothing would settle a revision for all of them at
+once, and a configuration with a mistake would take the routers down.
+"""
+
+import asyncio
+import os
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from ray import serve
+from ray.serve import Application
+
+from cluster.config import Config
+from cluster.yaml_file import validated
+from deployments import runtime
+from deployments.checking import check_adapters, check_config
+from deployments.resolution import Resolver, anchored
+from deployments.serve import applications, names
+
+
+class Launcher:
+    async def reconfigure(self, settings: dict[str, Any]) -> None:
+        """`settings` is the configuration. One with a mistake fails here, and changes nothing."""
+        await asyncio.to_thread(_apply, settings)
+
+
+def build(_args: dict[str, Any]) -> Application:
+    deployment: Any = serve.deployment(
+        Launcher,
+        name=names.LAUNCHER,
+        # On a worker it would keep an idle pod alive.
+        ray_actor_options={"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}},
+        max_constructor_retry_count=3,
+    )
+    application: Application = deployment.bind()
+    return application
+
+
+def _apply(settings: dict[str, Any]) -> None:
+    given = anchored(validated(settings, Config, "config"), Path.cwd())
+    check_config(given)
+    resolver = Resolver(runtime.hardware(embedded=False), applications.applied_choices())
+    config = resolver.resolve(_with_store(given))
+    check_adapters(config)
+    applications.apply(config, resolver.choices, resolver.hardware)
+
+
+def _with_store(config: Config) -> Config:
+    """Responses go to the head's own Redis, whose password must stay out of the RayService."""
+    address = os.environ.get("RAY_REDIS_ADDRESS")
+    if config.responses.store or not address:
+        return config
+    scheme, _, host = address.rpartition("://")
+    user, password = (quote(os.environ.get(f"REDIS_{v}", ""), "") for v in ("USERNAME", "PASSWORD"))
+    data = config.model_dump()
+    data["responses"]["store"] = f"{scheme or 'redis'}://{user}:{password}@{host}/0"
+    return validated(data, Config, "redis.address")
