@@ -1,0 +1,74 @@
+// Shows /status: each model with its pools, and each pool with its replicas.
+
+let shownStatus;
+
+function showCluster({ problems, models, splits, replicas, routers }) {
+  const cards = [
+    problems.map((text) => el("p.problem", {}, text)),
+    models.map((model) => modelCard(model, replicas)),
+    Object.entries(splits).map(([name, weights]) => splitCard(name, weights)),
+    routers.length > 0 && el("article.card", {}, el("h2", {}, "Routers"), processList(routers)),
+  ];
+  // Drawing again would drop the text that someone has selected to copy.
+  const drawn = el("div", {}, cards);
+  if (drawn.isEqualNode(shownStatus ?? null)) return;
+  shownStatus = drawn;
+  fill(byId("cluster"), drawn);
+}
+
+const stateBadge = (state) => el("span.state", { "data-state": state }, state);
+const facts = (...parts) => hint(parts.filter(Boolean).join(" · "));
+
+function modelCard(model, replicas) {
+  const { name, source, aliases, format, dialect } = model;
+  const own = replicas.filter((replica) => replica.model === name);
+  return el(
+    "article.card",
+    { "aria-label": name },
+    el("div.spread", {}, el("h2", {}, name), stateBadge(model.state)),
+    hint(source),
+    facts(
+      aliases.length > 0 && `also ${aliases.join(", ")}`,
+      format && `format ${format}`,
+      dialect && `tools ${dialect}`,
+    ),
+    model.pools.map((pool) => poolBlock(pool, own.filter((replica) => replica.pool === pool.name))),
+  );
+}
+
+function poolBlock(pool, replicas) {
+  return el(
+    "div.pool",
+    {},
+    el("div.spread", {}, el("h3", {}, pool.name), stateBadge(pool.state)),
+    facts(
+      pool.name !== pool.engine && pool.engine,
+      `${pool.ready} of ${pool.target ?? pool.ready} ready`,
+      pool.min < pool.max && `scales ${pool.min} to ${pool.max}`,
+      pool.context_length && `context ${pool.context_length}`,
+      pool.updating && "updating",
+    ),
+    pool.error && el("p.problem", {}, pool.error),
+    pool.note && hint(pool.note),
+    pool.last_scaling && hint(pool.last_scaling),
+    processList(replicas),
+  );
+}
+
+function processList(processes) {
+  const rows = processes.map(({ id, state, node, pid }) =>
+    el(
+      "li",
+      {},
+      el("div.spread", {}, el("code", {}, id), stateBadge(state)),
+      facts(node, pid && `pid ${pid}`),
+    ),
+  );
+  return el("ul.processes", {}, rows);
+}
+
+function splitCard(name, weights) {
+  const total = Object.values(weights).reduce((sum, weight) => sum + weight);
+  const shares = Object.entries(weights).map(([to, weight]) => `${percent(weight / total)} ${to}`);
+  return el("article.card", { "aria-label": name }, el("h2", {}, name), facts(...shares));
+}

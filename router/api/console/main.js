@@ -1,0 +1,90 @@
+// Asks for a key if the server wants one, and keeps the page up to date.
+
+const POLL_MS = 2000;
+const POLL_TIMEOUT_MS = 15000;
+const OPERATIONS = ["cluster", "charts"]; // The parts that need an operator's key.
+
+let pollTimer;
+
+async function poll() {
+  clearTimeout(pollTimer);
+  const stale = new Set(OPERATIONS);
+  try {
+    await refresh(stale, AbortSignal.timeout(POLL_TIMEOUT_MS));
+    showPulse("ready", "connected");
+  } catch (error) {
+    if (error.status === 401) return askForKey(sessionStorage.getItem(KEY_ITEM) && error.message);
+    showPulse("failed", error.message);
+  }
+  for (const id of OPERATIONS) byId(id).classList.toggle("stale", stale.has(id));
+  clearTimeout(pollTimer); // Another poll may have ended meanwhile.
+  if (!document.hidden) pollTimer = setTimeout(poll, POLL_MS);
+}
+
+async function refresh(stale, signal) {
+  const { data } = await callJson("v1/models", { signal });
+  showModels(data.map(({ id }) => id));
+  showGate(false);
+  if (!byId("no-cluster").hidden) return;
+  try {
+    showCluster(await callJson("status", { signal }));
+    stale.delete("cluster");
+    chartMetrics(await (await call("metrics", { signal })).text());
+    stale.delete("charts");
+  } catch (error) {
+    if (error.status !== 403) throw error;
+    showOperations(false);
+  }
+}
+
+function showOperations(allowed) {
+  for (const id of OPERATIONS) byId(id).hidden = !allowed;
+  byId("no-cluster").hidden = allowed;
+}
+
+function showPulse(state, text) {
+  byId("pulse").dataset.state = state;
+  // A screen reader would announce the same words at every poll.
+  if (byId("pulse").textContent !== text) fill(byId("pulse"), text);
+}
+
+function showGate(shut) {
+  const opens = !shut && !byId("gate").hidden;
+  byId("gate").hidden = !shut;
+  byId("console").hidden = shut;
+  byId("forget-key").hidden = shut || !sessionStorage.getItem(KEY_ITEM);
+  if (opens) {
+    byId("key").value = "";
+    draft.focus();
+  }
+}
+
+function askForKey(why) {
+  sessionStorage.removeItem(KEY_ITEM);
+  showPulse("asleep", "");
+  showGate(true);
+  fill(byId("gate-problem"), why);
+  byId("key").focus();
+}
+
+byId("gate").addEventListener("submit", (event) => {
+  event.preventDefault();
+  const key = byId("key").value.trim().replace(/^Bearer +/i, "");
+  if (!/^[ -~]+$/.test(key)) return askForKey("A key has only ASCII letters, digits and signs.");
+  sessionStorage.setItem(KEY_ITEM, key);
+  showOperations(true);
+  poll();
+});
+
+byId("forget-key").addEventListener("click", () => {
+  sessionStorage.removeItem(KEY_ITEM);
+  location.reload();
+});
+
+document.addEventListener("visibilitychange", () => {
+  if (!document.hidden && byId("gate").hidden) poll();
+});
+
+openTab("settings");
+startChat();
+poll();

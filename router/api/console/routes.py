@@ -1,0 +1,76 @@
+"""`/console` and `/v1/render`."""
+
+import asyncio
+import codecs
+from functools import cache
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import HTMLResponse
+from typing_extensions import TypedDict
+
+from cluster.errors import RequestError
+from router.api.access import caller_of
+from router.api.body import parse_body
+from router.api.console.page import build_page
+from router.api.openai.chat_request import ChatRequest
+from router.api.openapi import documented
+from router.api.respond import json_response
+from router.model import Model
+from router.prompting import render
+from router.service import Service
+
+MAX_RENDERED_TOKENS = 2**18
+
+
+class RenderedToken(TypedDict):
+    id: int
+    text: str
+    special: bool
+
+
+class Rendered(TypedDict):
+    model: str
+    prompt: str
+    tokens: list[RenderedToken]
+
+
+def routes(service: Service) -> APIRouter:
+    api = APIRouter()
+    page = cache(build_page)
+
+    @api.get("/console", response_class=HTMLResponse)
+    async def console() -> HTMLResponse:
+        """The console. The page holds no data, so it needs no key."""
+        return HTMLResponse(page().html, headers=page().headers)
+
+    @api.post("/v1/render")
+    @documented(body=ChatRequest, reply=Rendered)
+    async def render_prompt(request: Request) -> Response:
+        """The prompt that a chat request becomes. No replica is asked or woken."""
+        caller, body = caller_of(request), parse_body(await request.body(), ChatRequest)
+        served = await service.catalog.open(body.model, caller.key)
+        return await asyncio.to_thread(lambda: json_response(_rendered(served.model, body)))
+
+    return api
+
+
+def _rendered(model: Model, body: ChatRequest) -> Rendered:
+    tokenizer = model.tokenizer
+    text = render(model, body.conversation(), body.task().tool_choice)
+    ids = tokenizer.encode_rendered(text)
+    if len(ids) > MAX_RENDERED_TOKENS:
+        raise RequestError(
+            f"The prompt has {len(ids)} tokens, and {MAX_RENDERED_TOKENS} at most are listed.",
+            "messages",
+        )
+    # A character that is split over several tokens belongs to the last of them.
+    decode = codecs.getincrementaldecoder("utf-8")(errors="replace").decode
+    tokens = [
+        RenderedToken(
+            id=token,
+            text=decode(tokenizer.bytes_of(token)),
+            special=token in tokenizer.control_ids,
+        )
+        for token in ids
+    ]
+    return {"model": model.config.name, "prompt": tokenizer.unquote(text), "tokens": tokens}

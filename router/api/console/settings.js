@@ -1,0 +1,61 @@
+// The Settings tab, read as fields of a chat request.
+
+const settings = byId("settings").elements;
+
+const EXAMPLE_TOOL = {
+  type: "function",
+  function: {
+    name: "get_weather",
+    description: "The current weather in a city.",
+    parameters: { type: "object", properties: { city: { type: "string" } }, required: ["city"] },
+  },
+};
+
+function chatRequest(messages) {
+  const [system, thinking, tools] = [settings.system.value, settings.thinking.value, givenTools()];
+  return {
+    model: byId("model").value,
+    messages: system.trim() ? [{ role: "system", content: system }, ...messages] : messages,
+    temperature: givenNumber(settings.temperature),
+    max_tokens: givenNumber(settings.max_tokens),
+    seed: givenNumber(settings.seed),
+    tools: tools.length ? tools : undefined,
+    chat_template_kwargs: thinking ? { enable_thinking: thinking === "on" } : undefined,
+  };
+}
+
+function givenNumber(input) {
+  const name = input.labels[0].textContent.trim();
+  if (!input.validity.valid) throw new Error(`${name}: ${input.validationMessage}`);
+  if (Math.abs(input.valueAsNumber) > Number.MAX_SAFE_INTEGER) {
+    throw new Error(`${name}: a browser would round this number. Give a smaller one.`);
+  }
+  return input.value === "" ? undefined : input.valueAsNumber;
+}
+
+/** A list of tools or a single one, each with or without its `{type, function}` wrapper. */
+function givenTools() {
+  try {
+    const tools = [JSON.parse(settings.tools.value.trim() || "[]")].flat();
+    return tools.map((tool) => (tool?.function ? tool : { type: "function", function: tool }));
+  } catch (error) {
+    throw new Error(`The tools are not valid JSON: ${error.message}`);
+  }
+}
+
+function givenLayers() {
+  const given = settings.layers.value.split(/[\s,]+/).filter(Boolean);
+  if (given.some((layer) => !/^\d+$/.test(layer))) {
+    throw new Error("Layers to inspect: give numbers from 0, such as 0, 8, 16.");
+  }
+  return given.length ? given.map(Number) : undefined;
+}
+
+byId("example-tool").addEventListener("click", () => {
+  try {
+    const others = givenTools().filter((tool) => tool.function?.name !== EXAMPLE_TOOL.function.name);
+    settings.tools.value = JSON.stringify([...others, EXAMPLE_TOOL], null, 2);
+  } catch (error) {
+    fill(byId("composer-problem"), error.message);
+  }
+});
