@@ -4,6 +4,7 @@ from collections.abc import AsyncIterable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from cluster.inspection import Insight
 from router.formats.events import Arguments, Content, Reasoning
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -17,6 +18,8 @@ class Token:
     alternatives: tuple["Token", ...] = ()
     offset: int = 0  # Where its text starts, in characters.
     text: str = ""  # What it adds to the answer: whole characters, and none of a stop string.
+    confidence: float | None = None
+    insight: Insight | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +39,7 @@ class Delta:
 
     choice: int
     parts: list[Part]
-    tokens: list[Token]  # When logprobs were asked for.
+    tokens: list[Token]  # When logprobs or an inspection were asked for.
     finish: FinishReason | None = None
     stop: str | None = None  # The client's stop string that ended the choice, if one did.
 

@@ -57,6 +57,14 @@ class Reader:
     def mean_logprob(self) -> float:
         return self._scores.total / max(self.completion_tokens, 1)
 
+    @property
+    def calls(self) -> int:
+        return self._calls
+
+    @property
+    def broken_calls(self) -> int:
+        return self._parsing.parser.broken_calls if self._parsing else 0
+
     def read(self, batch: TokenBatch) -> Delta:
         """The delta has a finish reason if the sequence ended, or if a stop string ended it."""
         self.cached_tokens = self.cached_tokens or batch.cached_tokens
@@ -69,6 +77,8 @@ class Reader:
             text = None if token in self._hidden else self._detokenizer.push(token)
             if batch.logprobs:
                 self._scores.add(token, batch.logprobs[position], text)
+            elif batch.insights:
+                self._scores.add_insight(token, batch.insights[position], text)
             if text is None:
                 continue
             self._parse(self._stops.feed(text), parts)
@@ -80,7 +90,7 @@ class Reader:
             self._parse(self._stops.feed(self._detokenizer.flush()) + self._stops.flush(), parts)
             finish = self._finish(batch.finish, parts)
         else:
-            if batch.logprobs:
+            if batch.logprobs or batch.insights:
                 tokens += self._scores.release(self._released)
             return Delta(self._choice, parts, tokens)
         hit = self._stops.hit

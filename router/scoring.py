@@ -1,9 +1,10 @@
-"""The tokens of an answer with their logprobs, in step with its text."""
+"""The tokens of an answer with their logprobs or insights, in step with its text."""
 
 from collections import deque
 from dataclasses import replace
 
 from cluster.contract import Logprobs
+from cluster.inspection import Insight
 from router.answer import Token
 from router.tokenizer import Tokenizer
 
@@ -27,6 +28,9 @@ class Scores:
         if text is not None or self._every_token:
             self._waiting.append(self.next_token(token, logprobs, text or ""))
 
+    def add_insight(self, token: int, insight: Insight, text: str | None) -> None:
+        self._waiting.append(replace(self.next_token(token, None, text or ""), insight=insight))
+
     def release(self, characters: int) -> list[Token]:
         """The tokens whose text is within the answer's first `characters`."""
         waiting, tokens = self._waiting, []
@@ -49,4 +53,6 @@ class Scores:
         if logprobs is None:
             return Token(token, spell(token), None, (), offset, text)
         alternatives = tuple(Token(other, spell(other), logprob) for other, logprob in logprobs.top)
-        return Token(token, spell(token), logprobs.chosen, alternatives, offset, text)
+        return Token(
+            token, spell(token), logprobs.chosen, alternatives, offset, text, logprobs.confidence
+        )

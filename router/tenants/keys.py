@@ -29,6 +29,7 @@ class Key(Section):
     tokens_per_minute: Amount | None = None
     cache_group: Name | None = None
     operator: bool = False
+    inspect: bool = False  # Full logits and hidden states tell much about a model's weights.
 
     @model_validator(mode="after")
     def _has_one_secret(self) -> Self:
@@ -54,7 +55,7 @@ class Keys(Section):
 
 
 # Stands for every caller of a server that has no keys.
-ANYONE = Key(key="anyone", tenant="default", operator=True)
+ANYONE = Key(key="anyone", tenant="default", operator=True, inspect=True)
 
 
 class KeyFile:

@@ -16,7 +16,7 @@ class ChatWording:
 
     def __init__(self, request: ChatRequest, reasoning_field: str) -> None:
         self._older_functions = bool(request.functions)
-        self._with_logprobs = request.logprobs
+        self._with_logprobs = request.logprobs or request.confidence
         self._reasoning_field = reasoning_field
         self._begun: set[int] = set()
 
@@ -81,7 +81,10 @@ def _call(call: CallStart) -> Json:
 
 
 def _with_alternatives(token: Token) -> Json:
-    return {**_token(token), "top_logprobs": [_token(other) for other in token.alternatives]}
+    entry = {**_token(token), "top_logprobs": [_token(other) for other in token.alternatives]}
+    if token.confidence is not None:
+        entry |= {"id": token.id, "confidence": token.confidence}
+    return entry
 
 
 def _token(token: Token) -> Json:

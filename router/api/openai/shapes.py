@@ -62,6 +62,8 @@ class TokenLogprob(TypedDict):
 
 class ChosenLogprob(TokenLogprob):
     top_logprobs: list[TokenLogprob]
+    id: NotRequired[int]
+    confidence: NotRequired[float]
 
 
 class ChatLogprobs(TypedDict):
@@ -97,6 +99,8 @@ class TextLogprobs(TypedDict):
     token_logprobs: list[float | None]
     top_logprobs: list[dict[str, float] | None]
     text_offset: list[int]
+    token_ids: NotRequired[list[int]]
+    confidence: NotRequired[list[float | None]]
 
 
 class TextChoice(TypedDict):

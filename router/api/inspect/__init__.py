@@ -1,0 +1,1 @@
+"""`/v1/inspect`: what the model computed for each token."""

@@ -1,0 +1,110 @@
+"""Words an inspection, whole or streamed. Its JSON is written off the event loop."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from statistics import fmean
+
+import numpy as np
+
+from cluster.inspection import Output, Row
+from router.answer import FinishReason, Token
+from router.api.inspect.encoding import encode, rounded
+from router.api.openai.errors import describe
+from router.api.openai.reply import Json
+from router.api.sse import event
+from router.generation import Generation
+from router.tokenizer import Tokenizer
+
+
+class InspectReply:
+    def __init__(
+        self, generation: Generation, model: str, tokenizer: Tokenizer, outputs: list[Output]
+    ) -> None:
+        self._generation = generation
+        self._model = model
+        self._tokenizer = tokenizer
+        self._outputs = dict.fromkeys(outputs)
+        self._losses: list[float] = []
+        self._finish: FinishReason | None = None
+
+    async def whole(self) -> bytes:
+        tokens = [token async for token in self._tokens()]
+
+        def write() -> bytes:
+            worded = tuple(self._token(*token) for token in tokens)
+            return encode({**self._head(), "tokens": worded, **self._summary()})
+
+        return await asyncio.to_thread(write)
+
+    async def events(self) -> AsyncIterator[bytes]:
+        def write(token: Token, terminated: bool) -> bytes:
+            return b"data: %b\n\n" % encode({"tokens": (self._token(token, terminated),)})
+
+        try:
+            yield await asyncio.to_thread(lambda: event({**self._head(), "tokens": []}))
+            async for token in self._tokens():
+                yield await asyncio.to_thread(write, *token)
+        except Exception as error:
+            yield event(describe(error)[1])
+            return
+        yield event({"tokens": [], **self._summary()}) + b"data: [DONE]\n\n"
+
+    async def _tokens(self) -> AsyncIterator[tuple[Token, bool]]:
+        """Each with whether it is the last, which a sequence may tell only after it."""
+        held = None
+        async for delta in self._generation:
+            self._finish = delta.finish
+            for token in delta.tokens:
+                if token.insight and token.insight.loss is not None:
+                    self._losses.append(token.insight.loss)
+                if held:
+                    yield held, False
+                held = token
+        if held:
+            yield held, True
+
+    def _head(self) -> Json:
+        request = self._generation.request(0)
+        head = {"model": self._model, "seed": request.sampling.seed}
+        if self._generation.dropped_messages:
+            head["dropped_messages"] = self._generation.dropped_messages
+        return head | {"prompt": [self._named(token) for token in request.prompt]}
+
+    def _summary(self) -> Json:
+        usage, summary = self._generation.usage, {}
+        if self._losses:
+            mean = fmean(self._losses)
+            with np.errstate(over="ignore"):
+                summary = {"mean_loss": mean, "perplexity": float(np.exp(mean))}
+        return {
+            **summary,
+            "finish_reason": self._finish,
+            "usage": {
+                "prompt_tokens": usage.prompt,
+                "completion_tokens": usage.completion,
+                "total_tokens": usage.prompt + usage.completion,
+            },
+        }
+
+    def _token(self, token: Token, terminated: bool) -> Json:
+        shown = {name: self._shown(getattr(token.insight, name)) for name in self._outputs}
+        if "random" in shown:  # Rounding could take it across the edge of the token's share.
+            shown["random"] = token.insight and token.insight.random
+        return {**self._named(token.id), "terminated": terminated, **shown}
+
+    def _shown(self, value: object) -> object:
+        match value:
+            case float():
+                return rounded(value)
+            case tuple():
+                return tuple(map(self._shown, value))
+            case Row(values, None):
+                return values
+            case Row(values, tuple(ids)):
+                best = zip(ids, values.tolist(), strict=True)
+                return [{**self._named(token), "value": rounded(each)} for token, each in best]
+        return value
+
+    def _named(self, token: int) -> Json:
+        text = self._tokenizer.bytes_of(token).decode(errors="backslashreplace")
+        return {"id": token, "text": text}

@@ -1,0 +1,40 @@
+"""The route /v1/inspect."""
+
+from fastapi import APIRouter, Request, Response
+
+from cluster.errors import ForbiddenError
+from router.api.access import caller_of
+from router.api.body import parse_body
+from router.api.inspect import shapes
+from router.api.inspect.reply import InspectReply
+from router.api.inspect.request import InspectRequest
+from router.api.openapi import documented
+from router.api.respond import origin_headers, respond
+from router.generation import Generation
+from router.service import Service
+
+
+def routes(service: Service) -> APIRouter:
+    api = APIRouter(prefix="/v1")
+
+    @api.post("/inspect")
+    @documented(body=InspectRequest, reply=shapes.Inspected, event=shapes.InspectEvent)
+    async def inspect(request: Request) -> Response:
+        caller = caller_of(request)
+        if not caller.key.inspect:
+            raise ForbiddenError("This API key may not inspect: it needs inspect: true.")
+        body = parse_body(await request.body(), InspectRequest)
+        served = await service.catalog.open(body.model, caller.key)
+        task = body.inspection_task(service.config.limits.max_inspection_bytes)
+        model, start = served.model, service.generate(served, caller, task)
+
+        def reply(generation: Generation) -> InspectReply:
+            return InspectReply(generation, model.config.name, model.tokenizer, body.outputs)
+
+        if body.stream:
+            return await respond(start, lambda generation: reply(generation).events())
+        async with start as generation:
+            whole = await reply(generation).whole()
+        return Response(whole, headers=origin_headers(generation), media_type="application/json")
+
+    return api

@@ -1,0 +1,5 @@
+"""Looks inside a generation, in a context of its own on the weights that serve all other traffic."""
+
+from worker.llamacpp.inspection.inspector import Inspector
+
+__all__ = ["Inspector"]
