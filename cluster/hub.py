@@ -1,13 +1,14 @@
 """One commit of a Hugging Face repo: from the Hub, or from the cache when that is out of reach."""
 
 import re
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from uuid import uuid4
 
-from huggingface_hub import HfApi, constants, errors, hf_hub_download
+from huggingface_hub import HfApi, close_session, constants, errors, hf_hub_download
 
 # The base of every transport error, from whichever HTTP client this version of the library uses.
 from huggingface_hub.errors import HTTPError  # type: ignore[attr-defined]
@@ -19,6 +20,29 @@ from cluster.errors import ModelError
 TIMEOUT_SECONDS = 10.0
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
+
+
+class _Line:
+    """The library shares one client among threads, and would keep it connected for ever."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+
+    @contextmanager
+    def open(self) -> Iterator[None]:
+        with self._lock:
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    close_session()
+
+
+_line = _Line()
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +63,8 @@ class Snapshot:
         size = f" ({self.sizes[name] / 1e6:,.0f} MB)" if self.sizes[name] >= 1e6 else ""
         progress(f"Downloading {name}{size} from {self.repo}")
         try:
-            hf_hub_download(self.repo, name, revision=self.commit)
+            with _line.open():
+                hf_hub_download(self.repo, name, revision=self.commit)
         except (HTTPError, OSError, RuntimeError) as error:  # Xet raises RuntimeError.
             raise _refusal(error, self.repo, self.commit) or ModelError(
                 f"Cannot download {name} from {self.repo} ({_summary(error)}): "
@@ -51,9 +76,10 @@ class Snapshot:
 def open_snapshot(repo: str, revision: str | None) -> Snapshot:
     revision = revision or "main"
     try:
-        info = HfApi().model_info(
-            repo, revision=revision, files_metadata=True, timeout=TIMEOUT_SECONDS
-        )
+        with _line.open():
+            info = HfApi().model_info(
+                repo, revision=revision, files_metadata=True, timeout=TIMEOUT_SECONDS
+            )
     except errors.OfflineModeIsEnabled:
         return _cached(repo, revision, "HF_HUB_OFFLINE is set: unset it")
     except (HTTPError, OSError, ValueError) as error:
