@@ -88,7 +88,9 @@ class LlamaCppArgs(Section):
     quantization: Literal["q8_0", "f16", "f32"] = "q8_0"
     kv_tokens: Count | None = None
     step_tokens: Count | None = None
+    drafts: bool = True
     mmproj: str | None = None
+    max_image_side: Count = 1024
 
 
 class PoolConfig(Section):

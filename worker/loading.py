@@ -31,6 +31,7 @@ class ReplicaSpec:
     gpus: int
     accelerator: str | None
     engine_args: dict[str, Any]
+    max_adapters: int = 0
 
     @classmethod
     def of(cls, model: ModelConfig, pool: PoolConfig) -> "ReplicaSpec":
@@ -49,6 +50,9 @@ class ReplicaSpec:
             gpus=int(pool.engine == "vllm") if pool.gpus is None else pool.gpus,
             accelerator=pool.accelerator,
             engine_args=dict(sorted(pool.engine_args.items())),
+            max_adapters=0
+            if pool.engine == "vllm" and model.adapters is None
+            else pool.max_adapters,
         )
 
     @property
@@ -86,6 +90,7 @@ async def load_engine(spec: ReplicaSpec) -> LocalEngine:
         gpus=spec.gpus,
         trust_remote_code=spec.trust_remote_code,
         engine_args=spec.engine_args,
+        max_adapters=spec.max_adapters,
     )
 
 
@@ -110,4 +115,6 @@ def _load_llamacpp(spec: ReplicaSpec, path: Path) -> LocalEngine:
         threads=spec.threads,
         kv_tokens=args.kv_tokens,
         step_tokens=args.step_tokens,
+        drafts=args.drafts,
+        max_adapters=spec.max_adapters,
     )

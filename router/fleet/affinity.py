@@ -73,7 +73,7 @@ def _block_keys(request: Request) -> Iterator[int]:
 
 
 def _home(request: Request) -> int:
-    """An adapter's requests rank the replicas alike, so that as few load it as its traffic needs."""
+    """An adapter's requests rank the replicas alike, so that no more load it than must."""
     if request.adapter:
         return _number(request.adapter.source)
     return hash((request.topic, _number(request.cache_salt)))

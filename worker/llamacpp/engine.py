@@ -3,20 +3,25 @@
 import asyncio
 import logging
 import threading
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator
 from concurrent.futures import Future
-from contextlib import ExitStack, closing
-from functools import cache
+from contextlib import AsyncExitStack, ExitStack, aclosing, asynccontextmanager, closing
+from functools import cache, partial
 from pathlib import Path
 
-from cluster.contract import Capability, EngineInfo, Load, Request, TokenBatch
-from cluster.errors import ConfigError, EngineError, RequestError, UnavailableError
+from cluster.capability import refusal
+from cluster.contract import Adapter, Capability, EngineInfo, Finish, Load, Request, TokenBatch
+from cluster.errors import ConfigError, EngineError, ModelError, RequestError, UnavailableError
 from cluster.vocabulary import fingerprint
 from worker.embedding import ONLY_GENERATES
-from worker.llamacpp.generation import Generation, check_request
+from worker.llamacpp.adapters import Adapters
+from worker.llamacpp.checks import check_request
+from worker.llamacpp.convert.lora import ensure_lora
+from worker.llamacpp.generation import Generation
 from worker.llamacpp.grammar import GrammarMask
-from worker.llamacpp.loop import Loop
+from worker.llamacpp.loop import Errand, Loop
 from worker.llamacpp.native import MAX_SLOTS, MAX_THREADS, Context, Model, Shape, measure
+from worker.llamacpp.output import Output
 from worker.llamacpp.scheduler import Scheduler
 from worker.llamacpp.sizing import Sizes, available_memory, choose_sizes
 from worker.llamacpp.slots import Slots
@@ -24,7 +29,19 @@ from worker.llamacpp.stream import Stream
 
 logger = logging.getLogger(__name__)
 
-_CAPABILITIES = frozenset({Capability.PROMPT_LOGPROBS, Capability.EXACT_RESUME})
+_CAPABILITIES = frozenset(
+    {
+        Capability.PROMPT_LOGPROBS,
+        Capability.EXACT_RESUME,
+        Capability.ADAPTERS,
+        Capability.GGUF_ADAPTERS,
+        Capability.TYPICAL_P,
+        Capability.TFS_Z,
+        Capability.MIROSTAT,
+        Capability.WATERMARK,
+        Capability.CONFIDENCE,
+    }
+)
 MAX_STEP_TOKENS = 4096
 _MAX_CELLS = 2**31 - 1
 
@@ -39,6 +56,8 @@ class LlamaCppEngine:
         threads: int,
         kv_tokens: int | None = None,
         step_tokens: int | None = None,
+        drafts: bool = True,
+        max_adapters: int = 8,
     ) -> None:
         """Load the model, which blocks. It needs no event loop."""
         check_range("max_sequences", max_sequences, 1, MAX_SLOTS)
@@ -50,6 +69,14 @@ class LlamaCppEngine:
         sizes = _plan(path, shape, context_length, kv_tokens)
         # Compiling a grammar reads the model's vocabulary, which must not be freed meanwhile.
         self._compiling = threading.Lock()
+        self._drafts = drafts
+        self._waits = 0
+        self._adapters = Adapters(
+            max_adapters,
+            partial(ensure_lora, model=path),
+            self._load_adapter,
+            lambda handle: self._loop.post(partial(self._context.free_adapter, handle)),
+        )
         loaded: Future[None] = Future()
         self._thread = threading.Thread(
             target=self._live, args=(path, shape, sizes, loaded), name="llamacpp", daemon=True
@@ -76,7 +103,9 @@ class LlamaCppEngine:
         model = resources.enter_context(closing(Model(path)))
         context = resources.enter_context(closing(Context(model, shape, sizes.kv_tokens)))
         slots = self._slots = Slots(context, context.slots, sizes.kv_tokens)
-        self._loop = Loop(context, Scheduler(slots, shape.max_sequences, shape.step_tokens))
+        drafts = self._drafts and context.takes_drafts
+        self._loop = Loop(context, Scheduler(slots, shape.max_sequences, shape.step_tokens, drafts))
+        self._model, self._context = model, context
         self._guidance = cache(model.guidance)
         self._vocabulary_size = model.vocabulary_size
         vocabulary = fingerprint(model.spellings())
@@ -88,16 +117,27 @@ class LlamaCppEngine:
     async def generate(self, request: Request) -> AsyncGenerator[TokenBatch, None]:
         if request.embed:
             raise RequestError(ONLY_GENERATES, "model")
+        if lacking := request.needs - self._info.capabilities:
+            raise refusal(lacking)
         check_request(request, self._vocabulary_size, self._info.context_length)
         if request.grammar is None:
-            generation = Generation(request, None)
+            output = Output(request, None)
         else:
-            generation = await asyncio.to_thread(self._constrained, request, request.grammar)
-        if generation.finish:
-            yield TokenBatch((), finish=generation.finish)
+            output = await asyncio.to_thread(self._constrained, request, request.grammar)
+        if output.finish:
+            yield TokenBatch((), finish=output.finish)
             return
+        async with AsyncExitStack() as held:
+            adapter = 0
+            if request.adapter:
+                adapter = await held.enter_async_context(self._lease(request.adapter))
+            work = Generation(request, output, adapter)
+            async for batch in await held.enter_async_context(aclosing(self._run(work))):
+                yield batch
+
+    async def _run(self, work: Generation | Errand) -> AsyncGenerator[TokenBatch, None]:
         stream = Stream()
-        self._loop.submit(generation, stream)
+        self._loop.submit(work, stream)
         try:
             while True:
                 batch = await stream.read()
@@ -105,15 +145,33 @@ class LlamaCppEngine:
                 if batch.finish:
                     return
         finally:
-            self._loop.cancel(generation)
+            self._loop.cancel(work)
 
-    def _constrained(self, request: Request, grammar: str) -> Generation:
+    def _constrained(self, request: Request, grammar: str) -> Output:
         with self._compiling:
             self._loop.check_open()
-            return Generation(request, GrammarMask(self._guidance(), grammar, request.stop_ids))
+            return Output(request, GrammarMask(self._guidance(), grammar, request.stop_ids))
+
+    @asynccontextmanager
+    async def _lease(self, adapter: Adapter) -> AsyncIterator[int]:
+        try:
+            async with self._adapters.lease(adapter) as handle:
+                yield handle
+        except (ModelError, OSError) as error:
+            raise EngineError(f"The adapter {adapter.source} did not load: {error}.") from None
+
+    async def _load_adapter(self, handle: int, path: Path) -> None:
+        def errand() -> Errand:
+            self._model.load_adapter(handle, path)
+            yield TokenBatch((), finish=Finish.STOP)
+
+        async for _ in self._run(errand()):
+            pass
 
     def load(self) -> Load:
-        return Load(self._loop.steps, self._slots.usage)
+        # Streams that wait for an adapter to download are no sign of a hung loop.
+        self._waits += self._loop.idle and self._adapters.preparing > 0
+        return Load(self._loop.steps + self._waits, self._slots.usage)
 
     async def check_health(self) -> None:
         try:

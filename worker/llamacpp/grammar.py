@@ -28,6 +28,12 @@ class GrammarMask:
         self._matcher.consume_token(token)
         self._check()
 
+    def forced(self) -> list[int]:
+        """The next tokens, for as long as `allowed` would flag only one."""
+        tokens = self._matcher.compute_ff_tokens()
+        self._check()
+        return tokens
+
     def allowed(self) -> Mask | None:
         """A flag for each token, or None if the grammar is satisfied and no token can follow."""
         packed = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)

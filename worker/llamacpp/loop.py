@@ -2,15 +2,22 @@
 
 import logging
 import threading
+from collections.abc import Callable, Generator
 from copy import copy
+from functools import partial
+from itertools import groupby
 
+from cluster.contract import TokenBatch
 from cluster.errors import EngineError, TokenyardError, UnavailableError
 from worker.llamacpp.generation import Generation
 from worker.llamacpp.native import Context
-from worker.llamacpp.scheduler import Scheduler, Sequence
+from worker.llamacpp.scheduler import Chunk, Scheduler, Sequence
 from worker.llamacpp.stream import Outcome, Stream, deliver
 
 logger = logging.getLogger(__name__)
+
+# Work outside the batch that needs the loop's threads. It does a small piece at each `next`.
+Errand = Generator[TokenBatch | None, None, None]
 
 
 class Loop:
@@ -20,21 +27,30 @@ class Loop:
         self.steps = 0
         self._context = context
         self._scheduler = scheduler
-        self._live: dict[Sequence, tuple[Generation, Stream]] = {}
+        self._live: dict[Sequence, Generation] = {}
+        self._errands: list[Errand] = []  # The next to have a turn first.
         self._mail = threading.Condition()  # Guards the three fields below.
-        self._joining: list[tuple[Generation, Stream]] = []
-        self._leaving: list[Sequence] = []
+        self._streams: dict[Generation | Errand, Stream] = {}
+        self._letters: list[Callable[[], object]] = []
         self._end: TokenyardError | None = None
 
-    def submit(self, generation: Generation, stream: Stream) -> None:
+    @property
+    def idle(self) -> bool:
+        return not (self._live or self._errands)
+
+    def submit(self, work: Generation | Errand, stream: Stream) -> None:
         with self._mail:
             self.check_open()
-            self._joining.append((generation, stream))
-            self._mail.notify()
+            self._streams[work] = stream
+            self.post(partial(self._join, work))
 
-    def cancel(self, generation: Generation) -> None:
+    def cancel(self, work: Generation | Errand) -> None:
+        self.post(partial(self._leave, work))
+
+    def post(self, letter: Callable[[], object]) -> None:
+        """Have it called between two steps, after all that was posted before."""
         with self._mail:
-            self._leaving.append(generation.sequence)
+            self._letters.append(letter)
             self._mail.notify()
 
     def stop(self) -> None:
@@ -50,12 +66,15 @@ class Loop:
             while self._read_mail():
                 if self._live:
                     self._step()
+                if self._errands:
+                    self._run_errand()
         except Exception as error:
             logger.exception("The llama.cpp loop failed")
             self._end_with(EngineError(f"The llama.cpp loop failed: {error}"))
         assert self._end
-        readers = [*self._live.values(), *self._joining]
-        deliver([(stream, copy(self._end)) for _, stream in readers])
+        deliver([(stream, copy(self._end)) for stream in self._streams.values()])
+        for errand in self._errands:
+            errand.close()
 
     def _end_with(self, error: TokenyardError) -> None:
         with self._mail:
@@ -63,43 +82,77 @@ class Loop:
             self._mail.notify()
 
     def _read_mail(self) -> bool:
-        """Let sequences join and leave, waiting only if there is no work. False means stop."""
+        """Let work join and leave, waiting only if there is none. False means stop."""
         with self._mail:
-            self._mail.wait_for(lambda: self._live or self._joining or self._leaving or self._end)
-            for generation, stream in self._joining:
-                self._live[generation.sequence] = generation, stream
-                self._scheduler.add(generation.sequence)
-            for sequence in self._leaving:
-                self._retire(sequence)
-            self._joining.clear()
-            self._leaving.clear()
-            return self._end is None
+            self._mail.wait_for(lambda: not self.idle or self._letters or self._end)
+            letters, self._letters = self._letters, []
+        for letter in letters:
+            letter()
+        return self._end is None
+
+    def _join(self, work: Generation | Errand) -> None:
+        if isinstance(work, Generation):
+            self._live[work.sequence] = work
+            self._scheduler.add(work.sequence)
+        else:
+            self._errands.append(work)
+
+    def _leave(self, work: Generation | Errand) -> None:
+        with self._mail:
+            if self._streams.pop(work, None) is None:
+                return
+        if isinstance(work, Generation):
+            del self._live[work.sequence]
+            self._scheduler.remove(work.sequence)
+        else:
+            self._errands.remove(work)
+            work.close()
 
     def _step(self) -> None:
-        chunks = self._scheduler.schedule()
+        """llama.cpp applies an adapter to a whole batch, so each has a batch of its own."""
+        current = self._context.adapter  # First, which saves a change.
+        chunks = sorted(
+            self._scheduler.schedule(),
+            key=lambda chunk: (chunk.sequence.adapter != current, chunk.sequence.adapter),
+        )
+        for adapter, batch in groupby(chunks, lambda chunk: chunk.sequence.adapter):
+            self._context.use(adapter)
+            self._compute(list(batch))
+
+    def _compute(self, chunks: list[Chunk]) -> None:
         logits = self._context.decode(chunks)
-        self._scheduler.record(chunks)
         self.steps += 1
         outcomes: list[tuple[Stream, Outcome]] = []
         ended = []
         row = 0
         for chunk in chunks:
-            generation, stream = self._live[chunk.sequence]
+            generation = self._live[chunk.sequence]
+            stream = self._streams[generation]
             try:
                 if batch := generation.advance(chunk, logits[row : row + chunk.rows]):
                     outcomes.append((stream, batch))
                 if generation.finish:
-                    ended.append(chunk.sequence)
+                    ended.append(generation)
             except EngineError as error:
                 # Its traceback would keep alive a view of logits that the next step overwrites.
                 outcomes.append((stream, error.with_traceback(None)))
-                ended.append(chunk.sequence)
+                ended.append(generation)
             row += chunk.rows
+        self._scheduler.record(chunks)
         deliver(outcomes)
         # Only after delivery, so that a failure in between leaves no reader waiting.
-        for sequence in ended:
-            self._retire(sequence)
+        for generation in ended:
+            self._leave(generation)
 
-    def _retire(self, sequence: Sequence) -> None:
-        if self._live.pop(sequence, None):
-            self._scheduler.remove(sequence)
+    def _run_errand(self) -> None:
+        self._errands.append(errand := self._errands.pop(0))
+        outcome: Outcome | None
+        try:
+            outcome = next(errand)
+        except TokenyardError as error:
+            outcome = error.with_traceback(None)
+        self.steps += 1
+        if outcome:
+            deliver([(self._streams[errand], outcome)])
+        if isinstance(outcome, TokenyardError) or (outcome and outcome.finish):
+            self._leave(errand)

@@ -96,6 +96,7 @@ class Model:
         assert vocabulary
         self._path, self._pointer, self._vocabulary = path, pointer, vocabulary
         self.vocabulary_size: int = llama.llama_vocab_n_tokens(vocabulary)
+        self.adapters: dict[int, Any] = {}
         self.trained_length: int = llama.llama_model_n_ctx_train(pointer)
 
     def spellings(self) -> dict[int, str]:
@@ -115,6 +116,14 @@ class Model:
         """A tokenizer as `GrammarMask` wants it, for use only while the model is open."""
         end = self.vocabulary_size
         return lltokenizer_from_vocab(self._vocabulary, n_vocab=end + 1, eos_token=end)
+
+    def load_adapter(self, handle: int, path: Path) -> None:
+        """Closing the model frees the adapters that it still has."""
+        with _listening() as log:
+            pointer = llama.llama_adapter_lora_init(self._pointer, os.fsencode(path))
+        if not pointer:
+            raise ModelError(_reason(log))
+        self.adapters[handle] = pointer
 
     def close(self) -> None:
         llama.llama_model_free(self._pointer)
@@ -213,6 +222,8 @@ class Context:
 
     def __init__(self, model: Model, shape: Shape, cells: int) -> None:
         self.slots = model._slots(shape)
+        self.adapter = 0
+        self._adapters = model.adapters
         self._width = model.vocabulary_size
         self._window: int = llama.llama_model_n_swa(model._pointer)
         with ExitStack() as stack:
@@ -233,6 +244,25 @@ class Context:
         divisible = bool(llama.llama_memory_seq_rm(self._memory, 0, 1, -1))
         self.cut(0, 0)
         return divisible
+
+    @property
+    def takes_drafts(self) -> bool:
+        return self.divisible and not self._window
+
+    def use(self, adapter: int) -> None:
+        """Compute with this adapter from now on, or with none if it is 0."""
+        if adapter != self.adapter:
+            pointers = [self._adapters[adapter]] if adapter else []
+            array = (llama.llama_adapter_lora_p_ctypes * len(pointers))(*pointers)
+            llama.llama_set_adapters_lora(
+                self._pointer, array, len(pointers), (ctypes.c_float * 1)(1)
+            )
+            self.adapter = adapter
+
+    def free_adapter(self, adapter: int) -> None:
+        if adapter == self.adapter:
+            self.use(0)
+        llama.llama_adapter_lora_free(self._adapters.pop(adapter, None))
 
     def decode(self, chunks: list[Chunk]) -> Floats:
         """The chunks' rows of logits, in order: a view, which is valid until the next call."""

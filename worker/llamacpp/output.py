@@ -1,5 +1,7 @@
 """One request's output so far: what may follow it, and whether it has ended."""
 
+from collections.abc import Iterator
+
 from cluster.contract import Finish, Request
 from worker.llamacpp.grammar import GrammarMask
 from worker.llamacpp.sampler import Floats, Sampler
@@ -12,6 +14,10 @@ class Output:
         self.room = request.max_tokens  # How many more tokens it may take.
         self._stop_ids = request.stop_ids
         self._grammar = grammar
+        self._may_skip = not request.sampling.mirostat  # Which learns from every sample.
+        # An earlier attempt may have died between its last token and its finish reason.
+        for token in request.generated:
+            self.accept(token)
 
     def sample(self, logits: Floats) -> int | None:
         """Choose a token without accepting it. None, and the output has ended, if none fits."""
@@ -20,6 +26,14 @@ class Output:
             self.finish = Finish.STOP
             return None
         return self.sampler.sample(logits, allowed)
+
+    def forced(self) -> Iterator[int]:
+        """The next tokens for which the grammar leaves no choice. Accept each as it comes."""
+        if self._grammar and self._may_skip and not self.finish:
+            for token in self._grammar.forced():
+                if self.finish or token in self._stop_ids:
+                    return
+                yield token
 
     def accept(self, token: int) -> None:
         self.room -= 1

@@ -6,7 +6,7 @@ how wide their gap is.
 """
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from worker.llamacpp.slots import Prefix, Slot, Slots, common_length
 
@@ -14,6 +14,8 @@ from worker.llamacpp.slots import Prefix, Slot, Slots, common_length
 SCORING_ROWS = 64
 # A shared prefix this long takes more time to compute again than to wait a step for.
 _WORTH_WAITING = 16
+# Reading the weights costs a step about as much as computing this many tokens does.
+_STEP_OVERHEAD = 4
 
 
 @dataclass(eq=False, slots=True)
@@ -24,6 +26,10 @@ class Sequence:
     scored: int = 0
     cached: int | None = None  # The tokens that it found in the cache when it first ran.
     salt: str = ""
+    adapter: int = 0  # Its handle. Sequences with different adapters must have different salts.
+    # A guess at what follows `tokens`, from a passage of which `matched` tokens came true.
+    draft: list[int] = field(default_factory=list)
+    matched: int = 0
 
     @property
     def scoring(self) -> bool:
@@ -37,7 +43,7 @@ class Sequence:
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """A run of one sequence's tokens, of which the last `rows` yield logits."""
+    """A run of one sequence's tokens and draft, of which the last `rows` yield logits."""
 
     sequence: Sequence
     slot: int
@@ -68,12 +74,33 @@ class _Budget:
         rows = end - start if sequence.scoring else int(end == len(sequence.tokens))
         return Chunk(sequence, slot.id, start, sequence.tokens[start:end], rows)
 
+    def add_draft(self, chunk: Chunk, least_chance: float) -> Chunk:
+        """As much of the draft as is likely enough, if the chunk reaches it."""
+        sequence, chance, length = chunk.sequence, 1.0, 0
+        if not sequence.draft or chunk.end < len(sequence.tokens):
+            return chunk
+        while length < min(len(sequence.draft), self.tokens, self.rows):
+            # The longer a passage has been repeated, the likelier it is to go on.
+            matched = sequence.matched + length
+            chance *= matched / (matched + 2)
+            if chance < least_chance:
+                break
+            length += 1
+        self.tokens -= length
+        self.rows -= length
+        tokens = chunk.tokens + sequence.draft[:length]
+        return replace(chunk, tokens=tokens, rows=chunk.rows + length)
+
 
 class Scheduler:
     """First come, first served. Any one sequence must fit the cache by itself."""
 
-    def __init__(self, slots: Slots, max_sequences: int, step_tokens: int) -> None:
+    def __init__(
+        self, slots: Slots, max_sequences: int, step_tokens: int, drafts: bool = False
+    ) -> None:
+        """With `drafts`, the cache must be able to take back any slot's last tokens."""
         self._slots = slots
+        self._drafts = drafts
         self._max_sequences = max_sequences
         self._step_tokens = step_tokens
         self._waiting: deque[Sequence] = deque()
@@ -100,14 +127,24 @@ class Scheduler:
                 break
             budget.tokens -= 1
             chunks.append(budget.spend(self._waiting.popleft(), slot))
-        self._slots.evict(self._step_tokens - budget.tokens)
+        if self._drafts:
+            # A guess pays if it is likelier than what it costs, as a share of a real token's cost.
+            size = self._step_tokens - budget.tokens
+            budget.tokens = min(budget.tokens, self._slots.room - self._owed())
+            chunks = [budget.add_draft(chunk, size / (size + _STEP_OVERHEAD)) for chunk in chunks]
+        self._slots.evict(sum(len(chunk.tokens) for chunk in chunks))
         return chunks
 
     def record(self, chunks: list[Chunk]) -> None:
-        """Note that a step was computed. Only now may other sequences share its cells."""
+        """Note that chunks were computed and sampled. Only now may others share their cells."""
         for chunk in chunks:
             sequence = chunk.sequence
-            self._slots.extend(self._running[sequence], chunk.tokens)
+            right = len(chunk.tokens)
+            if self._drafts:
+                # A sequence's last token is yet to be computed, even if the draft had it.
+                end = min(chunk.end, len(sequence.tokens) - 1)
+                right = common_length(chunk.tokens, sequence.tokens[chunk.start : end])
+            self._slots.extend(self._running[sequence], chunk.tokens, right)
             if sequence.scoring:
                 sequence.scored = min(chunk.end, sequence.to_score)
 

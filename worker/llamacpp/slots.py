@@ -106,9 +106,11 @@ class Slots:
         self._pinned.update(slot.cells)
         return slot
 
-    def extend(self, slot: Slot, tokens: list[int]) -> None:
-        """Note tokens that were computed in a busy slot."""
-        for token in tokens:
+    def extend(self, slot: Slot, tokens: list[int], keep: int) -> None:
+        """Note tokens that were computed in a busy slot, and take back all but the first `keep`."""
+        if keep < len(tokens):
+            self._memory.cut(slot.id, len(slot.tokens) + keep)
+        for token in tokens[:keep]:
             cell = next(self._serials)
             slot.tokens.append(token)
             slot.cells.append(cell)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from worker.llamacpp.drafts import Drafter
 from worker.llamacpp.scheduler import SCORING_ROWS, Scheduler, Sequence
 from worker.llamacpp.slots import Slots
 
@@ -42,25 +43,33 @@ class Cache:
         assert len(cells) == chunk.start
         for token in chunk.tokens:
             cells.append(Cell((*(cells[-1].history if cells else ()), token)))
-        assert list(cells[-1].history) == chunk.sequence.tokens[: chunk.end]
+        assert (
+            list(cells[-1].history) == (chunk.sequence.tokens + chunk.sequence.draft)[: chunk.end]
+        )
 
     def used(self):
         return len({cell for cells in self.slots for cell in cells})
 
 
 class Rig:
-    def __init__(self, max_sequences=4, spare=4, cells=1000, step_tokens=32, kind="full"):
+    def __init__(
+        self, max_sequences=4, spare=4, cells=1000, step_tokens=32, kind="full", drafts=False
+    ):
         self.max_sequences, self.cells, self.step_tokens = max_sequences, cells, step_tokens
         self.cache = Cache(max_sequences + spare, kind)
         self.slots = Slots(self.cache, max_sequences + spare, cells)
-        self.scheduler = Scheduler(self.slots, max_sequences, step_tokens)
+        self.scheduler = Scheduler(
+            self.slots, max_sequences, step_tokens, drafts and kind == "full"
+        )
         self.left = {}  # Tokens still to generate, the oldest sequence first.
         self.scored = {}
+        self.drafter = {}
         self.computed = 0
 
     def add(self, prompt, output=1, score=False):
         sequence = Sequence(list(prompt), len(prompt) - 1 if score else 0)
         self.left[sequence], self.scored[sequence] = output, []
+        self.drafter[sequence] = Drafter(prompt)
         self.scheduler.add(sequence)
         return sequence
 
@@ -79,22 +88,29 @@ class Rig:
             self.cache.compute(chunk)
             self.computed += len(chunk.tokens)
         assert self.cache.used() <= self.cells
-        self.scheduler.record(chunks)
         for chunk in chunks:
             self.sample(chunk)
+        self.scheduler.record(chunks)
+        for sequence in [sequence for sequence, left in self.left.items() if not left]:
+            self.remove(sequence)
         return chunks
 
     def sample(self, chunk):
         sequence = chunk.sequence
         positions = range(chunk.end - chunk.rows, chunk.end)
         self.scored[sequence] += [each for each in positions if each < sequence.to_score]
-        if chunk.end == len(sequence.tokens):
-            assert chunk.rows
+        if chunk.end >= len(sequence.tokens):
+            draft = chunk.tokens[len(sequence.tokens) - chunk.start :]
+            assert chunk.rows > len(draft)
             assert self.scored[sequence] == list(range(sequence.to_score))
-            sequence.tokens.append(sum(sequence.tokens) % 3)
-            self.left[sequence] -= 1
-            if not self.left[sequence]:
-                self.remove(sequence)
+            for guess in (*draft, None):
+                sequence.tokens.append(sum(sequence.tokens) % 3)
+                self.drafter[sequence].accept(sequence.tokens[-1])
+                self.left[sequence] -= 1
+                if sequence.tokens[-1] != guess:
+                    break
+            sequence.draft = self.drafter[sequence].draft(self.left[sequence] - 1)
+            sequence.matched = self.drafter[sequence].matched
 
     def drain(self):
         for _ in range(20_000):
@@ -123,6 +139,7 @@ rigs = st.builds(
     cells=st.integers(120, 200),
     step_tokens=st.integers(5, 100),
     kind=st.sampled_from(["full", "window", "recurrent"]),
+    drafts=st.booleans(),
 )
 
 
@@ -209,3 +226,14 @@ def test_a_recurrent_state_is_reused_whole_or_not_at_all():
     diverging, continuing = rig.add([1] * 29 + [7, 7]), rig.add([*first.tokens, 7])
     rig.drain()
     assert (diverging.cached, continuing.cached) == (0, 32)
+
+
+def test_a_draft_grows_with_its_match_and_shrinks_with_the_batch():
+    def drafted(streams, matched):
+        rig = Rig(max_sequences=16, step_tokens=200, drafts=True)
+        sequences = [rig.add([number], output=50) for number in range(streams)]
+        rig.step()
+        sequences[0].draft, sequences[0].matched = [0] * 8, matched
+        return len(rig.scheduler.schedule()[0].tokens) - 1
+
+    assert 0 == drafted(16, 3) < drafted(1, 3) < drafted(1, 30) == 8

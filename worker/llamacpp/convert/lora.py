@@ -1,0 +1,129 @@
+"""Converts a PEFT LoRA adapter to GGUF, for a model that is already one."""
+
+import hashlib
+import math
+import re
+from collections.abc import Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from filelock import FileLock
+from gguf.utility import LocalTensor, SafetensorsLocal
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from cluster.adapters import CONFIG, WEIGHTS, fetch_adapter
+from cluster.contract import Adapter
+from cluster.errors import ModelError
+from cluster.gguf_header import read_header
+from cluster.model_files import read_json
+from worker.llamacpp.convert.architecture import UnsupportedError
+from worker.llamacpp.convert.cache import cache_folder
+
+_TENSOR = re.compile(r"base_model\.model\.(.*\blayers\.(\d+)\.(\w+\.\w+))\.lora_([AB])\.weight")
+_MODULES = {
+    "self_attn.q_proj": "attn_q",
+    "self_attn.k_proj": "attn_k",
+    "self_attn.v_proj": "attn_v",
+    "self_attn.o_proj": "attn_output",
+    "mlp.gate_proj": "ffn_gate",
+    "mlp.up_proj": "ffn_up",
+    "mlp.down_proj": "ffn_down",
+}
+# Those whose projections are stored as transformers has them, but for Llama's rotary order.
+_ARCHITECTURES = ("llama", "qwen2", "qwen3", "gemma2", "gemma3")
+# Each makes the adapter more than a low-rank sum.
+_VARIANTS = ("use_dora", "use_qalora", "alora_invocation_tokens", "layer_replication")
+
+
+def ensure_lora(adapter: Adapter, model: Path) -> Path:
+    """The adapter as a GGUF file for this model: its own if it is one, else a cached conversion."""
+    folder = fetch_adapter(adapter)
+    if adapter.is_gguf:
+        return folder
+    inputs = [
+        (path, path.stat().st_mtime_ns) for path in (folder / CONFIG, folder / WEIGHTS, model)
+    ]
+    target = cache_folder() / "lora" / f"{hashlib.sha256(ascii(inputs).encode()).hexdigest()}.gguf"
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(target.with_suffix(".lock")):
+        if not target.exists():
+            _write(folder, model, draft := target.with_suffix(".partial"))
+            draft.replace(target)
+    return target
+
+
+def _write(folder: Path, model: Path, target: Path) -> None:
+    header, weights = read_header(model), folder / WEIGHTS
+    try:
+        with safe_open(weights, "numpy"), SafetensorsLocal(weights) as stored:
+            tensors = _tensors(stored, read_json(folder / CONFIG), header)
+    except SafetensorError as error:
+        raise ModelError(f"{WEIGHTS} is cut short or damaged ({error})") from error
+    except UnsupportedError as error:
+        raise ModelError(
+            f"it cannot be converted for llama.cpp, as {error}: "
+            "give it as a GGUF file, or merge it into the model"
+        ) from error
+    with closing(gguf.GGUFWriter(target, header["general.architecture"])) as writer:
+        writer.add_type(gguf.GGUFType.ADAPTER)
+        writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
+        for name, values in tensors.items():
+            writer.add_tensor(name, values)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+
+
+def _tensors(
+    stored: Mapping[str, LocalTensor], config: Mapping[str, Any], header: Mapping[str, Any]
+) -> dict[str, NDArray[np.float32]]:
+    architecture = header["general.architecture"]
+    if architecture not in _ARCHITECTURES:
+        raise UnsupportedError(f"its model is a {architecture}, not {', '.join(_ARCHITECTURES)}")
+    if config.get("peft_type") != "LORA" or not stored:
+        raise UnsupportedError("it is not a LoRA adapter")
+    for variant in filter(config.get, _VARIANTS):
+        raise UnsupportedError(f"it sets {variant}")
+    tensors = {}
+    for source, tensor in stored.items():
+        match = _TENSOR.fullmatch(source)
+        if not match or match[3] not in _MODULES or "vision" in source:
+            raise UnsupportedError(f"llama.cpp has no use for its tensor {source}")
+        if tensor.dtype not in ("BF16", "F16", "F32") or len(tensor.shape) != 2:
+            raise UnsupportedError(f"{source} is not a matrix of floats")
+        path, layer, module, half = match.groups()
+        rows = np.asarray(tensor.mmap_bytes()).reshape(tensor.shape[0], -1)
+        values = gguf.dequantize(rows, gguf.GGMLQuantizationType[tensor.dtype])
+        if half == "B":
+            # With no alpha in the file, llama.cpp scales nothing, and each module can have its own.
+            values = _in_rotary_order(values, _MODULES[module], header)
+            values = values * _scale(config, path, rank=tensor.shape[1])
+        tensors[f"blk.{layer}.{_MODULES[module]}.weight.lora_{half.lower()}"] = np.array(values)
+    return tensors
+
+
+def _scale(config: Mapping[str, Any], module: str, rank: int) -> float:
+    patterns = (config.get("alpha_pattern") or {}).items()
+    special = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
+    alpha = next(special, config.get("lora_alpha", 8))
+    if not isinstance(alpha, int | float):
+        raise UnsupportedError(f"its {CONFIG} has no valid lora_alpha")
+    return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+
+
+def _in_rotary_order(
+    values: NDArray[np.float32], name: str, header: Mapping[str, Any]
+) -> NDArray[np.float32]:
+    """See `Weight.interleaved_heads`."""
+    if header["general.architecture"] != "llama" or name not in ("attn_q", "attn_k"):
+        return values
+    heads = header["llama.attention.head_count"]
+    if name == "attn_k":
+        heads = header.get("llama.attention.head_count_kv", heads)
+    if len(values) % (2 * heads):
+        raise UnsupportedError("its shapes are those of another model")
+    return values.reshape(heads, 2, -1, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
