@@ -19,6 +19,7 @@ from worker.llamacpp.checks import check_request
 from worker.llamacpp.convert.lora import ensure_lora
 from worker.llamacpp.generation import Generation
 from worker.llamacpp.grammar import GrammarMask
+from worker.llamacpp.inspection import Inspector
 from worker.llamacpp.loop import Errand, Loop
 from worker.llamacpp.native import MAX_SLOTS, MAX_THREADS, Context, Model, Shape, measure
 from worker.llamacpp.output import Output
@@ -43,6 +44,7 @@ _CAPABILITIES = frozenset(
     }
 )
 MAX_STEP_TOKENS = 4096
+_INSPECTIONS = 2  # At once. Each has a KV cache of its own.
 _MAX_CELLS = 2**31 - 1
 
 
@@ -71,6 +73,7 @@ class LlamaCppEngine:
         self._compiling = threading.Lock()
         self._drafts = drafts
         self._waits = 0
+        self._inspecting = asyncio.Semaphore(_INSPECTIONS)
         self._adapters = Adapters(
             max_adapters,
             partial(ensure_lora, model=path),
@@ -109,7 +112,17 @@ class LlamaCppEngine:
         self._guidance = cache(model.guidance)
         self._vocabulary_size = model.vocabulary_size
         vocabulary = fingerprint(model.spellings())
-        self._info = EngineInfo("llamacpp", sizes.context_length, vocabulary, _CAPABILITIES)
+        inspector = self._inspector = Inspector(model, shape.threads)
+        self._info = EngineInfo(
+            "llamacpp",
+            sizes.context_length,
+            vocabulary,
+            _CAPABILITIES | inspector.capabilities,
+            inspector.layers,
+            inspector.heads,
+            inspector.width,
+            inspector.block_values,
+        )
 
     async def info(self) -> EngineInfo:
         return self._info
@@ -131,7 +144,12 @@ class LlamaCppEngine:
             adapter = 0
             if request.adapter:
                 adapter = await held.enter_async_context(self._lease(request.adapter))
-            work = Generation(request, output, adapter)
+            work: Generation | Errand
+            if request.inspection:
+                await held.enter_async_context(self._inspecting)
+                work = self._inspector.run(request, output, adapter)
+            else:
+                work = Generation(request, output, adapter)
             async for batch in await held.enter_async_context(aclosing(self._run(work))):
                 yield batch
 
