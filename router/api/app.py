@@ -16,6 +16,7 @@ from router.api.anthropic import errors as anthropic_errors
 from router.api.anthropic import routes as anthropic
 from router.api.anthropic.errors import AnthropicError
 from router.api.connection import Connection
+from router.api.console import routes as console
 from router.api.huggingface import errors as tgi_errors
 from router.api.huggingface import routes as huggingface
 from router.api.huggingface.errors import TgiError
@@ -45,6 +46,7 @@ def build_app(service: Service, survey: Callable[[], Awaitable[Survey]]) -> Fast
     protocols = _protocols(service)
     for protocol in protocols:
         app.include_router(protocol.api)
+    app.include_router(console.routes(service))
     refuse = partial(refusal, protocols)
 
     @app.get("/health")
