@@ -50,5 +50,5 @@ def refusal(lacking: Set[Capability]) -> RequestError:
         return RequestError(f"No pool of this model takes {wanted}. Send text alone.", "messages")
     return RequestError(
         f"No pool of this model offers {wanted}. Leave that out, or use a llamacpp pool.",
-        str(names[0]),
+        "echo" if names[0] is Capability.PROMPT_LOGPROBS else str(names[0]),
     )

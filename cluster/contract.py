@@ -169,6 +169,7 @@ class EngineInfo:
 class Load:
     progress: int  # Rises with every step that the engine computes, also in a long prefill.
     kv_usage: float  # The part of the KV cache that running sequences hold, from 0 to 1.
+    preparing: int = 0  # Streams that wait for an adapter to download, and so see no progress.
 
 
 class Engine(Protocol):

@@ -6,9 +6,10 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
-from cluster.contract import Capability, Engine, EngineInfo, Request, Sampling
-from cluster.errors import ContextLengthError, RequestError
+from cluster.contract import Engine, EngineInfo, Request, Sampling
+from cluster.errors import ContextLengthError
 from router.generation import Generation, Sequence
+from router.inspection import fitted
 from router.model import Model
 from router.prompting import Prepared, check_ids, prepare
 from router.reader import Reader
@@ -33,7 +34,7 @@ async def generate(model: Model, engine: Engine, task: Task) -> AsyncIterator[Ge
             for given, prompt in zip(task.prompts, prompts, strict=True)
         ]
     for prompt in prompts:
-        _check_fits(prompt, task, info)
+        _check_fits(prompt, info)
 
     siblings = task.best_of or task.n
     sequences = [
@@ -53,23 +54,20 @@ async def generate(model: Model, engine: Engine, task: Task) -> AsyncIterator[Ge
         yield generation
 
 
-def _check_fits(prompt: Prepared, task: Task, info: EngineInfo) -> None:
+def _check_fits(prompt: Prepared, info: EngineInfo) -> None:
     if len(prompt.ids) >= info.context_length:
         raise ContextLengthError(
             f"This model's maximum context length is {info.context_length} tokens, and the prompt "
             f"has {len(prompt.ids)}, which leaves no room for an answer. Shorten the prompt.",
             prompt.param,
         )
-    scores_prompt = task.echo and task.logprobs is not None
-    if scores_prompt and Capability.PROMPT_LOGPROBS not in info.capabilities:
-        raise RequestError("No pool of this model can give logprobs for a prompt.", "echo")
 
 
 def _request(model: Model, task: Task, prompt: Prepared, info: EngineInfo, sibling: int) -> Request:
     room = info.context_length - len(prompt.ids)
     seed = secrets.randbits(63) if task.seed is None else (task.seed + sibling) % 2**63
     settings: dict[str, Any] = {**model.metadata.sampling_defaults, **task.sampling}
-    return Request(
+    request = Request(
         id=secrets.token_hex(12),
         prompt=prompt.ids,
         # An engine generates one token at least, even if only the prompt's logprobs are wanted.
@@ -84,6 +82,7 @@ def _request(model: Model, task: Task, prompt: Prepared, info: EngineInfo, sibli
         confidence=task.confidence,
         inspection=task.inspection,
     )
+    return fitted(request, task.lead_in, model, info) if task.inspection else request
 
 
 def _reader(model: Model, task: Task, prompt: Prepared, choice: int) -> Reader:

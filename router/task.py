@@ -27,6 +27,7 @@ class Task:
     every_token: bool = False  # Logprobs also for hidden tokens and those of a stop string.
     confidence: bool = False  # Beside each token's logprob, so `logprobs` must be set too.
     inspection: Inspection | None = None
+    lead_in: tuple[int, ...] = ()  # An inspection's unreported targets, which follow the prompt.
     echo: bool = False
     skip_special_tokens: bool = True
     cache_prompt: bool = True

@@ -20,6 +20,7 @@ from router.api.console import routes as console
 from router.api.huggingface import errors as tgi_errors
 from router.api.huggingface import routes as huggingface
 from router.api.huggingface.errors import TgiError
+from router.api.inspect import routes as inspect
 from router.api.openai import errors as openai_errors
 from router.api.openai import routes as openai
 from router.api.openai.errors import OpenAIError
@@ -38,6 +39,7 @@ def _protocols(service: Service) -> list[Protocol]:
         Protocol("Responses", responses.routes(service), responses_errors.describe, OpenAIError),
         Protocol("Anthropic", anthropic.routes(service), anthropic_errors.describe, AnthropicError),
         Protocol("Hugging Face", huggingface.routes(service), tgi_errors.describe, TgiError),
+        Protocol("Inspection", inspect.routes(service), openai_errors.describe, OpenAIError),
     ]
 
 

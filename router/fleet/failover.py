@@ -4,8 +4,8 @@ import asyncio
 import json
 import logging
 import math
-from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
 
 from cluster.capability import refusal
@@ -50,15 +50,17 @@ class Failover:
             async with self._admission.seat(self._ticket(Request("", (), 1), self._pools)):
                 pass
         infos = self._known().values()
-        shortest = min(infos, key=lambda info: info.context_length)
-        return replace(shortest, capabilities=frozenset().union(*(i.capabilities for i in infos)))
+        return replace(
+            max(infos, key=lambda info: info.layers),  # Not every engine tells the model's shape.
+            context_length=min(info.context_length for info in infos),
+            capabilities=frozenset().union(*(info.capabilities for info in infos)),
+        )
 
     async def generate(self, request: Request) -> AsyncGenerator[TokenBatch, None]:
         request = replace(request, cache_salt=_salt(self._caller, request), adapter=self._adapter)
         generated = list(request.generated)
         for retries in range(MAX_RETRIES + 1):
-            ticket = self._ticket(request, self._able(request), resumed=retries > 0)
-            async with self._admission.seat(ticket) as seat:
+            async with self._able_seat(request, resumed=retries > 0) as (ticket, seat):
                 self._begun = True
                 if not retries:
                     self._spend(len(request.prompt))
@@ -76,6 +78,18 @@ class Failover:
         raise UnavailableError(
             f"The answer is not whole: {MAX_RETRIES + 1} replicas failed. {cause}"
         )
+
+    @asynccontextmanager
+    async def _able_seat(
+        self, request: Request, resumed: bool
+    ) -> AsyncIterator[tuple[Ticket, Seat]]:
+        """A pool that wakes for the first time may turn out unable, and is then passed over."""
+        while True:
+            ticket = self._ticket(request, self._able(request), resumed)
+            async with self._admission.seat(ticket) as seat:
+                if seat.pool in self._able(request):
+                    yield ticket, seat
+                    return
 
     async def _attempt(self, ticket: Ticket, seat: Seat) -> AsyncGenerator[TokenBatch, None]:
         seats, request = self._admission.pools[seat.pool], ticket.request
