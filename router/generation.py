@@ -11,6 +11,9 @@ from cluster.errors import EngineError
 from cluster.inspection import Insight
 from router.answer import Delta, Usage
 from router.reader import Reader
+from router.telemetry.line import spelled, transcript
+from router.telemetry.record import Meter, current_record
+from router.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -37,6 +40,8 @@ class Generation:
         self._choices = self._sequences
         self._tasks: list[asyncio.Task[None]] = []
         self._deltas: asyncio.Queue[Delta | Exception] = asyncio.Queue()
+        self._record = current_record()
+        self._said: list[Delta] = []  # Only if the request log keeps text.
         self.origin: Origin | None = None  # Where the first token came from.
         self.dropped_messages = dropped_messages  # To make the conversation fit.
 
@@ -75,6 +80,17 @@ class Generation:
             ),
         )
 
+    def sum_up(self, tokenizer: Tokenizer) -> None:
+        """Note in the request's record how far it got."""
+        record, readers = self._record, [sequence.reader for sequence in self._sequences]
+        record.unfinished = len(record.finishes) < len(readers)
+        record.usage = self.usage if self.origin else None
+        record.tool_calls = sum(reader.calls for reader in readers)
+        record.broken_tool_calls = sum(reader.broken_calls for reader in readers)
+        if record.keeps_text:
+            record.prompts = [spelled(tokenizer, s.request.prompt) for s, *_ in self._prompts]
+            record.answers = transcript(self._said, len(readers))
+
     async def _as_they_come(self) -> AsyncIterator[Delta]:
         delta, unfinished = self._first, len(self._sequences)
         while True:
@@ -105,16 +121,23 @@ class Generation:
         return item
 
     async def _run(self, sequence: Sequence) -> None:
+        record, meter = self._record, Meter(self._record)
         try:
             batches = self._engine.generate(sequence.request)
             if sequence.tokens_per_delta:
                 batches = regrouped(batches, sequence.tokens_per_delta)
             async with aclosing(batches):
                 async for batch in batches:
-                    self.origin = self.origin or batch.origin
+                    if batch.origin:
+                        self.origin = self.origin or batch.origin
+                        record.heard_from(batch.origin)
                     delta = sequence.reader.read(batch)
                     self._deltas.put_nowait(delta)
+                    meter.advance_to(sequence.reader.completion_tokens)
+                    if record.keeps_text:
+                        self._said.append(delta)
                     if delta.finish:
+                        record.finishes.append(delta.finish)
                         return
             raise EngineError("The engine's stream ended before the answer did.")
         except Exception as error:

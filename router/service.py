@@ -1,15 +1,19 @@
 """One router's state, which every API works through."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+from cluster import metrics
 from cluster.board import Peers, Report
 from cluster.config import Config
 from cluster.contract import EngineInfo
+from cluster.ledger import Account, Edition, Figures, Reading, Series
 from router import pipeline
+from router.answer import Usage
 from router.catalog import Catalog, Connect, Served
 from router.embedding import Embeddings, Input, embed
 from router.fleet.failover import Failover
@@ -18,18 +22,27 @@ from router.running import Run, Running, Stoppable
 from router.store.shelf import Shelf
 from router.store.store import Store
 from router.task import Task
+from router.telemetry.counting import open_series
+from router.telemetry.line import options_of, present, spelled
+from router.telemetry.record import Record, current_record
+from router.telemetry.tally import Tally
 from router.tenants.caller import Caller
 from router.tenants.keys import ANYONE, Key, KeyFile
 from router.tenants.rates import Rates
+
+ReadLedger = Callable[[Account], Awaitable[Reading]]
 
 
 class Service:
     """It takes requests once it has been configured."""
 
-    def __init__(self, name: str, connect: Connect) -> None:
+    def __init__(self, name: str, connect: Connect, read_ledger: ReadLedger | None = None) -> None:
+        """Without a ledger to read, its metrics are those of this router alone."""
         self.name = name
         self.catalog = Catalog(connect)
         self.key_file: KeyFile | None = None
+        self.tally = Tally()
+        self._read_ledger = read_ledger
         self._rates = Rates()
         self._running = Running()
         self._store = Store()
@@ -38,6 +51,8 @@ class Service:
     def configure(self, config: Config) -> None:
         self.config = config
         self.catalog.configure(config)
+        for model in config.models:
+            open_series(self.tally, model.name, None if config.keys_file else ANYONE.tenant)
         if config.keys_file is None:
             self.key_file = None
         elif self.key_file is None or self.key_file.path != Path(config.keys_file):
@@ -49,26 +64,45 @@ class Service:
     def generate(
         self, served: Served, caller: Caller, task: Task, run: Run | None = None
     ) -> AbstractAsyncContextManager[Generation]:
+        record = self._note(served, caller, options_of(task))
         served.model.check_generates()
         engine = self._admit(served, caller)
         run = run or Run()
-        return self._listed(
-            caller, run, pipeline.generate(served.model, Stoppable(engine, run), task)
-        )
+        start = pipeline.generate(served.model, Stoppable(engine, run), task)
+        return self._running_as(served, caller, run, record, start)
 
     async def embed(
         self, served: Served, caller: Caller, inputs: Sequence[Input], dimensions: int | None
     ) -> Embeddings:
-        return await embed(served.model, self._admit(served, caller), inputs, dimensions)
+        options = present({"inputs": len(inputs), "dimensions": dimensions})
+        record = self._note(served, caller, options)
+        result = await embed(served.model, self._admit(served, caller), inputs, dimensions)
+        record.usage, record.unfinished = Usage(result.tokens, 0, 0, 0), False
+        record.answered()
+        if result.origin:
+            record.heard_from(result.origin)
+        if record.keeps_text:
+            tokenizer = served.model.tokenizer
+            record.prompts = [i if isinstance(i, str) else spelled(tokenizer, i) for i in inputs]
+        return result
 
     async def info(self, served: Served, caller: Caller) -> EngineInfo:
         """What the model's pools can do. It spends no rate, but wakes a model that never ran."""
         return await Failover(served.admission, caller, lambda _: None, by_prefix=False).info()
 
+    def _note(self, served: Served, caller: Caller, options: dict[str, Any]) -> Record:
+        record = current_record()
+        record.model, record.tenant = served.model.config.name, caller.key.tenant
+        record.adapter = served.name if served.adapter else None
+        record.options = options | present({"priority": caller.priority or None})
+        record.unfinished = True
+        open_series(self.tally, record.model, record.tenant)
+        return record
+
     def _admit(self, served: Served, caller: Caller) -> Failover:
         spend = partial(self._rates.spend_tokens, caller.key)
         by_prefix = served.model.config.routing == "prefix"
-        engine = Failover(served.admission, caller, spend, by_prefix)
+        engine = Failover(served.admission, caller, spend, by_prefix, served.adapter)
         self._rates.admit(caller.key)
         return engine
 
@@ -110,10 +144,39 @@ class Service:
                 seats.other_demands = [demand.get((name, pool), 0) for demand in peers.demands]
             served.admission.dispatch()
 
+    def account(self) -> Account:
+        return self.tally.account(self.name, self._gauges())
+
+    async def read_metrics(self) -> Reading:
+        if self._read_ledger is None:
+            return Reading(Edition(routers={self.name: self.tally.figures()}), self._gauges(), {})
+        reading = await self._read_ledger(self.account())
+        self.tally.keep(reading.edition)
+        return reading
+
+    def _gauges(self) -> Figures:
+        gauges: dict[Series, tuple[float, ...]] = {}
+        for name, served in self.catalog.served():
+            gauges[metrics.WAITING.name, name] = (served.admission.waiting,)
+            for pool in served.admission.pools:
+                gauges[metrics.RUNNING.name, name, pool] = (served.admission.running_on(pool),)
+        return gauges
+
     @asynccontextmanager
-    async def _listed(
-        self, caller: Caller, run: Run, start: AbstractAsyncContextManager[Generation]
+    async def _running_as(
+        self,
+        served: Served,
+        caller: Caller,
+        run: Run,
+        record: Record,
+        start: AbstractAsyncContextManager[Generation],
     ) -> AsyncIterator[Generation]:
-        with self._running.listed((caller.key.tenant, caller.request_id or ""), run):
-            async with start as generation:
-                yield generation
+        with record.held(), self._running.listed((caller.key.tenant, caller.request_id or ""), run):
+            try:
+                async with start as generation:
+                    try:
+                        yield generation
+                    finally:
+                        generation.sum_up(served.model.tokenizer)
+            finally:
+                record.stopped = run.cut

@@ -9,13 +9,14 @@ from router.catalog import Entry
 from router.service import Service
 
 # A model is as well as the best of its pools.
-_STATES = ("ready", "starting", "asleep", "failed")
+POOL_STATES = ("ready", "starting", "asleep", "failed")
+PROCESS_STATES = ("starting", "ready", "draining")
 
 
 @dataclass(frozen=True, slots=True)
 class Process:
     id: str
-    state: str  # starting, ready or draining
+    state: str  # One of `PROCESS_STATES`.
     node: str | None
     pid: int | None
 
@@ -64,7 +65,7 @@ def _model(entry: Entry, survey: Survey) -> dict[str, Any]:
     pools = [
         _pool(entry, pool, survey.pools.get((config.name, pool.label))) for pool in config.pools
     ]
-    best = min(pools, key=lambda pool: _STATES.index(pool["state"]))
+    best = min(pools, key=lambda pool: POOL_STATES.index(pool["state"]))
     described = {
         "name": config.name,
         "source": config.source,
@@ -97,6 +98,7 @@ def _pool(entry: Entry, pool: PoolConfig, group: Group | None) -> dict[str, Any]
         "error": error or None,
         "note": group and group.note,
         "ready": len(seats.serving) if seats else 0,
+        "slots": sum(replica.slots for replica in seats.serving) if seats else 0,
         "target": group and group.target,
         "updating": bool(group and group.updating),
         "min": pool.replicas.min,

@@ -1,21 +1,36 @@
 """The one actor through which routers and the autoscaler share state."""
 
+import asyncio
 import time
 from typing import Any
 
 import ray
 
 from cluster.board import Board, Peers, PoolId, Report
+from cluster.ledger import Account, Ledger, Reading, Receipt
 from deployments.serve import names
 
 
 class Coordinator:
     def __init__(self) -> None:
         self._board = Board()
+        self._ledger = Ledger(time.monotonic())
         self._decisions: dict[str, str] = {}
 
-    def exchange(self, report: Report) -> Peers:
-        return self._board.exchange(report, time.monotonic())
+    def exchange(self, report: Report, account: Account) -> tuple[Peers, Receipt]:
+        now = time.monotonic()
+        return self._board.exchange(report, now), self._ledger.post(account, now)
+
+    async def read_ledger(self, account: Account) -> Reading:
+        """With everything that any router had counted when this was called."""
+        asked = time.monotonic()
+        self._ledger.post(account, asked)
+        while not self._ledger.is_current(asked, time.monotonic()):  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+        return self._ledger.read(time.monotonic())
+
+    def note_kv_usage(self, replica: str, usage: float) -> None:
+        self._ledger.note_kv_usage(replica, usage, time.monotonic())
 
     def demand(self, pool: PoolId) -> int:
         return self._board.demand(pool, time.monotonic())
@@ -38,6 +53,7 @@ def find_coordinator() -> Any:
             lifetime="detached",
             max_restarts=-1,
             num_cpus=0,
+            label_selector=names.OFF_REPLICA_NODES,
             enable_task_events=False,
         )
         .remote()

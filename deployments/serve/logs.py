@@ -1,9 +1,67 @@
 """Where a deployment's own log lines go."""
 
 import logging
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from logging.handlers import WatchedFileHandler
+from pathlib import Path
+
+from filelock import FileLock
+
+REQUEST_LOG_BYTES = 128 * 1024 * 1024
 
 
 def log_with_serve() -> None:
     """Send them where Serve sends its own: to this replica's log file."""
     for package in "cluster", "deployments", "router", "worker":
         logging.getLogger(package).parent = logging.getLogger("ray.serve")
+
+
+class SharedLog(WatchedFileHandler):
+    """A file of bare lines that all routers of a node append to. One full file is kept as `.1`."""
+
+    def __init__(self, path: Path, max_bytes: int = REQUEST_LOG_BYTES) -> None:
+        super().__init__(path)
+        self._path = path
+        self._max_bytes = max_bytes
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            super().emit(record)
+            if self.stream and self.stream.tell() > self._max_bytes:
+                with FileLock(f"{self._path}.lock"):
+                    if self._path.exists() and self._path.stat().st_size > self._max_bytes:
+                        self._path.replace(f"{self._path}.1")
+        except OSError:  # A full disk must fail no request.
+            self.handleError(record)
+
+
+def keep_request_log(logger: logging.Logger) -> None:
+    logger.addHandler(SharedLog(_request_log()))
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+
+
+@contextmanager
+def showing_requests() -> Iterator[None]:
+    """Copy this node's request log to standard output, whose reader can so hold up no router."""
+    path = _request_log()
+    path.touch()
+    ends_with_us = [f"--pid={os.getpid()}"] if sys.platform == "linux" else []
+    command = ["tail", "-F", f"-c+{path.stat().st_size + 1}", *ends_with_us, str(path)]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as tail:
+        try:
+            yield
+        finally:
+            tail.terminate()
+
+
+def _request_log() -> Path:
+    from ray.serve._private.logging_utils import get_serve_logs_dir
+
+    folder = Path(get_serve_logs_dir())
+    folder.mkdir(exist_ok=True)
+    return folder / "requests.jsonl"

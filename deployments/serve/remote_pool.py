@@ -19,6 +19,7 @@ from cluster.errors import EngineError, TokenyardError, UnavailableError
 from deployments.serve import names
 from deployments.serve.survey import read_applications, read_group
 from router.fleet.pool import Replica
+from router.telemetry.record import current_record
 
 _WAKE_PATIENCE_S = 2.0
 _LOST = (RayError, RayServeException, AioRpcError)
@@ -66,7 +67,8 @@ class RemotePool:
     async def generate(
         self, request: Request, replica: str | None
     ) -> AsyncGenerator[TokenBatch, None]:
-        batches = _detached(self._generate.remote, request, replica=replica)
+        trace = current_record().trace
+        batches = _detached(self._generate.remote, request, replica=replica, trace=trace)
         try:
             async for batch in batches:
                 yield batch

@@ -2,19 +2,24 @@
 
 import asyncio
 import logging
+from contextlib import suppress
 from typing import Any
 
-import ray
 from fastapi import FastAPI
 from ray import serve
 from ray.exceptions import RayError
 
+from cluster.board import Peers
 from cluster.config import Config
+from cluster.errors import UnavailableError
+from cluster.ledger import Account, Reading
+from cluster.tracing import flush_spans
 from deployments.serve.coordinator import find_coordinator
-from deployments.serve.logs import log_with_serve
+from deployments.serve.logs import keep_request_log, log_with_serve
 from deployments.serve.remote_pool import connect
 from deployments.serve.survey import survey
 from router.api.app import build_app
+from router.api.observation import REQUEST_LOG
 from router.service import Service
 from router.status import Survey, status
 
@@ -22,12 +27,16 @@ logger = logging.getLogger(__name__)
 
 REPORT_EVERY_S = 0.25
 REPORT_ALONE_EVERY_S = 1.0  # Only the autoscaler listens then.
+READ_LEDGER_WITHIN_S = 8.0  # Prometheus waits for 10.
 
 
 class RouterDeployment:
     async def __init__(self) -> None:  # type: ignore[misc]
         log_with_serve()
-        self._service = Service(serve.get_replica_context().replica_id.unique_id, connect)
+        keep_request_log(REQUEST_LOG)
+        name = serve.get_replica_context().replica_id.unique_id
+        self._service = Service(name, connect, _read_ledger)
+        self._coordinator = asyncio.create_task(asyncio.to_thread(find_coordinator))
         self._reporting = asyncio.create_task(self._report_forever())
 
     def __serve_build_asgi_app__(self) -> FastAPI:
@@ -35,15 +44,14 @@ class RouterDeployment:
 
     async def reconfigure(self, settings: dict[str, Any]) -> None:
         self._service.configure(Config.model_validate(settings["config"]))
-        if not self._service.config.responses.in_redis and await asyncio.to_thread(_nodes) > 1:
-            logger.warning(
-                "This cluster has several nodes, and each keeps its own stored responses. "
-                "Set responses.store to a redis:// URL."
-            )
 
     async def __del__(self) -> None:
         """Serve awaits this once the open requests are done, within `drain_timeout_s`."""
         await self._service.close()
+        with suppress(TimeoutError, RayError):
+            async with asyncio.timeout(2.0):
+                await self._exchange(await asyncio.shield(self._coordinator))
+        await asyncio.to_thread(flush_spans)
 
     async def status(self) -> dict[str, Any]:
         """`/status` for the command line, which holds Ray's token and no API key."""
@@ -54,21 +62,36 @@ class RouterDeployment:
         return await survey((model.name, pool.label) for model in models for pool in model.pools)
 
     async def _report_forever(self) -> None:
-        coordinator = await asyncio.to_thread(find_coordinator)
+        coordinator = await self._coordinator
         reachable, alone = True, False
         while True:
-            report = self._service.report()
             try:
-                peers = await asyncio.wait_for(coordinator.exchange.remote(report), 2.0)
+                peers = await asyncio.wait_for(self._exchange(coordinator), 2.0)
             except (TimeoutError, RayError):
                 if reachable:
                     logger.warning("The coordinator is silent: serving on this router's share.")
                 reachable = False
             else:
-                self._service.hear(report, peers)
                 reachable, alone = True, not peers.demands
             await asyncio.sleep(REPORT_ALONE_EVERY_S if alone else REPORT_EVERY_S)
 
+    async def _exchange(self, coordinator: Any) -> Peers:
+        report, account = self._service.report(), self._service.account()
+        peers: Peers
+        peers, receipt = await coordinator.exchange.remote(report, account)
+        self._service.hear(report, peers)
+        self._service.tally.settle(account, receipt)
+        return peers
 
-def _nodes() -> int:
-    return sum(node["Alive"] for node in ray.nodes())  # type: ignore[no-untyped-call]
+
+async def _read_ledger(account: Account) -> Reading:
+    """This router's counts alone would look like counters that had stepped back."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(READ_LEDGER_WITHIN_S):
+            while True:
+                with suppress(RayError):
+                    coordinator = await asyncio.to_thread(find_coordinator)
+                    reading: Reading = await coordinator.read_ledger.remote(account)
+                    return reading
+                await asyncio.sleep(REPORT_EVERY_S)  # Ray is restarting it.
+    raise UnavailableError("The coordinator is silent, and only it has the cluster's totals.")

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
@@ -15,7 +16,8 @@ from deployments.serve.coordinator import find_coordinator
 from router.status import Group, Process, Survey
 
 _PATIENCE_S = 5.0
-_STATES = {"STARTING": "starting", "STOPPING": "draining"}
+_RECOVERY_S = 3.0
+_STATES = {"STARTING": "starting", "RECOVERING": "starting", "STOPPING": "draining"}
 # Serve quotes a failed constructor's traceback, which ends with the exception.
 _EXCEPTION = re.compile(r"^(?:cluster\.errors\.\w+: (.*)|([\w.]+(?:Error|Exception): .*))$", re.M)
 
@@ -33,7 +35,15 @@ def applications() -> dict[str, Application]:
 
 
 async def read_applications() -> dict[str, Application]:
-    return await asyncio.wait_for(asyncio.to_thread(applications), _PATIENCE_S)
+    """A restarted controller has no node or pid for a replica until it has recovered it."""
+    deadline = time.monotonic() + _RECOVERY_S
+    while True:
+        apps = await asyncio.wait_for(asyncio.to_thread(applications), _PATIENCE_S)
+        deployments = (each for app in apps.values() for each in app["deployments"].values())
+        states = {replica["state"] for each in deployments for replica in each["replicas"]}
+        if "RECOVERING" not in states or time.monotonic() > deadline:
+            return apps
+        await asyncio.sleep(0.2)
 
 
 async def survey(pools: Iterable[PoolId]) -> Survey:

@@ -10,6 +10,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from cluster.errors import BodyTooLargeError
+from router.telemetry.record import current_record
 
 
 class Connection:
@@ -45,7 +46,8 @@ class Connection:
 
         async def noting_send(message: Message) -> None:
             nonlocal replied
-            replied = True
+            if not replied:
+                replied, current_record().status = True, message["status"]
             await send(message)
 
         async def serve() -> None:
@@ -53,6 +55,7 @@ class Connection:
                 await self._app(scope, bounded_receive, noting_send)
             except Exception as error:
                 if replied:
+                    current_record().fail(error)
                     raise
                 await self._refusal(scope["path"], error)(scope, receive, noting_send)
 

@@ -12,6 +12,7 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route
 
 from cluster import errors
+from router.telemetry.record import current_record
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +44,11 @@ class Protocol:
 
 
 def explain(error: Exception) -> tuple[int, str]:
-    """The usual status of an error, and what its client may be told."""
+    """The usual status of an error, and what its client may be told.
+
+    Every API words its errors from this, in mid-stream too, so here they are recorded.
+    """
+    current_record().fail(error)
     for kind, status in _STATUSES:
         if isinstance(error, kind):
             return status, str(error)

@@ -9,6 +9,7 @@ from starlette.responses import Response
 from router.api.access import POOL_HEADER, REPLICA_HEADER
 from router.api.sse import EventStream
 from router.generation import Generation
+from router.telemetry.record import current_record
 
 
 async def respond(
@@ -20,6 +21,7 @@ async def respond(
         generation = await resources.enter_async_context(start)
         headers, reply = origin_headers(generation), word(generation)
         if isinstance(reply, AsyncIterator):
+            current_record().streamed = True
             return EventStream(reply, resources.pop_all(), headers)
         return json_response(await reply, headers)
 

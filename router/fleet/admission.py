@@ -12,6 +12,7 @@ from cluster.contract import Request
 from cluster.errors import OverloadedError, TokenyardError, UnavailableError
 from router.fleet.fair_queue import FairQueue, Lane
 from router.fleet.seats import Seats
+from router.telemetry.record import current_record
 
 _RECHECK_S = 0.25
 
@@ -52,6 +53,9 @@ class Admission:
     def running(self) -> int:
         return self._running.total()
 
+    def running_on(self, pool: str) -> int:
+        return sum(count for pools, count in self._running.items() if pools[-1] == pool)
+
     @property
     def waiting(self) -> int:
         return len(self._queue)
@@ -73,7 +77,9 @@ class Admission:
             self._queue.push(ticket.lane, ticket)
             self.dispatch()
             self._shed()
-            yield await self._wait(ticket)
+            with current_record().queueing(to_run=bool(ticket.request.prompt)):
+                granted = await self._wait(ticket)
+            yield granted
         finally:
             self._queue.discard(ticket.lane, ticket)
             if isinstance(seat := ticket.outcome, Seat):

@@ -1,0 +1,89 @@
+"""Keeps a record of every request to an API, and serves `/metrics`."""
+
+import asyncio
+import json
+import logging
+from collections.abc import Awaitable, Callable
+
+from fastapi import FastAPI, Response
+from opentelemetry.trace import Span, SpanKind, format_trace_id
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from cluster.tracing import Trace
+from router.service import Service
+from router.status import Survey, status
+from router.telemetry.counting import count
+from router.telemetry.exposition import exposition
+from router.telemetry.line import line_of, texts_of
+from router.telemetry.record import CURRENT, Record
+from router.telemetry.spans import end_span
+
+REQUEST_LOG = logging.getLogger("tokenyard.requests")
+
+# By a path's first segment. Probes and dashboards ask for these all day.
+_UNRECORDED = {"health", "ready", "metrics", "status", "console", "openapi.json", "favicon.ico"}
+_MAX_QUOTED = 256  # Characters of a path or an id, which are the client's to choose.
+
+
+def observe(app: FastAPI, service: Service, survey: Callable[[], Awaitable[Survey]]) -> None:
+    """Call it after adding all other middleware, so that their refusals are recorded too."""
+
+    @app.get("/metrics", response_class=_Exposition)
+    async def metrics() -> Response:
+        """The whole cluster's metrics, for Prometheus."""
+        reading, surveyed = await asyncio.gather(service.read_metrics(), survey())
+        return _Exposition(await asyncio.to_thread(exposition, reading, status(service, surveyed)))
+
+    app.add_middleware(_Recording, service=service)
+
+
+class _Exposition(Response):
+    media_type = CONTENT_TYPE_PLAIN_0_0_4
+
+
+class _Recording:
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app = app
+        self._service = service
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["path"][1:].partition("/")[0] in _UNRECORDED:
+            return await self._app(scope, receive, send)
+        record = self._begin(scope)
+        token = CURRENT.set(record)
+        try:
+            with record.held():
+                return await self._app(scope, receive, send)
+        finally:
+            CURRENT.reset(token)
+
+    def _begin(self, scope: Scope) -> Record:
+        settings, span, trace = self._service.config.telemetry, None, None
+        if settings.otlp_endpoint:
+            headers = Headers(scope=scope)
+            parent = {name: headers.get(name, "") for name in ("traceparent", "tracestate")}
+            gateway = Trace(settings.otlp_endpoint, parent)
+            span = gateway.start("router", scope["method"], SpanKind.SERVER)
+            trace = gateway.below(span) if span.is_recording() else None
+        keeps_text = settings.log_requests and settings.log_text
+        return Record(self._service.tally, lambda r: self._end(r, scope, span), trace, keeps_text)
+
+    def _end(self, record: Record, scope: Scope, span: Span | None) -> None:
+        count(record)
+        logs = self._service.config.telemetry.log_requests
+        if not (logs or span):
+            return
+        line = {
+            "id": Headers(scope=scope).get("x-request-id", "")[:_MAX_QUOTED] or None,
+            "router": self._service.name,
+            "method": scope["method"],
+            "path": scope["path"][:_MAX_QUOTED],
+            **line_of(record),
+        }
+        if span:
+            end_span(span, line, getattr(scope.get("route"), "path", None))
+            line["trace_id"] = format_trace_id(span.get_span_context().trace_id)
+        if logs:
+            REQUEST_LOG.info(json.dumps(line | texts_of(record) if record.keeps_text else line))

@@ -1,0 +1,75 @@
+"""The page that Prometheus scrapes."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import accumulate
+from statistics import fmean
+from typing import Any
+
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.metrics_core import Metric as Family
+from prometheus_client.registry import Collector
+
+from cluster import metrics
+from cluster.ledger import Figures, Reading, Series
+from router.status import POOL_STATES, PROCESS_STATES
+
+Rows = list[tuple[Series, tuple[float, ...]]]
+
+
+def exposition(reading: Reading, status: Mapping[str, Any]) -> bytes:
+    """`status` is what `/status` says."""
+    fleet = {series: (value,) for series, value in _fleet(status, reading.kv_usage)}
+    return generate_latest(_Page({**reading.edition.totals(), **reading.gauges, **fleet}))
+
+
+@dataclass(frozen=True)
+class _Page(Collector):
+    figures: Figures
+
+    def collect(self) -> Iterator[Family]:
+        rows: dict[str, Rows] = defaultdict(list)
+        for series, values in sorted(self.figures.items()):
+            rows[series[0]].append((series[1:], values))
+        return (_family(metric, rows[metric.name]) for metric in metrics.METRICS)
+
+
+def _family(metric: metrics.Metric, rows: Rows) -> Family:
+    if metric.kind == "histogram":
+        histogram = HistogramMetricFamily(metric.name, metric.help, labels=metric.labels)
+        bounds = [*map(str, metric.buckets), "+Inf"]
+        for labels, (*counts, total) in rows:
+            histogram.add_metric(labels, list(zip(bounds, accumulate(counts), strict=True)), total)
+        return histogram
+    kind = CounterMetricFamily if metric.kind == "counter" else GaugeMetricFamily
+    family = kind(metric.name, metric.help, labels=metric.labels)
+    for labels, (value,) in rows:
+        family.add_metric(labels, value)
+    return family
+
+
+def _fleet(
+    status: Mapping[str, Any], kv_usage: Mapping[str, float]
+) -> Iterator[tuple[Series, float]]:
+    yield (metrics.PROBLEMS.name,), len(status["problems"])
+    # The head lists this router at least. If it is silent, replicas are unknown and not zero.
+    listed = bool(status["routers"])
+    for state in PROCESS_STATES if listed else ():
+        yield (metrics.ROUTERS.name, state), sum(r["state"] == state for r in status["routers"])
+    for model in status["models"]:
+        for pool in model["pools"]:
+            place = model["name"], pool["name"]
+            yield (metrics.SLOTS.name, *place), pool["slots"]
+            for state in POOL_STATES:
+                yield (metrics.POOL_STATE.name, *place, state), pool["state"] == state
+            if not listed:
+                continue
+            replicas = [r for r in status["replicas"] if (r["model"], r["pool"]) == place]
+            usages = [kv_usage.get(r["id"], 0.0) for r in replicas if r["state"] == "ready"]
+            yield (metrics.KV_USAGE.name, *place), fmean(usages or [0.0])
+            yield (metrics.TARGET_REPLICAS.name, *place), pool["target"] or 0
+            for state in PROCESS_STATES:
+                count = sum(replica["state"] == state for replica in replicas)
+                yield (metrics.REPLICAS.name, *place, pool["engine"], state), count
