@@ -2,13 +2,17 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from cluster import watermark
 from cluster.contract import Logprobs, Sampling
 from cluster.errors import EngineError
+from worker.llamacpp import cuts
+from worker.llamacpp.mirostat import Mirostat
 
 Floats = NDArray[np.float32]
 Mask = NDArray[np.bool_]
@@ -17,17 +21,31 @@ _GREEDY_BELOW = 1e-5  # Dividing by less could overflow, and would pick the same
 _BLOCK = 256
 
 
-class Sampler:
-    """One sequence's sampler. Its state is a function of the prompt and the output so far."""
+@dataclass(frozen=True, slots=True)
+class _Choice:
+    position: int
+    token: int
+    weights: Floats  # What it was drawn from.
+    time: float  # In which it won its race.
 
-    def __init__(self, sampling: Sampling, prompt: Iterable[int]) -> None:
+
+class Sampler:
+    """One sequence's sampler.
+
+    Its state is a function of the prompt and the output so far, but for Mirostat's, which learns
+    only from the tokens that this sampler chose. Only `accept` changes what it will choose.
+    """
+
+    def __init__(self, sampling: Sampling, prompt: Sequence[int]) -> None:
         self._sampling = sampling
         self._bias_ids = np.fromiter(sampling.logit_bias.keys(), np.intp)
         self._bias = np.fromiter(sampling.logit_bias.values(), np.float32)
         self._seen = set(prompt) if sampling.repetition_penalty != 1 else set()
         self._counts: Counter[int] = Counter()
+        self._mirostat = Mirostat(sampling) if sampling.mirostat else None
+        self._previous = prompt[-1] if prompt else 0
         self._position = 0
-        self._last: tuple[Floats, int, float] | None = None
+        self._last: _Choice | None = None
 
     @property
     def draw(self) -> float:
@@ -36,21 +54,28 @@ class Sampler:
         The chosen token is the first, in id order, at which the cumulative probability of the
         truncated distribution passes this number.
         """
-        if self._last is None:
+        if (last := self._last) is None:
             return 0.0
-        weights, token, luck = self._last
-        before, total = (weights[:end].sum(dtype=np.float64) for end in (token, None))
-        return float((before - math.expm1(-luck) * float(weights[token])) / total)
+        before, total = (last.weights[:end].sum(dtype=np.float64) for end in (last.token, None))
+        within = -math.expm1(-last.time) * float(last.weights[last.token])
+        return min(float((before + within) / total), math.nextafter(1, 0))
 
     def accept(self, token: int) -> None:
+        last = self._last
+        if self._mirostat and last and (last.position, last.token) == (self._position, token):
+            self._mirostat.observe(float(last.weights[token] / last.weights.sum()))
         self._seen.add(token)
         self._counts[token] += 1
+        self._previous = token
         self._position += 1
 
     def sample(self, logits: Floats, allowed: Mask | None = None) -> int:
         """Choose the next token. `logits` is left as it is."""
         sampling = self._sampling
         scores = self._penalized(logits)
+        if sampling.watermark:
+            green = watermark.green_list(self._previous, len(scores))
+            scores = scores + green * np.float32(watermark.BIAS)
         if allowed is not None:
             scores = np.where(allowed, scores, -np.inf)
         best = int(scores.argmax())
@@ -61,13 +86,11 @@ class Sampler:
             )
         if sampling.temperature < _GREEDY_BELOW:
             return best
-        weights = scores - scores[best]
-        weights /= sampling.temperature
-        np.exp(weights, out=weights)
-        if floor := _floor(weights, sampling):
-            weights *= weights >= floor
-        token, luck = _draw(weights, np.random.default_rng((self._position, sampling.seed)))
-        self._last = weights, token, luck
+        logs = scores - scores[best]
+        logs /= sampling.temperature
+        weights = self._mirostat.filtered(logs) if self._mirostat else cuts.filtered(logs, sampling)
+        token, time = _draw(weights, np.random.default_rng((self._position, sampling.seed)))
+        self._last = _Choice(self._position, token, weights, time)
         return token
 
     def _penalized(self, logits: Floats) -> Floats:
@@ -89,23 +112,6 @@ class Sampler:
         return scores
 
 
-def _floor(weights: Floats, sampling: Sampling) -> float:
-    """The least weight that min-p, top-k and top-p keep, where the best token weighs 1."""
-    floor = sampling.min_p
-    if 0 < sampling.top_k < len(weights):
-        floor = max(floor, float(np.partition(weights, -sampling.top_k)[-sampling.top_k]))
-    if sampling.top_p < 1:
-        kept = weights[weights >= floor] if floor else weights
-        total = float(kept.sum())
-        # Tokens lighter than this cannot add up to the mass that top-p drops, so they are all
-        # dropped, and only the few others need sorting.
-        light = (1 - sampling.top_p) * total / len(kept)
-        heavy = np.sort(kept[kept >= min(light, 1)])[::-1]
-        last = np.searchsorted(heavy.cumsum(dtype=np.float64), sampling.top_p * total)
-        floor = float(heavy[min(int(last), len(heavy) - 1)])
-    return floor
-
-
 def _draw(weights: Floats, random: np.random.Generator) -> tuple[int, float]:
     """Draw a block of ids, then an id in it.
 
@@ -115,8 +121,8 @@ def _draw(weights: Floats, random: np.random.Generator) -> tuple[int, float]:
     """
     blocks = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK))
     start = _race(blocks, random)[0] * _BLOCK
-    winner, luck = _race(weights[start : start + _BLOCK], random)
-    return start + winner, luck
+    winner, time = _race(weights[start : start + _BLOCK], random)
+    return start + winner, time
 
 
 def _race(weights: Floats, random: np.random.Generator) -> tuple[int, float]:

@@ -7,14 +7,12 @@ from pydantic import AliasChoices, Field, RootModel
 from cluster.contract import MAX_TOP_LOGPROBS
 from cluster.errors import RequestError
 from router.api.body import Body
-from router.api.openai.options import Penalty, ResponseFormat, Stops
+from router.api.openai.options import Penalty, Repetition, ResponseFormat, Stops
 from router.conversation import Constraint
 from router.task import MAX_SEQUENCES, Task
 
-_WARPERS = {"temperature", "top_k", "top_p"}
-_PENALTIES = {"repetition_penalty", "frequency_penalty"}
-# Parameters that cannot be honoured, each with the value that asks for nothing.
-_UNSUPPORTED = {"adapter_id": "", "typical_p": 1.0, "watermark": False}
+_WARPERS = {"temperature", "top_k", "top_p", "typical_p"}
+_BIASES = {"repetition_penalty", "frequency_penalty", "watermark"}
 
 
 class GrammarType(Body):
@@ -26,6 +24,7 @@ class GrammarType(Body):
 
 
 class Parameters(Body):
+    adapter_id: str | None = None
     best_of: int = Field(1, ge=1, le=MAX_SEQUENCES)
     decoder_input_details: bool = False
     details: bool = False
@@ -33,7 +32,7 @@ class Parameters(Body):
     frequency_penalty: Penalty | None = None
     grammar: GrammarType | None = None
     max_new_tokens: int | None = Field(None, ge=1)
-    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    repetition_penalty: Repetition | None = None
     return_full_text: bool = False
     seed: int | None = Field(None, ge=0)
     stop: Stops = Field([], validation_alias=AliasChoices("stop", "stop_sequences"))
@@ -42,9 +41,8 @@ class Parameters(Body):
     top_n_tokens: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     top_p: float | None = Field(None, gt=0, le=1)
     truncate: int | None = Field(None, ge=1)
-    adapter_id: str = ""
-    typical_p: float = 1.0
-    watermark: bool = False
+    typical_p: float | None = Field(None, gt=0, le=1)
+    watermark: bool | None = None
 
     @property
     def samples(self) -> bool:
@@ -63,7 +61,7 @@ class GenerateRequest(Body):
     def task(self, *, stream: bool) -> Task:
         self._check(stream)
         given = self.parameters
-        sampling = given.model_dump(include=_WARPERS | _PENALTIES, exclude_none=True)
+        sampling = given.model_dump(include=_WARPERS | _BIASES, exclude_none=True)
         return Task(
             prompts=(self.inputs,),
             # The details list those that lost too.
@@ -82,9 +80,6 @@ class GenerateRequest(Body):
 
     def _check(self, stream: bool) -> None:
         given = self.parameters
-        for name, harmless in _UNSUPPORTED.items():
-            if getattr(given, name) != harmless:
-                raise _refusal(name, "is not supported by this server. Leave it out.")
         if given.best_of > 1 and not given.samples:
             raise _refusal("best_of", "needs sampling, or all would be alike. Set do_sample.")
         if stream and given.best_of > 1:

@@ -23,7 +23,6 @@ from router.api.openai.reply import Json, streamed_reply, whole_reply
 from router.api.openapi import documented
 from router.api.respond import json_response, respond
 from router.catalog import Served
-from router.fleet.failover import Failover
 from router.generation import Generation
 from router.service import Service
 from router.task import MAX_SEQUENCES
@@ -96,12 +95,11 @@ class Endpoints:
     @documented(reply=shapes.Info)
     async def info(self, request: Request) -> Response:
         served = await self._open(request)
-        engine = Failover(served.admission, caller_of(request), lambda _: None, by_prefix=False)
-        context_length = (await engine.info()).context_length
+        context_length = (await self._service.info(served, caller_of(request))).context_length
         slots = sum(r.slots for seats in served.admission.pools.values() for r in seats.serving)
         embeds = served.model.metadata.embedder is not None
         info = shapes.Info(
-            model_id=served.model.config.name,
+            model_id=served.name,
             model_sha=served.model.config.revision,
             model_pipeline_tag="feature-extraction" if embeds else "text-generation",
             max_concurrent_requests=slots + served.admission.limits.max_queue,
@@ -119,7 +117,8 @@ class Endpoints:
     async def _text(
         self, request: Request, body: GenerateRequest, *, stream: bool, listed: bool = False
     ) -> Response:
-        task, served = body.task(stream=stream), await self._open(request)
+        task = body.task(stream=stream)
+        served = await self._open(request, adapter=body.parameters.adapter_id)
         wording = TextWording(body, served.model)
         start = self._service.generate(served, caller_of(request), task)
         if stream:
@@ -128,7 +127,7 @@ class Endpoints:
 
     async def _chat(self, request: Request, body: ChatRequest, kind: type[ChatWording]) -> Response:
         served = await self._open(request, body.model)
-        name, wording = served.model.config.name, kind(body, served.model.config.reasoning_field)
+        name, wording = served.name, kind(body, served.model.config.reasoning_field)
         start = self._service.generate(served, caller_of(request), body.task())
         if body.stream:
             usage = body.stream_options.include_usage
@@ -142,12 +141,14 @@ class Endpoints:
 
         return await respond(start, whole)
 
-    async def _open(self, request: Request, in_body: str | None = None) -> Served:
+    async def _open(
+        self, request: Request, in_body: str | None = None, adapter: str | None = None
+    ) -> Served:
         catalog, key = self._service.catalog, caller_of(request).key
         name = request.path_params.get("name", "").rstrip("/") or in_body
-        if not name and len(catalog.entries) > 1:
+        if not name and not adapter and len(catalog.entries) > 1:
             raise RequestError(
                 "This server has several models. Put /models/NAME before the path, "
                 f"with one of: {', '.join(catalog.names(key))}."
             )
-        return await catalog.open(name, key)
+        return await catalog.open(name, key, adapter=adapter)

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, RootModel
+from pydantic import AliasChoices, BeforeValidator, Field, RootModel
 
 from cluster.errors import RequestError
 from router.api.body import Body, parse_body
@@ -21,20 +21,22 @@ _SAMPLING = {
     "repetition_penalty",
     "presence_penalty",
     "frequency_penalty",
+    "typical_p",
+    "tfs_z",
+    "mirostat",
+    "mirostat_tau",
+    "mirostat_eta",
+    "watermark",
 }
 
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
+Repetition = Annotated[float, Field(ge=0.01, le=100)]
 Probability = Annotated[float, Field(ge=0, le=1)]
 
 
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
-
-
-def _named(model: str | None) -> str | None:
-    """Hugging Face's clients send "dummy" when they were given an address and no model."""
-    return None if model == "dummy" else model
 
 
 _StopList = Annotated[list[Stop], Field(max_length=MAX_STOPS)]
@@ -104,7 +106,7 @@ class Options(Body):
     # Fields of the API that cannot be honoured, each with the values that ask for nothing.
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}
 
-    model: Annotated[str | None, AfterValidator(_named)] = None
+    model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     stream_interval: int | None = Field(None, ge=1, le=MAX_STREAM_INTERVAL)
@@ -119,7 +121,16 @@ class Options(Body):
     top_p: Probability | None = None
     top_k: int | None = Field(None, ge=-1, le=2**31 - 1)
     min_p: Probability | None = None
-    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    typical_p: Probability | None = None
+    tfs_z: Probability | None = None
+    mirostat: int | None = Field(
+        None, ge=0, le=2, validation_alias=AliasChoices("mirostat", "mirostat_mode")
+    )
+    mirostat_tau: float | None = Field(None, ge=0, le=100)
+    mirostat_eta: Probability | None = None
+    watermark: bool | None = None
+    repetition_penalty: Repetition | None = None
+    repeat_penalty: Repetition | None = None  # llama.cpp's spelling.
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=1024)
@@ -156,6 +167,11 @@ class Options(Body):
 
     def _sampling(self) -> dict[str, float]:
         sampling = self.model_dump(include=_SAMPLING, exclude_none=True)
+        if self.repeat_penalty is not None:
+            if self.repetition_penalty not in (None, self.repeat_penalty):
+                message = "repeat_penalty is another name for repetition_penalty. Send one."
+                raise RequestError(message, "repeat_penalty")
+            sampling["repetition_penalty"] = self.repeat_penalty
         if self.top_k == -1:  # Another way to say "off".
             sampling["top_k"] = 0
         if self.top_p == 0:  # The smallest nucleus is the likeliest token alone.

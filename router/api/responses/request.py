@@ -74,6 +74,7 @@ class ReasoningOptions(Body):
 
 class ResponseRequest(Options):
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {
+        "confidence": (False,),
         "context_management": ([],),
         "conversation": (),
         "moderation": (),

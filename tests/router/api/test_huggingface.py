@@ -137,9 +137,7 @@ async def test_a_long_input_is_refused_unless_truncate_keeps_its_end(server, cli
 @pytest.mark.parametrize(
     ("path", "parameters"),
     [
-        ("/", {"adapter_id": "lora"}),
-        ("/", {"typical_p": 0.9}),
-        ("/", {"watermark": True}),
+        ("/", {"typical_p": 0}),
         ("/", {"temperature": 0}),
         ("/", {"max_new_tokens": 0}),
         ("/", {"top_n_tokens": 21}),
@@ -158,8 +156,29 @@ async def test_a_refusal_is_a_422_that_names_the_field(server, path, parameters)
     assert not server.engine.requests
 
 
-async def test_an_unsupported_field_may_ask_for_nothing(server):
-    assert (await generate(server, adapter_id=None, typical_p=1, watermark=False)).is_success
+async def test_typical_p_turns_sampling_on_and_a_watermark_does_not(server, client):
+    await client.text_generation("Hi", typical_p=0.9)
+    assert server.request.sampling.typical_p == 0.9
+    assert server.request.sampling.temperature > 0
+    await client.text_generation("Hi", watermark=True)
+    assert (server.request.sampling.watermark, server.request.sampling.temperature) == (True, 0)
+
+
+async def test_adapter_id_picks_an_adapter_and_its_model(serve, connect):
+    models = [
+        {"name": "other", "source": str(small_folder())},
+        {"name": "chat", "source": str(small_folder()), "adapters": {"sql": "acme/sql"}},
+    ]
+    server = await serve({"models": models})
+    await (await connect(server.url)).text_generation("Hi", adapter_id="sql")
+    assert server.request.adapter.source == "acme/sql"
+    assert (await generate(server, "/models/chat/generate", adapter_id="")).is_success
+    assert server.request.adapter is None
+    refused = await generate(server, "/models/other/generate", adapter_id="sql")
+    assert (refused.status_code, "no adapter 'sql'" in refused.json()["error"]) == (404, True)
+    chat = await server.http.post("/models/sql", json={"messages": HELLO})
+    assert chat.json()["model"] == "sql"
+    assert (await server.http.get("/models/sql/info")).json()["model_id"] == "sql"
 
 
 @pytest.mark.parametrize("body", [b"", b"[]", b"{}", b'{"inputs": ""}', b'{"messages": []}'])
