@@ -19,6 +19,7 @@ from router.fleet.admission import Admission
 from router.fleet.pool import Pool
 from router.fleet.seats import Seats
 from router.model import Model
+from router.telemetry.record import current_record
 from router.tenants.keys import Key
 
 logger = logging.getLogger(__name__)
@@ -98,6 +99,7 @@ class Catalog:
     async def open(self, name: str | None, key: Key, adapter: str | None = None) -> Served:
         """`name` may be an adapter's. Or `adapter` is, and `name` is then its model's, if given."""
         entry = self._with_adapter(name, adapter, key) if adapter else self.resolve(name, key)
+        current_record().model = entry.config.name
         chosen = adapter or name or ""
         lora = self._adapters.get(chosen)
         if entry.failure and entry.loading is None and time.monotonic() >= entry.retry_at:

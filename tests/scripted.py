@@ -56,7 +56,8 @@ class ScriptedEngine:
                     finish = Finish.STOP
                 elif position + 1 == request.max_tokens:
                     finish = Finish.LENGTH
-                scores = () if request.logprobs is None else (Logprobs(-0.5, ((token, -0.5),)),)
+                score = Logprobs(-0.5, ((token, -0.5),), 0.75 if request.confidence else None)
+                scores = () if request.logprobs is None else (score,)
                 yield TokenBatch((token,), scores, finish)
                 if finish:
                     return

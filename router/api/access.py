@@ -6,6 +6,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from cluster.errors import ForbiddenError, RequestError
 from router.service import Service
+from router.telemetry.record import current_record
 from router.tenants.caller import Caller
 
 POOL_HEADER = "x-tokenyard-pool"
@@ -27,6 +28,7 @@ class Access:
         if scope["type"] == "http" and scope["path"] not in OPEN_PATHS:
             headers = Headers(scope=scope)
             key = self._service.authenticate(_secret(headers))
+            current_record().tenant = key.tenant
             if scope["path"] in _OPERATORS_ONLY and not key.operator:
                 raise ForbiddenError(f"{scope['path']} needs an operator's key.")
             request_id = headers.get("x-request-id")  # Serve gives one to a request that has none.

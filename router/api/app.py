@@ -21,6 +21,7 @@ from router.api.huggingface import errors as tgi_errors
 from router.api.huggingface import routes as huggingface
 from router.api.huggingface.errors import TgiError
 from router.api.inspect import routes as inspect
+from router.api.observation import observe
 from router.api.openai import errors as openai_errors
 from router.api.openai import routes as openai
 from router.api.openai.errors import OpenAIError
@@ -85,4 +86,5 @@ def build_app(service: Service, survey: Callable[[], Awaitable[Survey]]) -> Fast
     app.add_middleware(
         Connection, max_body_bytes=lambda: service.config.limits.max_body_bytes, refusal=refuse
     )
+    observe(app, service, survey)
     return app

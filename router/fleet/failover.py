@@ -13,6 +13,7 @@ from cluster.contract import Adapter, EngineInfo, Request, TokenBatch
 from cluster.errors import RequestError, UnavailableError
 from router.fleet.admission import Admission, Seat, Ticket
 from router.fleet.fair_queue import Lane
+from router.telemetry.record import current_record
 from router.tenants.caller import Caller
 
 logger = logging.getLogger(__name__)
@@ -72,6 +73,7 @@ class Failover:
                     return
                 except UnavailableError as error:
                     cause = error
+                    current_record().failed_over()
                     logger.warning("A stream broke after %d tokens: %s", len(generated), error)
             if generated:
                 request = replace(request, generated=tuple(generated), prompt_logprobs=None)
