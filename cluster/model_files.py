@@ -13,6 +13,7 @@ from typing import Any
 from cluster.errors import ModelError
 from cluster.gguf_header import read_header
 from cluster.hub import open_snapshot
+from cluster.mmproj import best_projector, choose_projector, is_projector
 
 Progress = Callable[[str], None]
 
@@ -31,6 +32,7 @@ _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 class ModelFiles:
     source: str
     path: Path  # A folder, or a GGUF file: the first part of a split one.
+    projector: Path | None = None  # For llama.cpp, if the model takes media.
 
     @property
     def is_gguf(self) -> bool:
@@ -70,6 +72,29 @@ def fetch_named(
     place, _ = _parse(source)
     shelf = _on_hub(place, revision, progress) if isinstance(place, str) else _on_disk(place, "*")
     return shelf.get(names, remedy)
+
+
+def fetch_projector(
+    model: ModelFiles, revision: str | None, named: str | None, progress: Progress = silent
+) -> Path | None:
+    """The `mmproj` that is named, or else the one that lies with a GGUF model, if any."""
+    if not (named or model.is_gguf):
+        return None
+    place = home = _parse(model.source)[0]
+    if named and ("/" in named or ":" in named):  # A source of its own.
+        place, glob = _parse(named)
+        if isinstance(place, Path) and not place.is_dir():
+            return _get_gguf(_on_disk(place.parent, "*"), place.name)
+        named = glob or "*mmproj*"
+    if isinstance(place, str):
+        shelf = _on_hub(place, revision if place == home else None, progress)
+    else:
+        shelf = _on_disk(place, "**/*") if place.is_dir() else _on_disk(place.parent, "*")
+    if named:
+        return _get_gguf(shelf, _match_projector(shelf, named))
+    own = max((name for name in shelf.names if model.path.as_posix().endswith(f"/{name}")), key=len)
+    found = choose_projector(own, shelf.names, in_repo=isinstance(place, str))
+    return _get_gguf(shelf, found) if found else None
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -191,12 +216,25 @@ def _parts(name: str) -> list[str]:
     return [f"{stem}-{part:05}-of-{count}.gguf" for part in range(1, int(count) + 1)] or [name]
 
 
-def _match_gguf(shelf: _Shelf, glob: str) -> str:
+def _matching(shelf: _Shelf, glob: str) -> list[str]:
     def matches(name: str) -> bool:
         spellings = (name, PurePosixPath(name).name)
         return any(fnmatchcase(spelling.lower(), glob.lower()) for spelling in spellings)
 
-    found = _gguf_models([glob] if glob in shelf.names else list(filter(matches, shelf.names)))
+    return [glob] if glob in shelf.names else list(filter(matches, shelf.names))
+
+
+def _match_projector(shelf: _Shelf, glob: str) -> str:
+    found = [name for name in _matching(shelf, glob) if name.endswith(".gguf")]
+    if not found:
+        choices = ", ".join(sorted(filter(is_projector, shelf.names)))
+        remedy = f"pick one of {choices}" if choices else "give engine_args.mmproj as repo:glob"
+        raise shelf.lacks(f"projector that matches {glob!r}", remedy)
+    return best_projector(list(filter(is_projector, found)) or found)
+
+
+def _match_gguf(shelf: _Shelf, glob: str) -> str:
+    found = _gguf_models(_matching(shelf, glob))
     if len(found) > 1:
         raise ModelError(
             f"{glob!r} matches {len(found)} models in {shelf.label}: "

@@ -134,8 +134,38 @@ def write_model(folder, model_type="llama", kind="qwen", dtype="bfloat16", shard
         "eos_token_id": None,
     }
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **sizes | config))
+    _randomise(model)
+    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)
+    return write_text_side(folder, kind)
+
+
+def write_seeing_model(folder, model_type="idefics3"):
+    """A SmolVLM whose tiles are 32 pixels a side, and 4 tokens."""
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+    tokenizer = tiny_tokenizer("qwen")
+    tokenizer.add_special_tokens(["<image>", "<fake_token_around_image>", "<global-img>"])
+    shared = {"intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
+    config = AutoConfig.for_model(
+        model_type,
+        text_config=shared | {"model_type": "llama", "vocab_size": ROWS, "hidden_size": 64},
+        vision_config=shared | {"hidden_size": 32, "image_size": 32, "patch_size": 8},
+        image_token_id=tokenizer.token_to_id("<image>"),
+        pad_token_id=None,
+    )
+    model = AutoModelForImageTextToText.from_config(config)
+    _randomise(model)
+    model.save_pretrained(folder)
+    write_text_side(folder)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    colours = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.3, 0.4, 0.5]}
+    update_json(folder / "preprocessor_config.json", **colours)
+    return folder
+
+
+def _randomise(model):
+    import torch
+
     generator = torch.Generator().manual_seed(0)
     for name, weight in model.named_parameters():
         weight.data.normal_(1 if "norm" in name else 0, 0.15, generator=generator)
-    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)
-    return write_text_side(folder, kind)

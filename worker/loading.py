@@ -2,7 +2,6 @@
 
 import asyncio
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from cluster.config import LlamaCppArgs, ModelConfig, PoolConfig
@@ -10,7 +9,7 @@ from cluster.contract import LocalEngine
 from cluster.embedder import embedder_of_gguf
 from cluster.errors import ConfigError
 from cluster.gguf_header import read_header
-from cluster.model_files import ModelFiles, Progress, fetch, silent
+from cluster.model_files import ModelFiles, Progress, fetch, fetch_projector, silent
 
 DEFAULT_SEQUENCES = {"llamacpp": 16, "vllm": 256}
 
@@ -71,16 +70,20 @@ def prepare_files(spec: ReplicaSpec, progress: Progress = silent) -> ModelFiles:
     files = fetch(spec.source, spec.revision, weights=True, progress=progress)
     if spec.engine == "vllm":
         return files
-    from worker.llamacpp.convert import ensure_gguf
+    from worker.llamacpp.convert import ensure_gguf, ensure_projector
 
-    quantization = LlamaCppArgs.model_validate(spec.engine_args).quantization
-    return ModelFiles(files.source, ensure_gguf(files, quantization, progress))
+    args = LlamaCppArgs.model_validate(spec.engine_args)
+    path, projector = ensure_gguf(files, args.quantization, progress), None
+    if args.mmproj != "none":
+        projector = fetch_projector(files, spec.revision, args.mmproj, progress)
+        projector = projector or ensure_projector(files, args.quantization, progress)
+    return ModelFiles(files.source, path, projector)
 
 
 async def load_engine(spec: ReplicaSpec) -> LocalEngine:
     files = await asyncio.to_thread(prepare_files, spec)
     if spec.engine == "llamacpp":
-        return await asyncio.to_thread(_load_llamacpp, spec, files.path)
+        return await asyncio.to_thread(_load_llamacpp, spec, files)
     from worker.vllm.engine import VllmEngine
 
     return await VllmEngine.start(
@@ -94,11 +97,12 @@ async def load_engine(spec: ReplicaSpec) -> LocalEngine:
     )
 
 
-def _load_llamacpp(spec: ReplicaSpec, path: Path) -> LocalEngine:
+def _load_llamacpp(spec: ReplicaSpec, files: ModelFiles) -> LocalEngine:
     from worker.llamacpp.embedding import LlamaCppEmbeddingEngine
     from worker.llamacpp.engine import LlamaCppEngine
+    from worker.llamacpp.planning import Mmproj
 
-    args = LlamaCppArgs.model_validate(spec.engine_args)
+    args, path = LlamaCppArgs.model_validate(spec.engine_args), files.path
     if embedder := embedder_of_gguf(read_header(path)):
         return LlamaCppEmbeddingEngine(
             path,
@@ -116,5 +120,6 @@ def _load_llamacpp(spec: ReplicaSpec, path: Path) -> LocalEngine:
         kv_tokens=args.kv_tokens,
         step_tokens=args.step_tokens,
         drafts=args.drafts,
+        mmproj=Mmproj(files.projector, args.max_image_side) if files.projector else None,
         max_adapters=spec.max_adapters,
     )

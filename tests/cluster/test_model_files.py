@@ -12,7 +12,7 @@ from huggingface_hub import constants
 from cluster import hub as hub_module
 from cluster.errors import ModelError
 from cluster.gguf_header import read_header
-from cluster.model_files import fetch, pin
+from cluster.model_files import fetch, fetch_projector, pin
 
 COMMIT = "c0ffee" + "0" * 34
 TEXT = ["additional_chat_templates/tool_use.jinja", "chat_template.jinja", "config.json"]
@@ -250,3 +250,29 @@ def test_a_damaged_header_gives_no_other_error(tmp_path, gguf_bytes):
         except ModelError:
             refused += 1
     assert refused > 100
+
+
+def test_a_projector_comes_with_the_weights_of_its_repo(hub):
+    model = fetch("acme/quants:*Q8_0*", None, weights=True)
+    assert hub.requested == set(PARTS)
+    assert fetch_projector(model, None, None).name == "mmproj-f16.gguf"
+    assert hub.requested == {*PARTS, "mmproj-f16.gguf"}
+    assert fetch_projector(fetch("acme/model", None, weights=True), None, None) is None
+
+
+def test_a_projector_can_be_named(tmp_path, gguf_bytes):
+    for name in ("m.gguf", "eyes.gguf"):
+        (tmp_path / name).write_bytes(gguf_bytes)
+    model = fetch(str(tmp_path / "m.gguf"), None, weights=True)
+    assert fetch_projector(model, None, None) is None
+    for named in ("eyes.gguf", "EYE*", f"{tmp_path}/eyes.gguf", f"{tmp_path}:eyes*"):
+        assert fetch_projector(model, None, named) == tmp_path / "eyes.gguf"
+    for named in ("acme/quants:*f16*", "acme/quants"):
+        assert fetch_projector(model, "not theirs", named).name == "mmproj-f16.gguf"
+    for named, reason in (
+        ("ears.gguf", "no projector that matches 'ears.gguf'"),
+        ("./ears.gguf", "No file or folder is at"),
+        ("acme/quants:ears*", "pick one of mmproj-f16.gguf"),
+    ):
+        with pytest.raises(ModelError, match=reason):
+            fetch_projector(model, None, named)

@@ -18,7 +18,8 @@ from cluster.gguf_header import read_header
 from cluster.model_files import ModelFiles
 from tests.models import small_folder, small_gguf
 from tests.tiny_models import ROWS, update_json, write_model
-from worker.llamacpp.convert import ensure_gguf, writer
+from worker.llamacpp.convert import cache as converter
+from worker.llamacpp.convert import ensure_gguf
 
 IDS = np.random.default_rng(0).integers(0, ROWS, 96).tolist()
 ORIGINAL = {"original_max_position_embeddings": 64}
@@ -206,8 +207,8 @@ def test_converts_once_and_again_after_a_change(folder):
 
 
 def test_replicas_that_start_together_convert_once(folder, monkeypatch):
-    plans, plan = [], writer._plan
-    monkeypatch.setattr(writer, "_plan", lambda *args: plans.append(args) or plan(*args))
+    plans, plan = [], converter.plan_model
+    monkeypatch.setattr(converter, "plan_model", lambda *args: plans.append(args) or plan(*args))
     with ThreadPoolExecutor(4) as pool:
         (path,) = set(pool.map(convert, [folder] * 4))
     assert len(plans) == 1

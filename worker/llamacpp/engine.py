@@ -1,7 +1,6 @@
 """The llama.cpp engine: the contract's asynchronous face on the loop's thread."""
 
 import asyncio
-import logging
 import threading
 from collections.abc import AsyncGenerator, AsyncIterator
 from concurrent.futures import Future
@@ -16,19 +15,22 @@ from cluster.vocabulary import fingerprint
 from worker.embedding import ONLY_GENERATES
 from worker.llamacpp.adapters import Adapters
 from worker.llamacpp.checks import check_request
+from worker.llamacpp.context import Context
 from worker.llamacpp.convert.lora import ensure_lora
 from worker.llamacpp.generation import Generation
 from worker.llamacpp.grammar import GrammarMask
 from worker.llamacpp.inspection import Inspector
 from worker.llamacpp.loop import Errand, Loop
-from worker.llamacpp.native import MAX_SLOTS, MAX_THREADS, Context, Model, Shape, measure
+from worker.llamacpp.native import MAX_SLOTS, MAX_THREADS, Model, Shape
 from worker.llamacpp.output import Output
+from worker.llamacpp.planning import Mmproj, plan
 from worker.llamacpp.scheduler import Scheduler
-from worker.llamacpp.sizing import Sizes, available_memory, choose_sizes
+from worker.llamacpp.sizing import Sizes
 from worker.llamacpp.slots import Slots
 from worker.llamacpp.stream import Stream
-
-logger = logging.getLogger(__name__)
+from worker.llamacpp.vision.layout import Layout, fit_context
+from worker.llamacpp.vision.native import Projector
+from worker.llamacpp.vision.senses import Senses
 
 _CAPABILITIES = frozenset(
     {
@@ -60,6 +62,7 @@ class LlamaCppEngine:
         step_tokens: int | None = None,
         drafts: bool = True,
         max_adapters: int = 8,
+        mmproj: Mmproj | None = None,
     ) -> None:
         """Load the model, which blocks. It needs no event loop."""
         check_range("max_sequences", max_sequences, 1, MAX_SLOTS)
@@ -68,10 +71,11 @@ class LlamaCppEngine:
         check_range("context_length", context_length, 2, _MAX_CELLS)
         check_range("kv_tokens", kv_tokens, 2, _MAX_CELLS)
         shape = Shape(max_sequences, step_tokens or max(128, 2 * max_sequences), threads)
-        sizes = _plan(path, shape, context_length, kv_tokens)
-        # Compiling a grammar reads the model's vocabulary, which must not be freed meanwhile.
+        shape, sizes = plan(path, mmproj, shape, context_length, kv_tokens)
+        # Compiling a grammar or laying out media reads the model, so it must not be freed.
         self._compiling = threading.Lock()
         self._drafts = drafts
+        self._mmproj = mmproj
         self._waits = 0
         self._inspecting = asyncio.Semaphore(_INSPECTIONS)
         self._adapters = Adapters(
@@ -113,11 +117,17 @@ class LlamaCppEngine:
         self._vocabulary_size = model.vocabulary_size
         vocabulary = fingerprint(model.spellings())
         inspector = self._inspector = Inspector(model, shape.threads)
+        capabilities = _CAPABILITIES | inspector.capabilities
+        if mmproj := self._mmproj:
+            projector = Projector(mmproj.path, model, shape.threads)
+            resources.callback(projector.close)
+            self._senses = Senses(projector, mmproj.max_image_side, shape.span_tokens)
+            capabilities |= projector.capabilities
         self._info = EngineInfo(
             "llamacpp",
             sizes.context_length,
             vocabulary,
-            _CAPABILITIES | inspector.capabilities,
+            capabilities,
             inspector.layers,
             inspector.heads,
             inspector.width,
@@ -133,13 +143,21 @@ class LlamaCppEngine:
         if lacking := request.needs - self._info.capabilities:
             raise refusal(lacking)
         check_request(request, self._vocabulary_size, self._info.context_length)
+        if request.media:
+            layout = await asyncio.to_thread(self._lay_out, request)
+            request = fit_context(request, layout, self._info.context_length)
+        else:
+            layout = Layout(list(request.prompt))
         if request.grammar is None:
             output = Output(request, None)
         else:
             output = await asyncio.to_thread(self._constrained, request, request.grammar)
         if output.finish:
-            yield TokenBatch((), finish=output.finish)
+            growth = len(layout.tokens) - len(request.prompt)
+            yield TokenBatch((), finish=output.finish, media_tokens=growth)
             return
+        if layout.missing:
+            await self._finish(self._senses.encode(layout, self._loop.pause))
         async with AsyncExitStack() as held:
             adapter = 0
             if request.adapter:
@@ -149,7 +167,7 @@ class LlamaCppEngine:
                 await held.enter_async_context(self._inspecting)
                 work = self._inspector.run(request, output, adapter)
             else:
-                work = Generation(request, output, adapter)
+                work = Generation(request, output, adapter, layout)
             async for batch in await held.enter_async_context(aclosing(self._run(work))):
                 yield batch
 
@@ -164,6 +182,15 @@ class LlamaCppEngine:
                     return
         finally:
             self._loop.cancel(work)
+
+    async def _finish(self, errand: Errand) -> None:
+        async for _ in self._run(errand):
+            pass
+
+    def _lay_out(self, request: Request) -> Layout:
+        with self._compiling:
+            self._loop.check_open()
+            return self._senses.lay_out(request)
 
     def _constrained(self, request: Request, grammar: str) -> Output:
         with self._compiling:
@@ -183,8 +210,7 @@ class LlamaCppEngine:
             self._model.load_adapter(handle, path)
             yield TokenBatch((), finish=Finish.STOP)
 
-        async for _ in self._run(errand()):
-            pass
+        await self._finish(errand())
 
     def load(self) -> Load:
         # Streams that wait for an adapter to download are no sign of a hung loop.
@@ -205,25 +231,3 @@ class LlamaCppEngine:
 def check_range(name: str, value: int | None, low: int, high: int) -> None:
     if value is not None and not low <= value <= high:
         raise ConfigError(f"{name} is {value}: with llama.cpp it must be from {low} to {high}.")
-
-
-def _plan(path: Path, shape: Shape, context_length: int | None, kv_tokens: int | None) -> Sizes:
-    footprint = measure(path, shape)
-    sizes = choose_sizes(
-        footprint,
-        available_memory(),
-        context_length=context_length,
-        kv_tokens=kv_tokens,
-        max_sequences=shape.max_sequences,
-    )
-    if context_length is None and sizes.context_length < footprint.trained_length:
-        logger.warning(
-            "The context is %d tokens instead of the model's %d, to fit %s: "
-            "set context_length to choose another.",
-            sizes.context_length,
-            footprint.trained_length,
-            "kv_tokens" if kv_tokens else "the available memory",
-        )
-    megabytes = sizes.kv_tokens * footprint.per_token / 2**20
-    logger.info("The KV cache holds %d tokens in %.0f MiB.", sizes.kv_tokens, megabytes)
-    return sizes

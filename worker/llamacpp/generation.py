@@ -8,19 +8,27 @@ from worker.llamacpp.drafts import Drafter
 from worker.llamacpp.output import Output
 from worker.llamacpp.sampler import Floats, logprobs_of
 from worker.llamacpp.scheduler import Chunk, Sequence
+from worker.llamacpp.vision.layout import Layout
 
 
 class Generation:
-    def __init__(self, request: Request, output: Output, adapter: int = 0) -> None:
+    def __init__(self, request: Request, output: Output, adapter: int, layout: Layout) -> None:
         self._request = request
         self._output = output
         self._prompt_logprobs: list[Logprobs] = []
         self._first = True
-        tokens = [*request.prompt, *request.generated]
-        self._drafter = Drafter(tokens)
+        self._prompt_length = len(layout.tokens)
+        self._drafter = Drafter([*request.prompt, *request.generated])
         to_score = 0 if request.prompt_logprobs is None else len(request.prompt) - 1
         salt = f"{adapter} {request.cache_salt}"
-        self.sequence = Sequence(tokens, to_score, salt=salt, adapter=adapter)
+        self.sequence = Sequence(
+            [*layout.tokens, *request.generated],
+            to_score,
+            salt=salt,
+            adapter=adapter,
+            spans=layout.spans,
+            embeddings=layout.embeddings,
+        )
 
     @property
     def finish(self) -> Finish | None:
@@ -48,8 +56,14 @@ class Generation:
         if not self._first:
             return TokenBatch(ids, logprobs, self.finish)
         self._first = False
-        cached = min(sequence.cached or 0, len(request.prompt))
-        return TokenBatch(ids, logprobs, self.finish, cached, tuple(self._prompt_logprobs))
+        return TokenBatch(
+            ids,
+            logprobs,
+            self.finish,
+            cached_tokens=min(sequence.cached or 0, self._prompt_length),
+            prompt_logprobs=tuple(self._prompt_logprobs),
+            media_tokens=self._prompt_length - len(request.prompt),
+        )
 
     def _sample(self, logits: Floats, draft: list[int]) -> tuple[Logprobs, ...]:
         """Sample as if there were no draft. While it guessed right, the next row is at hand."""

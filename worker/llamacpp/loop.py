@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Generator
 from copy import copy
 from functools import partial
@@ -9,8 +10,8 @@ from itertools import groupby
 
 from cluster.contract import TokenBatch
 from cluster.errors import EngineError, TokenyardError, UnavailableError
+from worker.llamacpp.context import Context
 from worker.llamacpp.generation import Generation
-from worker.llamacpp.native import Context
 from worker.llamacpp.scheduler import Chunk, Scheduler, Sequence
 from worker.llamacpp.stream import Outcome, Stream, deliver
 
@@ -21,7 +22,10 @@ Errand = Generator[TokenBatch | None, None, None]
 
 
 class Loop:
-    """`run` occupies one thread. The other public methods are for any thread, and never block."""
+    """`run` occupies one thread. The other public methods but `pause` are for any thread.
+
+    They never block.
+    """
 
     def __init__(self, context: Context, scheduler: Scheduler) -> None:
         self.steps = 0
@@ -29,6 +33,9 @@ class Loop:
         self._scheduler = scheduler
         self._live: dict[Sequence, Generation] = {}
         self._errands: list[Errand] = []  # The next to have a turn first.
+        self._turn: Errand | None = None  # The one that is running.
+        self._resumed = 0.0  # When it last got the thread.
+        self._ahead = 0.0  # By how many seconds the last pause overran.
         self._mail = threading.Condition()  # Guards the three fields below.
         self._streams: dict[Generation | Errand, Stream] = {}
         self._letters: list[Callable[[], object]] = []
@@ -69,12 +76,36 @@ class Loop:
                 if self._errands:
                     self._run_errand()
         except Exception as error:
-            logger.exception("The llama.cpp loop failed")
-            self._end_with(EngineError(f"The llama.cpp loop failed: {error}"))
+            self._fail(error)
         assert self._end
         deliver([(stream, copy(self._end)) for stream in self._streams.values()])
         for errand in self._errands:
             errand.close()
+
+    def pause(self) -> None:
+        """For an errand that cannot yield, being inside a long call to llama.cpp.
+
+        The batch gets as much time as the errand has had. This raises if the errand is to end.
+        """
+        now = time.monotonic()
+        due = now + (now - self._resumed) - self._ahead
+        try:
+            while self._read_mail() and self._turn in self._streams and self._live:
+                if time.monotonic() >= due:
+                    break
+                self._step()
+        except Exception as error:
+            self._fail(error)
+        self.steps += 1
+        self._resumed = time.monotonic()
+        self._ahead = max(0, self._resumed - due)
+        self.check_open()
+        if self._turn not in self._streams:
+            raise EngineError("The request was cancelled.")
+
+    def _fail(self, error: Exception) -> None:
+        logger.exception("The llama.cpp loop failed")
+        self._end_with(EngineError(f"The llama.cpp loop failed: {error}"))
 
     def _end_with(self, error: TokenyardError) -> None:
         with self._mail:
@@ -106,7 +137,8 @@ class Loop:
             self._scheduler.remove(work.sequence)
         else:
             self._errands.remove(work)
-            work.close()
+            if work is not self._turn:
+                work.close()
 
     def _step(self) -> None:
         """llama.cpp applies an adapter to a whole batch, so each has a batch of its own."""
@@ -146,12 +178,16 @@ class Loop:
 
     def _run_errand(self) -> None:
         self._errands.append(errand := self._errands.pop(0))
+        self._turn, self._resumed = errand, time.monotonic()
         outcome: Outcome | None
         try:
             outcome = next(errand)
         except TokenyardError as error:
             outcome = error.with_traceback(None)
+        self._turn = None
         self.steps += 1
+        if errand not in self._streams:  # It was cancelled in a pause, which ended it.
+            return
         if outcome:
             deliver([(self._streams[errand], outcome)])
         if isinstance(outcome, TokenyardError) or (outcome and outcome.finish):

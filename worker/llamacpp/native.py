@@ -1,4 +1,7 @@
-"""llama.cpp's C API, as a model and a context. Raw pointers go no further than this file."""
+"""llama.cpp's C API, as a model and a pooler.
+
+Raw pointers go no further than `context` and the other modules that are named `native`.
+"""
 
 import ctypes
 import logging
@@ -19,8 +22,7 @@ from llguidance.llamacpp import lltokenizer_from_vocab
 
 from cluster.errors import EngineError, ModelError
 from cluster.vocabulary import as_wordpiece
-from worker.llamacpp.sampler import Floats
-from worker.llamacpp.scheduler import SCORING_ROWS, Chunk
+from worker.llamacpp.scheduler import SCORING_ROWS
 from worker.llamacpp.sizing import CELL_MULTIPLE, Footprint
 
 logger = logging.getLogger(__name__)
@@ -67,6 +69,10 @@ def _reason(log: _Log) -> str:
     return re.sub(r"^\w+: ", "", first).rstrip(".")
 
 
+def _allocated(log: _Log) -> float:
+    return sum(float(size) for _, line in log for size in _ALLOCATION.findall(line)) * 2**20
+
+
 @dataclass(frozen=True, slots=True)
 class Shape:
     """What a context is built for, apart from the size of its cache."""
@@ -74,6 +80,7 @@ class Shape:
     max_sequences: int
     step_tokens: int
     threads: int
+    span_tokens: int = 0  # The most tokens of an image that must share one batch.
 
 
 class Model:
@@ -143,7 +150,9 @@ class Model:
         params.n_ctx = math.ceil(cells / CELL_MULTIPLE) * CELL_MULTIPLE
         params.n_seq_max = self._slots(shape)
         params.n_outputs_max = self._rows(shape)
-        params.n_batch = params.n_ubatch = max(shape.step_tokens, self._rows(shape))
+        params.n_batch = params.n_ubatch = max(
+            shape.step_tokens, shape.span_tokens, self._rows(shape)
+        )
         params.n_threads = params.n_threads_batch = shape.threads
         params.kv_unified = True
         # Sliding-window layers get as many cells as the others, so one count holds for all.
@@ -173,8 +182,7 @@ def measure(path: Path, shape: Shape) -> Footprint:
         def size_with(cells: int) -> float:
             context, log = model._new_context(shape, cells)
             llama.llama_free(context)
-            sizes = (size for _, line in log for size in _ALLOCATION.findall(line))
-            return sum(map(float, sizes)) * 2**20
+            return _allocated(log)
 
         small, large = size_with(few), size_with(many)
         per_token = (large - small) / (many - few)
@@ -215,76 +223,6 @@ class _Batch:
 
     def close(self) -> None:
         llama.llama_batch_free(self._batch)
-
-
-class Context:
-    """A KV cache, which is the `Memory` of `Slots`, and the means to compute a step in it."""
-
-    def __init__(self, model: Model, shape: Shape, cells: int) -> None:
-        self.slots = model._slots(shape)
-        self.adapter = 0
-        self._adapters = model.adapters
-        self._width = model.vocabulary_size
-        self._window: int = llama.llama_model_n_swa(model._pointer)
-        with ExitStack() as stack:
-            pool = stack.enter_context(_thread_pool(shape.threads))
-            self._pointer, _ = model._new_context(shape, cells)
-            stack.callback(llama.llama_free, self._pointer)
-            _function("llama_attach_threadpool", None, 3)(self._pointer, pool, None)
-            memory = llama.llama_get_memory(self._pointer)
-            assert memory
-            self._memory = memory
-            self._batch = stack.enter_context(closing(_Batch(max(2, shape.step_tokens))))
-            self.divisible = self._warm_up()
-            self.close = stack.pop_all().close
-
-    def _warm_up(self) -> bool:
-        """Page the weights in, and find out by trying whether a slot can lose its last token."""
-        self._batch.compute(self._pointer, self._batch.fill(0, 0, 0, [0, 0], 1))
-        divisible = bool(llama.llama_memory_seq_rm(self._memory, 0, 1, -1))
-        self.cut(0, 0)
-        return divisible
-
-    @property
-    def takes_drafts(self) -> bool:
-        return self.divisible and not self._window
-
-    def use(self, adapter: int) -> None:
-        """Compute with this adapter from now on, or with none if it is 0."""
-        if adapter != self.adapter:
-            pointers = [self._adapters[adapter]] if adapter else []
-            array = (llama.llama_adapter_lora_p_ctypes * len(pointers))(*pointers)
-            llama.llama_set_adapters_lora(
-                self._pointer, array, len(pointers), (ctypes.c_float * 1)(1)
-            )
-            self.adapter = adapter
-
-    def free_adapter(self, adapter: int) -> None:
-        if adapter == self.adapter:
-            self.use(0)
-        llama.llama_adapter_lora_free(self._adapters.pop(adapter, None))
-
-    def decode(self, chunks: list[Chunk]) -> Floats:
-        """The chunks' rows of logits, in order: a view, which is valid until the next call."""
-        size = rows = 0
-        for chunk in chunks:
-            size = self._batch.fill(size, chunk.slot, chunk.start, chunk.tokens, chunk.rows)
-            rows += chunk.rows
-        self._batch.compute(self._pointer, size)
-        logits: Any = llama.llama_get_logits(self._pointer)
-        return np.ctypeslib.as_array(logits, (rows, self._width))
-
-    def can_rewind(self, slot: int, length: int) -> bool:
-        # llama.cpp overwrites cells that a sliding window has passed, whenever it likes.
-        oldest = llama.llama_memory_seq_pos_min(self._memory, slot)
-        return self.divisible and 0 <= oldest <= max(0, length - self._window)
-
-    def cut(self, slot: int, length: int) -> None:
-        if not llama.llama_memory_seq_rm(self._memory, slot, length, -1):
-            raise EngineError(f"llama.cpp could not cut a sequence to {length} tokens.")
-
-    def share(self, source: int, target: int, length: int) -> None:
-        llama.llama_memory_seq_cp(self._memory, source, target, 0, length)
 
 
 class Pooler:

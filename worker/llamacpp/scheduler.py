@@ -6,8 +6,11 @@ how wide their gap is.
 """
 
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from worker.llamacpp.positions import Spans
+from worker.llamacpp.sampler import Floats
 from worker.llamacpp.slots import Prefix, Slot, Slots, common_length
 
 # Prompt logprobs take a row of logits for every token. This many more a step bounds their memory.
@@ -30,6 +33,9 @@ class Sequence:
     # A guess at what follows `tokens`, from a passage of which `matched` tokens came true.
     draft: list[int] = field(default_factory=list)
     matched: int = 0
+    # Its media, whose tokens have negative ids, and the rows that each such id stands for.
+    spans: Spans = field(default_factory=Spans)
+    embeddings: Mapping[int, Floats] = field(default_factory=dict)
 
     @property
     def scoring(self) -> bool:
@@ -43,7 +49,10 @@ class Sequence:
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """A run of one sequence's tokens and draft, of which the last `rows` yield logits."""
+    """A run of one sequence's tokens and draft, of which the last `rows` yield logits.
+
+    It is all text, or all within one span of media, which yields none.
+    """
 
     sequence: Sequence
     slot: int
@@ -69,8 +78,11 @@ class _Budget:
         if sequence.scoring:
             extra = min(extra, self.rows)
             self.rows -= extra
-        self.tokens -= extra
         end = start + 1 + extra
+        if sequence.embeddings:
+            end = sequence.spans.fit(start, end)
+        # A span that cannot be divided overdraws the step.
+        self.tokens = max(0, self.tokens - (end - start - 1))
         rows = end - start if sequence.scoring else int(end == len(sequence.tokens))
         return Chunk(sequence, slot.id, start, sequence.tokens[start:end], rows)
 

@@ -18,8 +18,9 @@ from cluster.errors import (
 )
 from tests.worker.llamacpp.answers import answer, request
 from tests.worker.llamacpp.tiny import CONTEXT, LAYERS, VOCABULARY, WIDTH, write_tiny
+from worker.llamacpp.context import Context
 from worker.llamacpp.engine import LlamaCppEngine
-from worker.llamacpp.native import Context, Model, Shape, measure
+from worker.llamacpp.native import Model, Shape, measure
 from worker.llamacpp.scheduler import Chunk, Scheduler, Sequence
 
 
@@ -214,7 +215,7 @@ async def test_the_context_defaults_to_the_models_and_says_when_it_is_lowered(st
 
 
 async def test_too_little_memory_is_refused(start, monkeypatch):
-    monkeypatch.setattr("worker.llamacpp.engine.available_memory", lambda: 2**30)
+    monkeypatch.setattr("worker.llamacpp.planning.available_memory", lambda: 2**30)
     with pytest.raises(ModelError, match="1,024 MiB is available: lower context_length"):
         start(kv_tokens=10**9)
 

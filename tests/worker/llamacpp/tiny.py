@@ -6,6 +6,7 @@ import numpy as np
 VOCABULARY, WIDTH, CONTEXT, WINDOW = 300, 64, 1024, 16
 
 ATTENTION = {f"attn_{name}.weight": (WIDTH, WIDTH) for name in ("q", "k", "v", "output")}
+BIASES = {f"attn_{name}.bias": (WIDTH,) for name in "qkv"}
 FEED_FORWARD = {
     "ffn_norm.weight": (WIDTH,),
     **{f"ffn_{name}.weight": (WIDTH, WIDTH) for name in ("gate", "up", "down")},
@@ -26,6 +27,7 @@ MAMBA_NORMS = {"ssm_dt_norm.weight": (4,), "ssm_b_norm.weight": (16,), "ssm_c_no
 LAYERS = {
     "llama": [ATTENTION | FEED_FORWARD] * 2,
     "gemma2": [ATTENTION | FEED_FORWARD | POST_NORMS] * 2,  # The first has a sliding window.
+    "qwen2vl": [ATTENTION | BIASES | FEED_FORWARD] * 2,  # It has M-RoPE.
     "mamba": [MAMBA] * 2,
     "jamba": [MAMBA | MAMBA_NORMS | FEED_FORWARD, ATTENTION | FEED_FORWARD],
 }
@@ -45,6 +47,8 @@ def write_tiny(path, architecture):
     writer.add_layer_norm_rms_eps(1e-5)
     if architecture == "gemma2":
         writer.add_sliding_window(WINDOW)
+    if architecture == "qwen2vl":
+        writer.add_rope_dimension_sections([2, 3, 11, 0])
     if architecture in ("mamba", "jamba"):
         writer.add_ssm_conv_kernel(4)
         writer.add_ssm_inner_size(2 * WIDTH)

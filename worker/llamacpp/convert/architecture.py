@@ -8,6 +8,17 @@ import gguf
 
 # llama.cpp's name for each `model_type`.
 _NAMES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
+# These hold one of those, and a vision tower.
+VISION_TYPES = ("idefics3", "smolvlm")
+# transformers leaves its defaults out of a nested config.
+_LLAMA_DEFAULTS = {
+    "model_type": "llama",
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "max_position_embeddings": 2048,
+}
 
 
 class UnsupportedError(Exception):
@@ -16,7 +27,7 @@ class UnsupportedError(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Weight:
-    source: str  # Its name in the checkpoint, less a leading "model." or "bert.".
+    source: str  # Its name in the checkpoint, less a leading "model.text_model." or the like.
     name: str  # Its name in the GGUF.
     shape: tuple[int, ...]
     # transformers rotates the two halves of a head against each other, and llama.cpp's Llama
@@ -25,10 +36,24 @@ class Weight:
     exact: bool = False  # llama.cpp takes it in float32 alone.
 
 
+def with_bias(source: str, name: str, *shape: int) -> Iterator[Weight]:
+    yield Weight(f"{source}.weight", f"{name}.weight", shape)
+    yield Weight(f"{source}.bias", f"{name}.bias", shape[:1])
+
+
+def language_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The config of the language model, which a model that sees has inside its own."""
+    if config.get("model_type") not in VISION_TYPES:
+        return config
+    outer = {key: config.get(key) for key in ("tie_word_embeddings", "quantization_config")}
+    return _LLAMA_DEFAULTS | (config.get("text_config") or {}) | outer
+
+
 @dataclass(frozen=True, slots=True)
 class Architecture:
     # Some checkpoints store what can be derived: a tied head, or the rotary frequencies.
-    spare: ClassVar[str] = r"lm_head\.weight|.*rotary_emb\.inv_freq"
+    # A vision tower goes in a file of its own.
+    spare: ClassVar[str] = r"lm_head\.weight|.*rotary_emb\.inv_freq|(vision_model|connector)\..*"
 
     name: str
     vocabulary: int
@@ -117,9 +142,8 @@ class Architecture:
 
 def _check_supported(config: Mapping[str, Any]) -> None:
     if (kind := config.get("model_type")) not in _NAMES:
-        raise UnsupportedError(
-            f"its architecture is {kind!r}, not one of {', '.join(_NAMES)}, bert"
-        )
+        known = ", ".join([*_NAMES, "bert", *VISION_TYPES])
+        raise UnsupportedError(f"its architecture is {kind!r}, not one of {known}")
     if config.get("is_causal") is False or config.get("use_bidirectional_attention"):
         raise UnsupportedError("its attention is not causal")
     if config.get("quantization_config") or config.get("quantization"):

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 
 import gguf
 
-from worker.llamacpp.convert.architecture import UnsupportedError, Weight, size_in
+from worker.llamacpp.convert.architecture import UnsupportedError, Weight, size_in, with_bias
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +62,7 @@ class Bert:
         ):
             old = f"embeddings.{source}_embeddings.weight"
             yield Weight(old, f"{name}.weight", (rows, width), exact=source != "word")
-        yield from _with_bias("embeddings.LayerNorm", "token_embd_norm", width)
+        yield from with_bias("embeddings.LayerNorm", "token_embd_norm", width)
         for layer in range(self.layers):
             for source, name, shape in (
                 ("attention.self.query", "attn_q", (width, width)),
@@ -74,11 +74,6 @@ class Bert:
                 ("output.dense", "ffn_down", (width, inner)),
                 ("output.LayerNorm", "layer_output_norm", (width,)),
             ):
-                yield from _with_bias(
+                yield from with_bias(
                     f"encoder.layer.{layer}.{source}", f"blk.{layer}.{name}", *shape
                 )
-
-
-def _with_bias(source: str, name: str, *shape: int) -> Iterator[Weight]:
-    yield Weight(f"{source}.weight", f"{name}.weight", shape)
-    yield Weight(f"{source}.bias", f"{name}.bias", shape[:1])

@@ -3,14 +3,16 @@
 import hashlib
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from filelock import FileLock
 
 from cluster.errors import ModelError
-from cluster.model_files import ModelFiles, Progress, silent, weight_files
+from cluster.model_files import ModelFiles, Progress, read_json, silent, weight_files
+from worker.llamacpp.convert.architecture import VISION_TYPES
 from worker.llamacpp.convert.tensors import Quantization
-from worker.llamacpp.convert.writer import write_gguf
+from worker.llamacpp.convert.writer import Plan, plan_model, plan_projector, write_gguf
 
 # Raise this when the converter's output changes, so that older files are converted again.
 _VERSION = 2
@@ -28,17 +30,28 @@ def ensure_gguf(
     """The model as a GGUF file: its own if it is one, else a cached conversion."""
     if files.is_gguf:
         return files.path
+    return _ensure(plan_model, quantization, files, quantization, progress)
+
+
+def ensure_projector(
+    files: ModelFiles, quantization: Quantization = "q8_0", progress: Progress = silent
+) -> Path | None:
+    """A cached conversion of a checkpoint's vision tower, if it has one."""
+    if files.is_gguf or read_json(files.path / "config.json").get("model_type") not in VISION_TYPES:
+        return None
+    return _ensure(plan_projector, f"mmproj-{quantization}", files, quantization, progress)
+
+
+def _ensure(
+    plan: Plan, label: str, files: ModelFiles, quantization: Quantization, progress: Progress
+) -> Path:
     folder = cache_folder() / "gguf" / _name(files.path)
     try:
-        target = folder / f"{quantization}-{_stamp(files.path)}.gguf"
+        target = folder / f"{label}-{_stamp(files.path)}.gguf"
         if target.exists():
             return target
-        folder.mkdir(parents=True, exist_ok=True)
-        progress(f"Converting {files.source} to GGUF ({quantization})")
-        # The system frees the lock of a process that dies.
-        with FileLock(folder / f"{quantization}.lock"):
-            if not target.exists():
-                _convert(files, quantization, target, progress)
+        progress(f"Converting {files.source} to GGUF ({label})")
+        fill(target, label, lambda draft: write_gguf(plan, files, quantization, draft, progress))
     except OSError as error:
         raise ModelError(
             f"Cannot convert {files.source} into {folder} ({error}): "
@@ -47,20 +60,24 @@ def ensure_gguf(
     return target
 
 
-def _convert(
-    files: ModelFiles, quantization: Quantization, target: Path, progress: Progress
-) -> None:
-    # Under the lock one name will do, and what a killed process left is overwritten.
-    draft = target.with_name(f"{quantization}.partial")
-    try:
-        write_gguf(files, quantization, draft, progress)
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        for outdated in target.parent.glob(f"{quantization}-*.gguf"):
-            outdated.unlink()
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+def fill(target: Path, label: str, write: Callable[[Path], None]) -> None:
+    """Have `write` make the file, unless it exists. It replaces any named `{label}-*.gguf`."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    # The system frees the lock of a process that dies.
+    with FileLock(target.with_name(f"{label}.lock")):
+        if target.exists():
+            return
+        # Under the lock one name will do, and what a killed process left is overwritten.
+        draft = target.with_name(f"{label}.partial")
+        try:
+            write(draft)
+            with draft.open("rb+") as file:
+                os.fsync(file.fileno())
+            for outdated in target.parent.glob(f"{label}-*.gguf"):
+                outdated.unlink()
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
 
 
 def _name(folder: Path) -> str:

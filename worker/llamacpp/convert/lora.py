@@ -10,7 +10,6 @@ from typing import Any
 
 import gguf
 import numpy as np
-from filelock import FileLock
 from gguf.utility import LocalTensor, SafetensorsLocal
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
@@ -21,7 +20,7 @@ from cluster.errors import ModelError
 from cluster.gguf_header import read_header
 from cluster.model_files import read_json
 from worker.llamacpp.convert.architecture import UnsupportedError
-from worker.llamacpp.convert.cache import cache_folder
+from worker.llamacpp.convert.cache import cache_folder, fill
 
 _TENSOR = re.compile(r"base_model\.model\.(.*\blayers\.(\d+)\.(\w+\.\w+))\.lora_([AB])\.weight")
 _MODULES = {
@@ -48,11 +47,7 @@ def ensure_lora(adapter: Adapter, model: Path) -> Path:
         (path, path.stat().st_mtime_ns) for path in (folder / CONFIG, folder / WEIGHTS, model)
     ]
     target = cache_folder() / "lora" / f"{hashlib.sha256(ascii(inputs).encode()).hexdigest()}.gguf"
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(target.with_suffix(".lock")):
-        if not target.exists():
-            _write(folder, model, draft := target.with_suffix(".partial"))
-            draft.replace(target)
+    fill(target, target.stem, lambda draft: _write(folder, model, draft))
     return target
 
 

@@ -17,6 +17,7 @@ from safetensors import SafetensorError, safe_open
 from cluster.errors import ModelError
 from worker.llamacpp.convert.architecture import Architecture, UnsupportedError, Weight
 from worker.llamacpp.convert.bert import Bert
+from worker.llamacpp.convert.projector import VisionTower
 
 Quantization = Literal["q8_0", "f16", "f32"]
 
@@ -43,7 +44,7 @@ class Tensor:
 
 
 def plan_tensors(
-    shards: Sequence[Path], model: Architecture | Bert, quantization: Quantization
+    shards: Sequence[Path], model: Architecture | Bert | VisionTower, quantization: Quantization
 ) -> list[Tensor]:
     """Match what the files hold against what the architecture needs, reading only headers."""
     stored = {name: tensor for shard in shards for name, tensor in _contents(shard).items()}
@@ -73,7 +74,8 @@ def _contents(shard: Path) -> dict[str, LocalTensor]:
     try:
         with safe_open(shard, "numpy"), SafetensorsLocal(shard) as tensors:
             return {
-                re.sub(r"^(model|bert)\.", "", name): tensor for name, tensor in tensors.items()
+                re.sub(r"^(model|bert)\.(text_model\.)?", "", name): tensor
+                for name, tensor in tensors.items()
             }
     except SafetensorError as error:
         raise ModelError(

@@ -1,5 +1,6 @@
-"""Writes one checkpoint as one GGUF file."""
+"""Writes a checkpoint's language model, or its projector, as one GGUF file."""
 
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -10,23 +11,29 @@ from cluster.checkpoint import Checkpoint
 from cluster.embedder import GGUF_KEY, Embedder, embedder_of_folder
 from cluster.errors import ModelError
 from cluster.model_files import ModelFiles, Progress, weight_files
-from worker.llamacpp.convert.architecture import Architecture, UnsupportedError
+from worker.llamacpp.convert.architecture import Architecture, UnsupportedError, language_config
 from worker.llamacpp.convert.bert import Bert
+from worker.llamacpp.convert.projector import VisionTower
 from worker.llamacpp.convert.rope import add_rope
 from worker.llamacpp.convert.tensors import FILE_TYPES, Quantization, Tensor, plan_tensors
 from worker.llamacpp.convert.vocabulary import add_text_side
 
+# The whole header and what follows it, so that a refusal comes before any weight is read.
+Plan = Callable[[ModelFiles, Quantization, Progress], tuple[gguf.GGUFWriter, list[Tensor]]]
+
 
 def write_gguf(
-    files: ModelFiles, quantization: Quantization, target: Path, progress: Progress
+    plan: Plan, files: ModelFiles, quantization: Quantization, target: Path, progress: Progress
 ) -> None:
     try:
-        writer, tensors = _plan(files, quantization, progress)
+        writer, tensors = plan(files, quantization, progress)
     except UnsupportedError as error:
         raise ModelError(
             f"Cannot convert {files.source} for llama.cpp, as {error}: "
             "serve a GGUF of it, as in 'owner/name-GGUF:*Q8_0.gguf', or use the vllm engine"
         ) from error
+    for tensor in tensors:
+        tensor.describe(writer)
     with closing(writer):
         writer.write_header_to_file(target)
         writer.write_kv_data_to_file()
@@ -35,31 +42,43 @@ def write_gguf(
             writer.write_tensor_data(tensor.encode())
 
 
-def _plan(
+def plan_model(
     files: ModelFiles, quantization: Quantization, progress: Progress
 ) -> tuple[gguf.GGUFWriter, list[Tensor]]:
-    """The whole header, so that a refusal comes before any weight is read."""
     checkpoint = Checkpoint.read(files.path)
     embedder = embedder_of_folder(files.path)
     model = _architecture(checkpoint, embedder)
+    writer = _header(model, quantization)
+    if embedder:
+        writer.add_pooling_type(gguf.PoolingType[embedder.pooling.upper()])
+        writer.add_string(GGUF_KEY, embedder.to_json())
+    config = language_config(checkpoint.config)
+    tensors = [] if isinstance(model, Bert) else add_rope(writer, config, model)
+    tensors += plan_tensors(weight_files(files.path), model, quantization)
+    add_text_side(writer, checkpoint, model.vocabulary, progress, embeds=bool(embedder))
+    return writer, tensors
+
+
+def plan_projector(
+    files: ModelFiles, quantization: Quantization, _progress: Progress
+) -> tuple[gguf.GGUFWriter, list[Tensor]]:
+    tower = VisionTower.of(Checkpoint.read(files.path))
+    return _header(tower, quantization), plan_tensors(weight_files(files.path), tower, quantization)
+
+
+def _header(
+    model: Architecture | Bert | VisionTower, quantization: Quantization
+) -> gguf.GGUFWriter:
     writer = gguf.GGUFWriter(None, model.name)
     writer.add_file_type(FILE_TYPES[quantization])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     model.describe(writer)
-    if embedder:
-        writer.add_pooling_type(gguf.PoolingType[embedder.pooling.upper()])
-        writer.add_string(GGUF_KEY, embedder.to_json())
-    tensors = [] if isinstance(model, Bert) else add_rope(writer, checkpoint.config, model)
-    tensors += plan_tensors(weight_files(files.path), model, quantization)
-    add_text_side(writer, checkpoint, model.vocabulary, progress, embeds=bool(embedder))
-    for tensor in tensors:
-        tensor.describe(writer)
-    return writer, tensors
+    return writer
 
 
 def _architecture(checkpoint: Checkpoint, embedder: Embedder | None) -> Architecture | Bert:
     if checkpoint.config.get("model_type") != "bert":
-        decoder = Architecture.from_config(checkpoint.config)
+        decoder = Architecture.from_config(language_config(checkpoint.config))
         # An embedding model needs no head, and often has none.
         return replace(decoder, tied=True) if embedder else decoder
     if embedder is None:

@@ -1,0 +1,162 @@
+"""mtmd's C API, as a projector. Its raw pointers go no further than this file."""
+
+import ctypes
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from llama_cpp import llama_cpp as llama
+from llama_cpp import mtmd_cpp as mtmd
+
+from cluster.contract import Capability
+from cluster.errors import EngineError, ModelError, RequestError
+from cluster.gguf_header import read_header
+from cluster.media import SAMPLE_RATE
+from worker.llamacpp.native import _LOG_CALLBACK, Model, _allocated, _listening, _reason
+from worker.llamacpp.positions import Span
+from worker.llamacpp.sampler import Floats
+from worker.llamacpp.vision.shots import Shot, Sound
+
+Pause = Callable[[], None]
+
+
+class Projector:
+    """`encode` is for one thread, and `lay_out` for any."""
+
+    def __init__(self, path: Path, model: Model, threads: int) -> None:
+        header = read_header(path)
+        # The side of a tile, if it is `shots.cut` that cuts them.
+        self.tile: int | None = None
+        self._pause: Pause | None = None
+        self._interruption: Exception | None = None
+        self._callback = llama.ggml_backend_sched_eval_callback(self._on_node)
+        params = mtmd.mtmd_context_params_default()
+        params.use_gpu = params.print_timings = False
+        params.n_threads = threads
+        params.cb_eval = self._callback
+        if header.get("clip.projector_type") == "idefics3":
+            self.tile = header.get("clip.vision.image_size")
+            params.image_max_tokens = 1  # The least that it makes: one tile, then the overview.
+        mtmd.mtmd_log_set(_LOG_CALLBACK, ctypes.c_void_p())
+        with _listening() as log:
+            pointer = mtmd.mtmd_init_from_file(os.fsencode(path), model._pointer, params)
+        if not pointer:
+            raise ModelError(
+                f"llama.cpp cannot load the projector {path}: {_reason(log)}. "
+                "Set engine_args.mmproj to this model's own, or to none."
+            )
+        self._pointer = pointer
+        self._width: int = llama.llama_model_n_embd_inp(model._pointer)
+        self.size = path.stat().st_size + int(_allocated(log))
+        offered = {
+            Capability.IMAGE: mtmd.mtmd_support_vision(pointer),
+            Capability.AUDIO: mtmd.mtmd_get_audio_sample_rate(pointer) == SAMPLE_RATE,
+        }
+        self.capabilities = frozenset(sense for sense, has in offered.items() if has)
+
+    def close(self) -> None:
+        mtmd.mtmd_free(self._pointer)
+
+    def lay_out(self, shot: Shot | str, start: int, position: int) -> list[list[int] | Span]:
+        """Its ids and its spans, if it began at this index and position. This reads no pixels."""
+        parts: list[list[int] | Span] = []
+        with self._chunks(shot, blank=True) as chunks:
+            for chunk in chunks:
+                parts.append(_ids(chunk) if _is_text(chunk) else self._span(chunk, start, position))
+                start += mtmd.mtmd_input_chunk_get_n_tokens(chunk)
+                position += mtmd.mtmd_input_chunk_get_n_pos(chunk)
+        return parts
+
+    def encode(self, shot: Shot, pause: Pause) -> list[Floats]:
+        """The rows of each span. `pause` is called after each operation, and may raise."""
+        self._pause = pause
+        try:
+            with self._chunks(shot, blank=False) as chunks:
+                return [self._encode(chunk) for chunk in chunks if not _is_text(chunk)]
+        finally:
+            self._pause = self._interruption = None
+
+    def _encode(self, chunk: mtmd.mtmd_input_chunk_p) -> Floats:
+        failed = mtmd.mtmd_encode_chunk(self._pointer, chunk)
+        if self._interruption:
+            raise self._interruption
+        if failed:
+            raise EngineError("llama.cpp could not encode the media; the debug log has the reason.")
+        rows: Any = mtmd.mtmd_get_output_embd(self._pointer)
+        shape = mtmd.mtmd_input_chunk_get_n_tokens(chunk), self._width
+        return np.ctypeslib.as_array(rows, shape).copy()
+
+    def _on_node(self, _tensor: int, asking: bool, _data: int) -> bool:
+        """ggml asks whether to stop after a node, and then, having done so, whether to go on."""
+        if asking or self._pause is None:
+            return True
+        if self._interruption is None:
+            try:
+                self._pause()
+            except Exception as error:  # It cannot pass through C.
+                self._interruption = error
+        return self._interruption is None
+
+    def _span(self, chunk: mtmd.mtmd_input_chunk_p, start: int, position: int) -> Span:
+        length = mtmd.mtmd_input_chunk_get_n_tokens(chunk)
+        positions = np.arange(position, position + length, dtype=np.int32)[:, None].repeat(4, 1)
+        image = mtmd.mtmd_input_chunk_get_tokens_image(chunk)
+        if image and mtmd.mtmd_decode_use_mrope(self._pointer):
+            out: Any = positions.ctypes.data_as(ctypes.POINTER(mtmd.mtmd_decoder_pos))
+            mtmd.mtmd_helper_image_get_decoder_pos(image, llama.llama_pos(position), out)
+            positions = np.ascontiguousarray(positions[:, [0, 2, 1, 3]])  # mtmd has x before y.
+        following = position + mtmd.mtmd_input_chunk_get_n_pos(chunk)
+        causal = not mtmd.mtmd_decode_use_non_causal(self._pointer, chunk)
+        return Span(start, positions, following, causal)
+
+    @contextmanager
+    def _chunks(self, shot: Shot | str, *, blank: bool) -> Iterator[list[Any]]:
+        with ExitStack() as stack:
+            bitmaps = [] if isinstance(shot, str) else _bitmaps(shot, blank)
+            for bitmap in bitmaps:
+                stack.callback(mtmd.mtmd_bitmap_free, bitmap)
+            output: Any = mtmd.mtmd_input_chunks_init()
+            stack.callback(mtmd.mtmd_input_chunks_free, output)
+            markers = mtmd.mtmd_default_marker() * len(bitmaps)
+            text = shot.encode() if isinstance(shot, str) else markers
+            prompt = ctypes.pointer(mtmd.mtmd_input_text(text, len(text), False, True))
+            array = (ctypes.c_void_p * len(bitmaps))(*bitmaps)
+            if mtmd.mtmd_tokenize(self._pointer, output, prompt, array, len(bitmaps)):
+                raise RequestError(
+                    "The model's projector cannot take media of this size: send another.",
+                    "messages",
+                )
+            indices = range(mtmd.mtmd_input_chunks_size(output))
+            chunks = [mtmd.mtmd_input_chunks_get(output, index) for index in indices]
+            if self.tile and bitmaps:
+                chunks = [chunk for chunk in chunks if chunk and not _is_text(chunk)][-1:]
+            yield chunks
+
+
+def _bitmaps(shot: Shot, blank: bool) -> list[Any]:
+    def pointer(data: bytes | None, kind: Any) -> Any:
+        return ctypes.cast(ctypes.c_char_p(data), ctypes.POINTER(kind))
+
+    if isinstance(shot, Sound):
+        samples = pointer(shot.samples, ctypes.c_float)
+        return [mtmd.mtmd_bitmap_init_from_audio(len(shot.samples) // 4, samples)]
+    bitmaps: list[Any] = []
+    for frame in shot.frames:
+        pixels = None if blank else shot.pixels(frame)
+        bitmaps.append(mtmd.mtmd_bitmap_init(*shot.size, pointer(pixels, ctypes.c_uint8)))
+        mtmd.mtmd_bitmap_set_is_video(bitmaps[-1], shot.moving)
+        mtmd.mtmd_bitmap_set_mergeable(bitmaps[-1], shot.moving)
+    return bitmaps
+
+
+def _is_text(chunk: mtmd.mtmd_input_chunk_p) -> bool:
+    return mtmd.mtmd_input_chunk_get_type(chunk) == mtmd.MTMD_INPUT_CHUNK_TYPE_TEXT
+
+
+def _ids(chunk: mtmd.mtmd_input_chunk_p) -> list[int]:
+    count = ctypes.c_size_t()
+    ids: Any = mtmd.mtmd_input_chunk_get_tokens_text(chunk, ctypes.pointer(count))
+    return list(ids[: count.value])
