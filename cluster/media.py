@@ -5,6 +5,14 @@ from typing import Literal
 
 SAMPLE_RATE = 16_000
 
+Kind = Literal["image", "audio", "video"]
+Sense = Literal["image", "audio"]
+
+
+def sense_of(kind: Kind) -> Sense:
+    """The capability that a kind of media needs."""
+    return "audio" if kind == "audio" else "image"
+
 
 @dataclass(frozen=True, slots=True)
 class Frame:
@@ -15,16 +23,15 @@ class Frame:
 
 @dataclass(frozen=True, slots=True)
 class Media:
-    kind: Literal["image", "audio", "video"]
+    kind: Kind
     digest: str  # SHA-256, in hex. Media with the same digest has the same content.
     frames: tuple[Frame, ...] = ()  # An image has one. Those of a video are all of one size.
     fps: float = 0.0  # At which a video's frames were sampled.
     samples: bytes = field(default=b"", repr=False)  # Mono, at `SAMPLE_RATE`, as "<f4".
 
     @property
-    def sense(self) -> Literal["image", "audio"]:
-        """The capability that it needs."""
-        return "audio" if self.kind == "audio" else "image"
+    def sense(self) -> Sense:
+        return sense_of(self.kind)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,10 +1,28 @@
 """The neutral conversation that every API translates into."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from cluster.media import Kind
+
 Role = Literal["system", "user", "assistant", "tool"]
+
+VIDEO_FPS = 1.0
+VIDEO_PIXELS = 224 * 224
+
+
+@dataclass(frozen=True, slots=True)
+class Attachment:
+    """Media as a client named it, not yet loaded."""
+
+    kind: Kind
+    url: str = field(repr=False)
+    fps: float = VIDEO_FPS
+    max_pixels: int = VIDEO_PIXELS  # Of each frame of a video.
+
+
+Piece = str | Attachment
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +40,28 @@ class Message:
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
+    media: tuple[tuple[int, Attachment], ...] = ()  # Each with its place in `content`.
+
+    @property
+    def pieces(self) -> list[Piece]:
+        """Its text and its media, in their order."""
+        pieces: list[Piece] = []
+        start = 0
+        for place, attachment in self.media:
+            pieces += self.content[start:place], attachment
+            start = place
+        return [piece for piece in (*pieces, self.content[start:]) if piece]
+
+    def holding(self, pieces: Iterable[Piece]) -> "Message":
+        """The message with these in place of its text and media."""
+        texts, media, length = [], [], 0
+        for piece in pieces:
+            if isinstance(piece, str):
+                texts.append(piece)
+                length += len(piece)
+            else:
+                media.append((length, piece))
+        return replace(self, content="".join(texts), media=tuple(media))
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +79,10 @@ class Conversation:
     thinking: bool | None = None  # None leaves it to the template.
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     continues: bool = False  # The answer goes on from the last message, which is the assistant's.
+
+    @property
+    def attachments(self) -> list[Attachment]:
+        return [attachment for message in self.messages for _, attachment in message.media]
 
 
 @dataclass(frozen=True, slots=True)

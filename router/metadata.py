@@ -19,3 +19,5 @@ class Metadata:
     # The model's own choices, under the field names of `cluster.contract.Sampling`.
     sampling_defaults: Mapping[str, float] = field(default_factory=dict)
     embedder: Embedder | None = None  # None for a model that generates text.
+    # None for a GGUF file, which says nothing of the projector that may lie beside it.
+    takes_media: bool | None = False

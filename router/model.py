@@ -6,7 +6,9 @@ from functools import cached_property
 from cluster.config import ModelConfig
 from cluster.embedder import Embedder
 from cluster.errors import RequestError
+from cluster.media import Kind
 from cluster.model_files import fetch
+from router.formats.placements import ONE_IMAGE
 from router.formats.selection import ChatFormat, NoFormatError, select_format
 from router.metadata import Metadata
 from router.model_text import read_text_side
@@ -28,7 +30,11 @@ class Model:
         try:
             adds_bos = bool(tokenizer.encode(""))
             chat_format = select_format(
-                metadata, config.chat_format, config.tool_parser, adds_bos=adds_bos
+                metadata,
+                config.chat_format,
+                config.tool_parser,
+                config.media_placement,
+                adds_bos=adds_bos,
             )
         except NoFormatError:
             chat_format = None
@@ -63,6 +69,14 @@ class Model:
             )
         return self.format
 
+    @property
+    def max_images(self) -> int | None:
+        return self.config.max_images or (1 if self.metadata.architecture in ONE_IMAGE else None)
+
+    def takes_as_images(self, kind: Kind) -> bool:
+        placement = self.chat_format.placement
+        return placement is not None and placement.kind_for(kind) == "image"
+
     @cached_property
     def chat_stop_ids(self) -> frozenset[int]:
         """The model's EOS ids, and each end of turn that is a single token."""
@@ -88,9 +102,11 @@ class Model:
             return {"format": "embeddings", "format_reason": reason}
         if self.format is None:
             return {"format": "none", "format_reason": "the model has no chat template"}
+        media = {"placement_reason": self.format.placement_reason} if self.format.placement else {}
         return {
             "format": self.format.name,
             "format_reason": self.format.reason,
             "dialect": self.format.dialect.name,
             "dialect_reason": self.format.dialect_reason,
+            **media,
         }

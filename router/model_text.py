@@ -1,5 +1,6 @@
 """Everything that the router needs of a model: its tokenizer, and what it says about its text."""
 
+import re
 from pathlib import Path
 
 from cluster.checkpoint import SAMPLING_KEYS, Checkpoint
@@ -11,6 +12,7 @@ from router.tokenizer import Tokenizer
 from router.tokenizer.huggingface import HuggingFaceTokenizer
 
 _TEMPLATE_KEY = "tokenizer.chat_template"
+_MEDIA_KEY = re.compile("vision|visual|image|img|audio")  # As in `vision_config`.
 
 
 def read_text_side(files: ModelFiles) -> tuple[Tokenizer, Metadata]:
@@ -30,6 +32,7 @@ def _from_folder(folder: Path) -> tuple[Tokenizer, Metadata]:
         eos_ids=frozenset(eos_ids),
         sampling_defaults=checkpoint.sampling_defaults(),
         embedder=embedder_of_folder(folder),
+        takes_media=any(map(_MEDIA_KEY.search, checkpoint.config)),
     )
 
 
@@ -54,4 +57,5 @@ def _from_gguf(path: Path) -> tuple[Tokenizer, Metadata]:
         # Rounded, because 0.7 is stored as the float32 0.699999988.
         sampling_defaults={name: max(round(value, 6), 0) for name, value in sampling.items()},
         embedder=embedder_of_gguf(header),
+        takes_media=None,
     )

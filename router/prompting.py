@@ -2,16 +2,19 @@
 
 import secrets
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from cluster.errors import RequestError
+from cluster.media import Placed
 from router.conversation import Conversation, ToolChoice
+from router.formats.attachments import Spot
 from router.formats.parser import Parser, dialect_named, reasoning_is_open
 from router.grammar import build_grammar
 from router.model import Model
 from router.reader import Parsing
 from router.task import Prompt, Task
+from router.tokenizer import Tokenizer
 
 _OPENING_TOKENS = 64
 
@@ -28,6 +31,15 @@ class Prepared:
     parsing: Callable[[], Parsing | None]  # Each choice needs a parser of its own.
     cache_salt: str = ""
     dropped_messages: int = 0
+    spots: tuple[Spot, ...] = ()  # Where in the ids the attachments go.
+    media: tuple[Placed, ...] = ()  # The same, once they are loaded.
+
+
+@dataclass(frozen=True, slots=True)
+class Encoded:
+    text: str  # In which the client's own text is quoted.
+    ids: tuple[int, ...]
+    spots: tuple[Spot, ...]
 
 
 def prepare(model: Model, task: Task, prompt: Prompt) -> Prepared:
@@ -50,17 +62,39 @@ def prepare(model: Model, task: Task, prompt: Prompt) -> Prepared:
 
 def render(model: Model, conversation: Conversation, choice: ToolChoice) -> str:
     """The prompt's text, in which the client's own text is quoted."""
+    return encode(model, conversation, choice).text
+
+
+def encode(model: Model, conversation: Conversation, choice: ToolChoice) -> Encoded:
     if choice.mode == "none":
         # A model that is shown tools will call them, and the call would come back as content.
         conversation = replace(conversation, tools=())
-    return model.chat_format.render(conversation, model.tokenizer.quote)
+    text, spots = model.chat_format.render_with_media(conversation, model.tokenizer.quote)
+    return _tokenized(model.tokenizer, text, spots)
+
+
+def _tokenized(tokenizer: Tokenizer, text: str, spots: Sequence[Spot]) -> Encoded:
+    """No token reaches across the edge of a placeholder, even one that is spelled in letters."""
+    starts = [*(spot.start for spot in spots), len(text)]
+    ids, placed = tokenizer.encode_rendered(text[: starts[0]]), []
+    for spot, following in zip(spots, starts[1:], strict=True):
+        own = tokenizer.encode_rendered(text[spot.start : spot.end])
+        placed.append(Spot(spot.attachment, len(ids), len(ids) + len(own)))
+        # Alone, the text after it could get the space that SentencePiece puts at a start.
+        run = tokenizer.encode_rendered(text[spot.start : following])
+        if run[: len(own)] != own:
+            run = own + tokenizer.encode_rendered(text[spot.end : following])
+        ids += run
+    return Encoded(text, tuple(ids), tuple(placed))
 
 
 def _prepare_chat(model: Model, task: Task, conversation: Conversation) -> Prepared:
     choice, dialect = task.tool_choice, model.chat_format.dialect
     tools = () if choice.mode == "none" else conversation.tools
-    text = render(model, conversation, choice)
-    reasoning_open = reasoning_is_open(dialect, text) or _continues_reasoning(model, conversation)
+    prompt = encode(model, conversation, choice)
+    reasoning_open = reasoning_is_open(dialect, prompt.text) or _continues_reasoning(
+        model, conversation
+    )
     grammar = _chat_grammar(model, task, conversation, reasoning_open)
     earlier_calls = sum(len(message.tool_calls) for message in conversation.messages)
     stream_arguments = task.stream_tool_arguments
@@ -84,7 +118,7 @@ def _prepare_chat(model: Model, task: Task, conversation: Conversation) -> Prepa
     # A grammar says itself where the answer ends, and a format's "###" may be part of it.
     bound = task.constraint is not None or choice.mode == "required"
     return Prepared(
-        ids=tuple(model.tokenizer.encode_rendered(text)),
+        ids=prompt.ids,
         param="messages",
         topic=_topic(_opening(conversation)),
         grammar=grammar,
@@ -92,6 +126,7 @@ def _prepare_chat(model: Model, task: Task, conversation: Conversation) -> Prepa
         stop_strings=() if bound else model.chat_stop_strings,
         hidden_ids=model.chat_hidden_ids,
         parsing=parsing,
+        spots=prompt.spots,
     )
 
 
@@ -156,9 +191,9 @@ def _continues_reasoning(model: Model, conversation: Conversation) -> bool:
 
 def _opening(conversation: Conversation) -> list[str]:
     """The messages through the user's first: later turns repeat them, other conversations don't."""
-    opening = []
+    opening: list[str] = []
     for message in conversation.messages:
-        opening.append(message.content)
+        opening += message.content, *(attachment.url for _, attachment in message.media)
         if message.role == "user":
             break
     return opening

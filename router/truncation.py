@@ -6,34 +6,49 @@ from dataclasses import replace
 
 from router.conversation import Conversation, Message
 from router.model import Model
-from router.prompting import Prepared, render
+from router.prompting import Encoded, Prepared, encode
 from router.task import Prompt, Task
 
 ANSWER_TOKENS = 1024  # The room to leave for an answer whose length the client has not limited.
+# Only an engine knows how long media is. These are generous for most models.
+MEDIA_TOKENS = {"image": 1200, "audio": 1500, "video": 4096}
 
 
 def shortened(
-    model: Model, task: Task, prompt: Prompt, prepared: Prepared, context_length: int
+    model: Model,
+    task: Task,
+    prompt: Prompt,
+    prepared: Prepared,
+    context_length: int,
+    max_media: int = 16,
 ) -> Prepared:
     """The most of the conversation that leaves room for an answer, or else the least of it."""
     # Clients send a huge max_tokens to mean no limit, which must not cost them all their history.
     limit = context_length - min(task.max_tokens or ANSWER_TOKENS, context_length // 2)
-    if len(prepared.ids) <= limit or not isinstance(prompt, Conversation):
+
+    def fits(candidate: Prepared | Encoded) -> bool:
+        kinds = [spot.attachment.kind for spot in candidate.spots]
+        return (
+            len(candidate.ids) + sum(MEDIA_TOKENS[kind] for kind in kinds) <= limit
+            and len(kinds) <= max_media
+            and sum(map(model.takes_as_images, kinds)) <= (model.max_images or max_media)
+        )
+
+    if fits(prepared) or not isinstance(prompt, Conversation):
         return prepared
     places = cuts(prompt.messages)
     if not places:
         return prepared
 
-    def encoded(cut: int) -> list[int]:
+    def encoded(cut: int) -> Encoded:
         rest = replace(prompt, messages=kept(prompt.messages, cut))
-        return model.tokenizer.encode_rendered(render(model, rest, task.tool_choice))
+        return encode(model, rest, task.tool_choice)
 
     # Only the template knows what a turn costs, so each try is rendered whole. Hence few tries.
-    cut = places[
-        bisect_left(places, True, hi=len(places) - 1, key=lambda c: len(encoded(c)) <= limit)
-    ]
+    cut = places[bisect_left(places, True, hi=len(places) - 1, key=lambda c: fits(encoded(c)))]
     dropped = len(prompt.messages) - len(kept(prompt.messages, cut))
-    return replace(prepared, ids=tuple(encoded(cut)), dropped_messages=dropped)
+    shorter = encoded(cut)
+    return replace(prepared, ids=shorter.ids, spots=shorter.spots, dropped_messages=dropped)
 
 
 def cuts(messages: Sequence[Message]) -> list[int]:

@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 
 from cluster.errors import RequestError
 from router.conversation import Conversation
+from router.formats.attachments import Carrier, Spot
 from router.formats.parser import Dialect
+from router.formats.placements import Placement
 from router.formats.quoting import Quote, quoted
 from router.formats.tool_prompt import with_tool_prompt
 from router.formats.turns import Abilities, arranged
@@ -30,20 +32,54 @@ class ChatFormat:
     can_reason: bool
     without_tools: Writer
     with_tools: Writer
+    placement: Placement | None = None  # None where nothing says where media would go.
+    placement_reason: str = ""
 
     def render(self, conversation: Conversation, quote: Quote) -> str:
         """The prompt, with `quote` applied to all of the request's text and to none of ours."""
+        return self.render_with_media(conversation, quote)[0]
+
+    def render_with_media(
+        self, conversation: Conversation, quote: Quote
+    ) -> tuple[str, tuple[Spot, ...]]:
+        """The prompt, and where in it the placeholders are."""
         writer = self.with_tools if conversation.tools else self.without_tools
+        if self.placement and self.placement.bare:
+            conversation = _last_alone(conversation)
+        if not conversation.attachments:
+            return _written(writer, self._adapted(conversation, writer, quote)), ()
+        if self.placement is None:
+            raise RequestError(self.placement_reason, "messages")
+        carrier = Carrier(self.placement, conversation.attachments)
+        marked = replace(conversation, messages=tuple(map(carrier.marked, conversation.messages)))
+        adapted = self._adapted(marked, writer, lambda text: carrier.quote(quote(text)))
+        messages = tuple(map(carrier.unmarked, adapted.messages))
+        prompt = _written(writer, replace(adapted, messages=messages))
+        return prompt, carrier.spots(prompt)
+
+    def _adapted(self, conversation: Conversation, writer: Writer, quote: Quote) -> Conversation:
         abilities = writer.abilities
         if self.dialect.name == "kimi-k2":
             # Its templates take any id, but the model copies the shape, which holds the name.
             abilities = replace(abilities, ids="numbered")
         messages = arranged(conversation.messages, abilities, last_stays=conversation.continues)
         conversation = quoted(replace(conversation, messages=messages), quote)
-        conversation = with_tool_prompt(conversation, abilities, self.dialect.name)
-        if conversation.continues:
-            return _left_open(writer, conversation)
-        return writer.write(conversation)
+        return with_tool_prompt(conversation, abilities, self.dialect.name)
+
+
+def _last_alone(conversation: Conversation) -> Conversation:
+    last = replace(conversation, messages=conversation.messages[-1:])
+    if conversation.attachments and not last.attachments:
+        raise RequestError(
+            "This model reads the last message alone. Send the image in that message.", "messages"
+        )
+    return last
+
+
+def _written(writer: Writer, conversation: Conversation) -> str:
+    if conversation.continues:
+        return _left_open(writer, conversation)
+    return writer.write(conversation)
 
 
 def _left_open(writer: Writer, conversation: Conversation) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from router.conversation import Conversation, Message, Tool
+from router.formats.placements import Placement
 from router.formats.turns import Abilities, named_results, paragraphs
 
 
@@ -20,6 +21,7 @@ class PlainMarkup:
     default_system: str | None = ""  # None to write no system turn unless one is sent.
     system_anywhere: bool = False
     user_after_system: str | None = None
+    placement: Placement | None = None  # If it takes parts, they go ahead of their turn.
 
     @property
     def abilities(self) -> Abilities:
@@ -33,10 +35,15 @@ class PlainMarkup:
         if self.system and self.default_system is not None and not _has_system(messages):
             messages.insert(0, Message("system", self.default_system))
         patterns = {"system": self.system or "", "user": self.user, "assistant": self.assistant}
-        turns = [patterns[message.role].format(message.content) for message in messages]
+        turns = [self._media(turn) + patterns[turn.role].format(turn.content) for turn in messages]
         if self.user_after_system and [turn.role for turn in messages[:2]] == ["system", "user"]:
             turns[1] = self.user_after_system.format(messages[1].content)
         return "".join(turns) + (self.cue or self.assistant.partition("{}")[0])
+
+    def _media(self, message: Message) -> str:
+        if not (own := self.placement):
+            return ""
+        return "".join(own.placeholders[item.kind] + own.after for _, item in message.media)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

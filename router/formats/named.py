@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from router.conversation import Tool
 from router.formats.markup import PlainMarkup, ToolMarkup
+from router.formats.placements import Placement
 from router.formats.typescript import Namespace
 
 _ASSISTANT = "You are an assistant. Answer the user clearly and accurately."
@@ -17,6 +18,14 @@ _CHATML = PlainMarkup(
     user="<|im_start|>user\n{}<|im_end|>\n",
     assistant="<|im_start|>assistant\n{}<|im_end|>\n",
     stops=("<|im_end|>",),
+)
+_LLAMA_3 = PlainMarkup(
+    system="<|start_header_id|>system<|end_header_id|>\n\n{}<|eot_id|>",
+    user="<|start_header_id|>user<|end_header_id|>\n\n{}<|eot_id|>",
+    assistant="<|start_header_id|>assistant<|end_header_id|>\n\n{}<|eot_id|>",
+    stops=("<|eot_id|>",),
+    default_system=None,
+    system_anywhere=True,
 )
 _MEETKAI = Namespace(
     margin="", step="    ", integer="number", array="{}[]", full_stop=True, ending=""
@@ -91,14 +100,7 @@ NAMED_FORMATS: Mapping[str, PlainMarkup | ToolMarkup] = {
         stops=("</s>",),
         default_system=None,
     ),
-    "llama-3": PlainMarkup(
-        system="<|start_header_id|>system<|end_header_id|>\n\n{}<|eot_id|>",
-        user="<|start_header_id|>user<|end_header_id|>\n\n{}<|eot_id|>",
-        assistant="<|start_header_id|>assistant<|end_header_id|>\n\n{}<|eot_id|>",
-        stops=("<|eot_id|>",),
-        default_system=None,
-        system_anywhere=True,
-    ),
+    "llama-3": _LLAMA_3,
     "mistral-instruct": PlainMarkup(
         system=None, user="[INST] {}", assistant=" [/INST]{}</s>", stops=("</s>",)
     ),
@@ -187,6 +189,52 @@ NAMED_FORMATS: Mapping[str, PlainMarkup | ToolMarkup] = {
         user="<|user|>\n\n{}</s>\n",
         assistant="<|assistant|>\n\n{}</s>\n",
         stops=("</s>",),
+    ),
+    "llama-3-vision-alpha": replace(_LLAMA_3, placement=Placement()),
+    "llava-1-5": PlainMarkup(
+        system="{}",
+        user="\nUSER: {}",
+        assistant="\nASSISTANT: {}",
+        stops=("</s>", "\nUSER:"),
+        default_system=_ASSISTANT,
+        placement=Placement(),
+    ),
+    "llava-1-6": PlainMarkup(
+        system="{}",
+        user="{}",
+        assistant="{}",
+        cue="Answer:",
+        stops=("</s>",),
+        default_system=f"{_ASSISTANT} ",
+        placement=Placement(after="\n"),
+    ),
+    "minicpm-v-2.6": replace(
+        _CHATML,
+        default_system=_ASSISTANT,
+        placement=Placement(placeholders={"image": "(<image>./</image>)"}),
+    ),
+    "moondream": PlainMarkup(
+        system=None,
+        user="Question: {}\n\n",
+        assistant="Answer:{}\n\n",
+        stops=("<|endoftext|>", "\n\nQuestion:"),
+        placement=Placement(after="\n\n", text_key="text"),
+    ),
+    "nanollava": PlainMarkup(
+        system="<|im_start|>system\n{}<|im_end|>",
+        user="<|im_start|>user\n{}<|im_end|>",
+        assistant="<|im_start|>assistant\n{}<|im_end|>",
+        stops=("<|im_end|>",),
+        default_system=_ASSISTANT,
+        placement=Placement(),
+    ),
+    "obsidian": PlainMarkup(
+        system="<|im_start|>system\n{}\n###\n",
+        user="<|im_start|>user\n{}###\n",
+        assistant="<|im_start|>assistant\n{}###\n",
+        stops=("###",),
+        default_system=_ASSISTANT,
+        placement=Placement(),
     ),
     "chatml-function-calling": ToolMarkup(
         dialect="chatml-function-calling",

@@ -108,14 +108,15 @@ def probe(template: ChatTemplate) -> tuple[ChatTemplate, Abilities]:
 
 def _learn_chat(trial: _Trial) -> None:
     answers = [
-        {"content": content, "no_tools": no_tools}
+        {"content": content, "text_key": key, "no_tools": no_tools}
         for no_tools in ("none", "empty list")
-        for content in ("string", "parts")
+        for content, key in (("string", "text"), ("parts", "text"), ("parts", "content"))
     ]
     if not trial.settle(answers, "zquser", _USER):
         cause = trial.refusal or "it leaves the message out"
         raise ModelError(f"it cannot write a user's message ({cause})")
-    demands: list[dict[str, Any]] = [{}, {"always_reasoning": True}, {"content": "parts"}]
+    demands: list[dict[str, Any]] = [{}, {"always_reasoning": True}]
+    demands += {"content": "parts"}, {"content": "parts, but the assistant's"}
     trial.settle(demands, "zqanswer", _USER, _ANSWER, _USER)
 
 

@@ -1,6 +1,7 @@
 """Chooses a model's chat format and tool dialect, and says why."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from jinja2 import TemplateSyntaxError
@@ -8,9 +9,18 @@ from jinja2 import TemplateSyntaxError
 from cluster.errors import ConfigError, ModelError
 from router.conversation import Conversation
 from router.formats.chat_format import ChatFormat, Writer
-from router.formats.markup import ToolMarkup
+from router.formats.markup import PlainMarkup, ToolMarkup
+from router.formats.media_probe import probe_media
 from router.formats.named import NAMED_FORMATS
 from router.formats.parser import Dialect, dialect_named, identify
+from router.formats.placements import (
+    BY_MODEL_TYPE,
+    FOR_ANY_PROJECTOR,
+    PLACEMENTS,
+    Placement,
+    in_text,
+    placement_named,
+)
 from router.formats.probe import probe
 from router.formats.sandbox import compile_template
 from router.formats.template import ChatTemplate
@@ -29,6 +39,8 @@ _BY_ARCHITECTURE = (
     ({"chatglm"}, None, "chatglm3"),
     ({"baichuan"}, None, "baichuan-2"),
 )
+_CONFIGURED = "media_placement names it"
+_BARE = PlainMarkup(system=None, user="{}", assistant="{}", stops=())
 
 
 class NoFormatError(ModelError):
@@ -43,6 +55,7 @@ def select_format(
     metadata: Metadata,
     chat_format: str = "auto",
     tool_parser: str = "auto",
+    media_placement: str = "auto",
     *,
     adds_bos: bool = True,
 ) -> ChatFormat:
@@ -52,22 +65,67 @@ def select_format(
     does too. A template decides for itself.
     """
     configured = None if tool_parser == "auto" else dialect_named(tool_parser)
-    model_bos = metadata.special_tokens.get("bos_token", "")
-    bos = model_bos if adds_bos else ""
+    wanted = None if media_placement == "auto" else placement_named(media_placement)
+    bos = metadata.special_tokens.get("bos_token", "") if adds_bos else ""
+    known = BY_MODEL_TYPE.get(metadata.architecture)
+    fallback = wanted or (PLACEMENTS[known] if known else None)
+    try:
+        chosen = _chosen(metadata, chat_format, bos, configured, wanted)
+    except NoFormatError:
+        if not (fallback and fallback.bare):
+            raise
+    else:
+        if chosen.placement:
+            return chosen
+        # A bare placement takes the place of a format, unless only the format was configured.
+        if not (fallback and fallback.bare and (wanted or chat_format == "auto")):
+            return _placed(chosen, metadata, wanted)
+    bare = _marked_up("bare", _BARE, "its placement has no template", bos, configured)
+    return _placed(bare, metadata, wanted)
+
+
+def _placed(chosen: ChatFormat, metadata: Metadata, wanted: Placement | None) -> ChatFormat:
+    """Gives a placement to a format that writes no media by itself."""
+    model_type = metadata.architecture
+    if wanted:
+        placement, reason = wanted, _CONFIGURED
+    elif name := BY_MODEL_TYPE.get(model_type):
+        placement, reason = PLACEMENTS[name], f"{model_type} takes {name}"
+    elif metadata.takes_media is None:
+        placement, reason = FOR_ANY_PROJECTOR, "as it was sent, if the model has a projector"
+    elif metadata.takes_media:
+        reason = f"No place for media is known in a {model_type} prompt. Set media_placement."
+        return replace(chosen, placement_reason=reason)
+    else:
+        return replace(chosen, placement_reason="This model takes text alone, and no media.")
+    placement = replace(in_text(placement, model_type), bare=chosen.name == "bare")
+    return replace(chosen, placement=placement, placement_reason=reason)
+
+
+def _chosen(
+    metadata: Metadata,
+    chat_format: str,
+    bos: str,
+    configured: Dialect | None,
+    wanted: Placement | None,
+) -> ChatFormat:
+    """It has a placement only if it writes media by itself, and in the way that is wanted."""
     if chat_format in NAMED_FORMATS:
-        return _named(chat_format, "chat_format names it", bos, configured)
+        named = _named(chat_format, "chat_format names it", bos, configured)
+        return replace(named, placement=None) if wanted else named
     if chat_format != "auto":
-        return _from_file(chat_format, metadata, configured)
+        return _from_file(chat_format, metadata, configured, wanted)
     if metadata.templates:
         origin = metadata.template_origin or "its files"
         try:
             reason = f"the model has a template in {origin}"
-            return _templated("template", reason, metadata.templates, metadata, configured)
+            return _templated("template", reason, metadata.templates, metadata, configured, wanted)
         except ModelError as error:
             raise ModelError(
                 f"The model's chat template in {origin} is unusable: {error}. "
                 "Set chat_format to a format's name or a .jinja file."
             ) from error
+    model_bos = metadata.special_tokens.get("bos_token", "")
     for architectures, family_bos, name in _BY_ARCHITECTURE:
         if metadata.architecture in architectures and family_bos in (None, model_bos):
             reason = f"the model has no template, and its architecture is {metadata.architecture}"
@@ -79,8 +137,12 @@ def select_format(
 
 
 def _named(name: str, reason: str, bos: str, configured: Dialect | None) -> ChatFormat:
-    markup = NAMED_FORMATS[name]
+    return _marked_up(name, NAMED_FORMATS[name], reason, bos, configured)
 
+
+def _marked_up(
+    name: str, markup: PlainMarkup | ToolMarkup, reason: str, bos: str, configured: Dialect | None
+) -> ChatFormat:
     def write(conversation: Conversation) -> str:
         return bos + markup.write(conversation).removeprefix(bos)
 
@@ -100,10 +162,14 @@ def _named(name: str, reason: str, bos: str, configured: Dialect | None) -> Chat
         can_reason=False,
         without_tools=writer,
         with_tools=writer,
+        placement=markup.placement if isinstance(markup, PlainMarkup) else None,
+        placement_reason="it is the format's own",
     )
 
 
-def _from_file(chat_format: str, metadata: Metadata, configured: Dialect | None) -> ChatFormat:
+def _from_file(
+    chat_format: str, metadata: Metadata, configured: Dialect | None, wanted: Placement | None
+) -> ChatFormat:
     path = Path(chat_format).expanduser()
     if path.suffix != ".jinja":
         raise ConfigError(
@@ -112,7 +178,9 @@ def _from_file(chat_format: str, metadata: Metadata, configured: Dialect | None)
         )
     try:
         sources = {"default": path.read_text(encoding="utf-8")}
-        return _templated(path.name, "chat_format names the file", sources, metadata, configured)
+        return _templated(
+            path.name, "chat_format names the file", sources, metadata, configured, wanted
+        )
     except (OSError, UnicodeError, ModelError) as error:
         raise ConfigError(f"chat_format {chat_format} is unusable: {error}.") from error
 
@@ -123,12 +191,18 @@ def _templated(
     sources: Mapping[str, str],
     metadata: Metadata,
     configured: Dialect | None,
+    wanted: Placement | None,
 ) -> ChatFormat:
     plain_source = sources.get("default") or sources.get("tool_use")
     if not plain_source:
         raise ModelError(f"it has the variants {', '.join(sources)}, but no default")
     tool_source = sources.get("tool_use") or plain_source
     probed = {source: _probed(source, metadata) for source in {plain_source, tool_source}}
+    placement = _own_placement(probed[plain_source][0], wanted)
+    if placement and (key := placement.text_key):
+        probed = {
+            source: (template.reading(key), can) for source, (template, can) in probed.items()
+        }
     writers = {source: Writer(template.write, can) for source, (template, can) in probed.items()}
     if configured:
         dialect, dialect_reason = configured, "tool_parser names it"
@@ -148,7 +222,16 @@ def _templated(
         ),
         without_tools=writers[plain_source],
         with_tools=writers[tool_source],
+        placement=placement,
+        placement_reason=_CONFIGURED if wanted else "the template writes it",
     )
+
+
+def _own_placement(template: ChatTemplate, wanted: Placement | None) -> Placement | None:
+    if wanted is None:
+        return probe_media(template, "text") or probe_media(template, "content")
+    own = probe_media(template, wanted.text_key) if wanted.text_key else None
+    return own and replace(own, order=wanted.order)
 
 
 def _probed(source: str, metadata: Metadata) -> tuple[ChatTemplate, Abilities]:

@@ -20,7 +20,8 @@ _OURS = frozenset({"messages", "tools", "add_generation_prompt", "bos_token", "e
 class Shapes:
     """The form in which a template wants each part. The defaults are the commonest."""
 
-    content: Literal["string", "parts"] = "string"
+    content: Literal["string", "parts", "parts, but the assistant's"] = "string"
+    text_key: str = "text"  # Where a part has its text.
     no_tools: Literal["none", "empty list"] = "none"
     tools: Literal["variable", "on a message"] = "variable"
     complete_tools: bool = False  # Whether a tool must have a description and parameters.
@@ -39,6 +40,9 @@ class ChatTemplate:
     jinja: jinja2.Template
     special_tokens: Mapping[str, str]
     shapes: Shapes = Shapes()
+
+    def reading(self, text_key: str) -> "ChatTemplate":
+        return replace(self, shapes=replace(self.shapes, text_key=text_key))
 
     def write(self, conversation: Conversation) -> str:
         variables = self._variables(conversation)
@@ -88,9 +92,7 @@ class ChatTemplate:
     def _entry(self, message: Message) -> dict[str, Any]:
         # What is absent is left out, since templates print None as a word.
         shapes = self.shapes
-        entry: dict[str, Any] = {"role": message.role, "content": message.content}
-        if shapes.content == "parts":
-            entry["content"] = [{"type": "text", "text": message.content}]
+        entry: dict[str, Any] = {"role": message.role, "content": self._content(message)}
         if message.name:
             entry["name"] = message.name
         if message.role == "tool":
@@ -107,6 +109,18 @@ class ChatTemplate:
         elif message.reasoning or (shapes.always_reasoning and message.role == "assistant"):
             entry[shapes.reasoning_key or "reasoning_content"] = message.reasoning
         return entry
+
+    def _content(self, message: Message) -> str | list[dict[str, str]]:
+        shape = self.shapes.content
+        plain = shape == "string" or (shape != "parts" and message.role == "assistant")
+        if plain and not message.media:
+            return message.content
+        return [
+            {"type": "text", self.shapes.text_key: piece}
+            if isinstance(piece, str)
+            else {"type": piece.kind, piece.kind: ""}  # Some templates look for the key alone.
+            for piece in message.pieces or [""]
+        ]
 
     def _call(self, call: ToolCall) -> dict[str, Any]:
         arguments = json.loads(call.arguments) if self.shapes.calls == "object" else call.arguments

@@ -11,9 +11,9 @@ from router.api.anthropic.shapes import Event, MessageReply, TokenCount
 from router.api.body import parse_body
 from router.api.openapi import documented
 from router.api.respond import respond
-from router.model import Model
-from router.prompting import render
+from router.prompting import encode
 from router.service import Service
+from router.task import Task
 
 
 def routes(service: Service) -> APIRouter:
@@ -24,21 +24,24 @@ def routes(service: Service) -> APIRouter:
     async def create_message(request: Request) -> Response:
         caller, body = caller_of(request), parse_body(await request.body(), MessagesRequest)
         served = await service.catalog.open(body.model, caller.key)
-        wording = Wording(body, served.model.config.name)
+        wording = Wording(body, served.name)
         start = service.generate(served, caller, body.task())
         return await respond(start, wording.events if body.stream else wording.whole)
 
     @api.post("/count_tokens")
     @documented(body=CountTokensRequest, reply=TokenCount)
     async def count_tokens(request: Request) -> TokenCount:
-        """The length of the prompt, even one past the context. No replica is asked or woken."""
+        """The length of the prompt, for which a replica is asked only if it has images."""
         caller, body = caller_of(request), parse_body(await request.body(), CountTokensRequest)
         served = await service.catalog.open(body.model, caller.key)
-        return {"input_tokens": await asyncio.to_thread(_count, served.model, body)}
+        conversation, choice = await asyncio.to_thread(body.conversation), body.choice()
+        if not conversation.attachments:
+            prompt = await asyncio.to_thread(encode, served.model, conversation, choice)
+            return {"input_tokens": len(prompt.ids)}
+        task = Task((conversation,), max_tokens=0, tool_choice=choice)
+        async with service.generate(served, caller, task) as generation:
+            async for _ in generation:
+                pass
+            return {"input_tokens": generation.usage.prompt}
 
     return api
-
-
-def _count(model: Model, body: CountTokensRequest) -> int:
-    prompt = render(model, body.conversation(), body.choice())
-    return len(model.tokenizer.encode_rendered(prompt))

@@ -9,12 +9,13 @@ from pydantic import BeforeValidator, Field
 
 from cluster.errors import RequestError
 from router.api.body import Body
-from router.conversation import Message, Role, ToolCall
+from router.api.media_parts import base64_url
+from router.conversation import Attachment, Message, Piece, Role, ToolCall
 from router.formats.turns import paragraphs
 
 _KINDS = {
     "system": ("text",),
-    "user": ("text", "tool_result"),
+    "user": ("text", "image", "tool_result"),
     "assistant": ("text", "thinking", "redacted_thinking", "tool_use"),
 }
 
@@ -43,6 +44,28 @@ Texts = Annotated[
 ]
 
 
+class Base64Source(Body):
+    type: Literal["base64"]
+    data: str
+
+
+class UrlSource(Body):
+    type: Literal["url"]
+    url: str
+
+
+class ImageParam(Body):
+    type: Literal["image"]
+    source: Base64Source | UrlSource = Field(discriminator="type")
+
+    def attachment(self) -> Attachment:
+        source = self.source
+        return Attachment("image", source.url if source.type == "url" else base64_url(source.data))
+
+
+ResultBlock = Annotated[TextParam | ImageParam, Field(discriminator="type")]
+
+
 class ThinkingParam(Body):
     type: Literal["thinking"]
     thinking: str
@@ -67,17 +90,20 @@ class ToolUseParam(Body):
 class ToolResultParam(Body):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Texts = []
+    content: Annotated[
+        list[Annotated[ResultBlock, _only("text", "image")]],
+        BeforeValidator(_blocks, json_schema_input_type=str | list[ResultBlock]),
+    ] = []
     is_error: bool = False
 
     def message(self) -> Message:
         # Templates have no place for the flag, so the model is told in words.
-        text = ("Error: " if self.is_error else "") + joined(self.content)
-        return Message("tool", text, tool_call_id=self.tool_use_id)
+        pieces = ["Error: " if self.is_error else "", *_pieces(self.content)]
+        return Message("tool", tool_call_id=self.tool_use_id).holding(pieces)
 
 
 BlockParam = Annotated[
-    TextParam | ThinkingParam | RedactedThinkingParam | ToolUseParam | ToolResultParam,
+    TextParam | ImageParam | ThinkingParam | RedactedThinkingParam | ToolUseParam | ToolResultParam,
     Field(discriminator="type"),
 ]
 
@@ -85,13 +111,21 @@ BlockParam = Annotated[
 class Turn(Body):
     role: Literal["user", "assistant", "system"]
     content: Annotated[
-        list[Annotated[BlockParam, _only(*_KINDS["assistant"], "tool_result")]],
+        list[Annotated[BlockParam, _only(*_KINDS["assistant"], "image", "tool_result")]],
         BeforeValidator(_blocks, json_schema_input_type=str | list[BlockParam]),
     ] = []
 
 
 def joined(blocks: Sequence[BlockParam]) -> str:
     return "".join([block.text for block in blocks if isinstance(block, TextParam)])
+
+
+def _pieces(blocks: Sequence[BlockParam]) -> list[Piece]:
+    return [
+        block.text if isinstance(block, TextParam) else block.attachment()
+        for block in blocks
+        if isinstance(block, ImageParam) or (isinstance(block, TextParam) and block.text)
+    ]
 
 
 def messages_of(turns: Sequence[Turn]) -> Iterator[Message]:
@@ -108,13 +142,13 @@ def messages_of(turns: Sequence[Turn]) -> Iterator[Message]:
 
 def _messages(role: Role, turns: list[Turn]) -> Iterator[Message]:
     blocks = [block for turn in turns for block in turn.content]
-    text = paragraphs(*(joined(turn.content) for turn in turns))
+    said = filter(None, (_pieces(turn.content) for turn in turns))
+    pieces = [piece for paragraph in said for piece in ("\n\n", *paragraph)][1:]
     results = [block.message() for block in blocks if isinstance(block, ToolResultParam)]
     yield from results
-    if text or not results:
+    if pieces or not results:
         yield Message(
             role,
-            text,
             reasoning=paragraphs(*(b.thinking for b in blocks if isinstance(b, ThinkingParam))),
             tool_calls=tuple(b.call() for b in blocks if isinstance(b, ToolUseParam)),
-        )
+        ).holding(pieces)

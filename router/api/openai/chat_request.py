@@ -9,6 +9,7 @@ from pydantic import AliasChoices, BeforeValidator, Field
 from cluster.contract import MAX_TOP_LOGPROBS
 from cluster.errors import RequestError
 from router.api.body import Body
+from router.api.media_parts import MediaPart, media_part
 from router.api.openai.options import Options
 from router.conversation import Conversation, Message, Role, Tool, ToolCall, ToolChoice
 from router.task import Task
@@ -25,18 +26,20 @@ _ROLES: dict[str, Role] = {
 }
 
 
-def _joined(content: Any) -> Any:
-    return "".join(map(_part_text, content)) if isinstance(content, list) else content
+def _parts(content: Any) -> Any:
+    if not isinstance(content, str | list):
+        raise ValueError("expected text, or a list of parts")
+    return [content] if isinstance(content, str) else [_part(part) for part in content]
 
 
-def _part_text(part: Any) -> str:
+def _part(part: Any) -> str | MediaPart:
     match part:
         case str(text) | {"type": "text", "text": str(text)}:
             return text
         case {"type": "refusal", "refusal": str(text)}:
             return text
         case {"type": str(kind)} if kind != "text":
-            raise ValueError(f"this model takes text alone, not a part of type {kind!r}")
+            return media_part(part)
     raise ValueError('a part must look like {"type": "text", "text": "..."}')
 
 
@@ -68,7 +71,7 @@ class NamedFunction(Body):
 
 # The forms on the wire, for the OpenAPI document.
 _CHOICES = Literal["none", "auto", "required"] | NamedFunction | Named
-_CONTENT = str | list[ChatTextPart]
+_CONTENT = str | list[ChatTextPart | MediaPart]
 
 
 class FunctionCall(Body):
@@ -83,7 +86,9 @@ class CallInHistory(Body):
 
 class ChatMessage(Body):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Annotated[str, BeforeValidator(_joined, json_schema_input_type=_CONTENT)] = ""
+    content: Annotated[
+        list[str | MediaPart], BeforeValidator(_parts, json_schema_input_type=_CONTENT)
+    ] = []
     refusal: str = ""
     name: str | None = None
     reasoning: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
@@ -144,13 +149,14 @@ class ChatRequest(Options):
     web_search_options: Any = None
 
     def task(self) -> Task:
-        if self.top_logprobs and not self.logprobs:
+        scored = self.logprobs or self.confidence
+        if self.top_logprobs and not scored:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
         conversation = self.conversation()
         return self._task(
             (conversation,),
             max_tokens=self.max_completion_tokens or self.max_tokens,
-            logprobs=self.top_logprobs if self.logprobs else None,
+            logprobs=self.top_logprobs if scored else None,
             tool_choice=self._tool_choice(conversation.tools),
             stream_tool_arguments=self.stream and self.stream_tool_arguments,
             truncate_turns=self.truncation == "auto",
@@ -185,18 +191,15 @@ class ChatRequest(Options):
             if function := given.function_call:
                 last_function_call = f"call_{position}"
                 calls.append(ToolCall(last_function_call, function.name, function.arguments))
-            messages.append(
-                Message(
-                    role=_ROLES[given.role],
-                    content=given.content or given.refusal,
-                    name=given.name,
-                    reasoning=given.reasoning,
-                    tool_calls=tuple(calls),
-                    tool_call_id=last_function_call
-                    if given.role == "function"
-                    else given.tool_call_id,
-                )
+            message = Message(
+                role=_ROLES[given.role],
+                name=given.name,
+                reasoning=given.reasoning,
+                tool_calls=tuple(calls),
+                tool_call_id=last_function_call if given.role == "function" else given.tool_call_id,
             )
+            pieces = [p if isinstance(p, str) else p.attachment() for p in given.content if p]
+            messages.append(message.holding(pieces or [given.refusal]))
         return tuple(messages)
 
     def _tools(self) -> tuple[Tool, ...]:

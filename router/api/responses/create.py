@@ -30,7 +30,7 @@ async def create(service: Service, caller: Caller, body: ResponseRequest) -> Res
     shelf = await service.shelf(caller) if body.store else None
     earlier, items = await _gather(service, caller, body)
     task, run, model = await asyncio.to_thread(body.task, earlier + items), Run(), served.model
-    settings = body.settings(model.config.name, model.metadata.sampling_defaults)
+    settings = body.settings(served.name, model.metadata.sampling_defaults)
     output = Output(settings, with_events=body.stream)
     start = service.generate(served, caller, task, run)
     if body.background and shelf:

@@ -8,7 +8,8 @@ from pydantic import BeforeValidator, Field
 
 from cluster.errors import RequestError
 from router.api.body import Body
-from router.conversation import Message, ToolCall
+from router.api.media_parts import MediaPart, media_part
+from router.conversation import Message, Piece, ToolCall
 from router.store.shelf import Json
 
 _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
@@ -20,6 +21,17 @@ def _texts(content: Any) -> Any:
     return [_text(part) for part in content] if isinstance(content, list) else content
 
 
+def _parts(content: Any) -> Any:
+    return [_part(part) for part in content] if isinstance(content, list) else _texts(content)
+
+
+def _part(part: Any) -> str | MediaPart:
+    match part:
+        case {"type": str(kind)} if kind not in (*_TEXT_PARTS, "refusal"):
+            return media_part(part)
+    return _text(part)
+
+
 def _text(part: Any) -> str:
     match part:
         case {"type": kind, "text": str(text)} if kind in _TEXT_PARTS:
@@ -27,7 +39,7 @@ def _text(part: Any) -> str:
         case {"type": "refusal", "refusal": str(text)}:
             return text
         case {"type": str(kind)} if kind not in _TEXT_PARTS:
-            raise ValueError(f"this model takes text alone, not a part of type {kind!r}")
+            raise ValueError(f"expected text here, not a part of type {kind!r:.60}")
     raise ValueError('a part must look like {"type": "input_text", "text": "..."}')
 
 
@@ -37,19 +49,23 @@ class TextPart(Body):
 
 
 Texts = Annotated[list[str], BeforeValidator(_texts, json_schema_input_type=str | list[TextPart])]
+Parts = Annotated[
+    list[str | MediaPart],
+    BeforeValidator(_parts, json_schema_input_type=str | list[TextPart | MediaPart]),
+]
 
 
 class MessageItem(Body):
     type: Literal["message"] = "message"
     id: str | None = None
     role: Literal["system", "developer", "user", "assistant"]
-    content: Texts = []
+    content: Parts = []
 
     def stored(self) -> Json:
         part: Json = {"type": "input_text"}
         if self.role == "assistant":
             part = {"type": "output_text", "annotations": []}
-        return _stored(self, "msg", content=[part | {"text": text} for text in self.content])
+        return _stored(self, "msg", content=_stored_parts(self.content, part))
 
 
 class FunctionCallItem(Body):
@@ -67,10 +83,13 @@ class FunctionOutputItem(Body):
     type: Literal["function_call_output"]
     id: str | None = None
     call_id: str
-    output: Texts = []
+    output: Parts = []
 
     def stored(self) -> Json:
-        return _stored(self, "fco", output="".join(self.output))
+        texts = [part for part in self.output if isinstance(part, str)]
+        if len(texts) == len(self.output):
+            return _stored(self, "fco", output="".join(texts))
+        return _stored(self, "fco", output=_stored_parts(self.output, {"type": "input_text"}))
 
 
 class ReasoningItem(Body):
@@ -133,6 +152,13 @@ def _stored(item: Body, prefix: str, **parts: Any) -> Json:
     }
 
 
+def _stored_parts(parts: list[str | MediaPart], text_part: Json) -> list[Json]:
+    return [
+        text_part | {"text": part} if isinstance(part, str) else part.model_dump(exclude_none=True)
+        for part in parts
+    ]
+
+
 def messages_of(items: Iterable[Json]) -> list[Message]:
     """Reasoning, text and calls that follow each other are one turn of the assistant."""
     messages: list[Message] = []
@@ -152,9 +178,15 @@ def messages_of(items: Iterable[Json]) -> list[Message]:
             if kind == "function_call":
                 called[item["call_id"]], has_calls = item["name"], True
         elif kind == "message":
-            messages.append(Message("user" if role == "user" else "system", _joined(item)))
+            messages.append(
+                Message("user" if role == "user" else "system").holding(_pieces(item["content"]))
+            )
         elif (call := item["call_id"]) in called:
-            messages.append(Message("tool", item["output"], called[call], tool_call_id=call))
+            messages.append(
+                Message("tool", name=called[call], tool_call_id=call).holding(
+                    _pieces(item["output"])
+                )
+            )
         else:
             raise RequestError(
                 f"No function_call with the call_id {call[:200]!r} comes before its output. "
@@ -166,8 +198,15 @@ def messages_of(items: Iterable[Json]) -> list[Message]:
 
 def _assistant(items: list[Json]) -> Message:
     thoughts = (_joined(i) or _joined(i, "summary") for i in items if i["type"] == "reasoning")
-    content = "".join(_joined(item) for item in items if item["type"] == "message")
-    return Message("assistant", content, reasoning="".join(thoughts), tool_calls=_calls(items))
+    parts = [part for item in items if item["type"] == "message" for part in item["content"]]
+    message = Message("assistant", reasoning="".join(thoughts), tool_calls=_calls(items))
+    return message.holding(_pieces(parts))
+
+
+def _pieces(content: str | list[Json]) -> list[Piece]:
+    if isinstance(content, str):
+        return [content]
+    return [part["text"] if "text" in part else media_part(part).attachment() for part in content]
 
 
 def _calls(items: list[Json]) -> tuple[ToolCall, ...]:

@@ -1,0 +1,1 @@
+"""Images, audio and video: from a message's URLs to what a replica gets."""

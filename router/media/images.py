@@ -1,0 +1,65 @@
+"""An image file as upright RGB. A refusal's message goes on from the name of the media."""
+
+import io
+import math
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from cluster.config import MediaConfig
+from cluster.errors import RequestError
+from cluster.media import Frame
+
+# A larger picture is scaled down to this. It is as much as most models look at, and a camera's
+# full frame would cost more to send to a replica than to decode.
+MAX_SENT_PIXELS = 2048 * 2048
+
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+
+
+def decode_image(file: bytes, limits: MediaConfig) -> Frame:
+    """Of an animation, the first frame."""
+    try:
+        image: Image.Image = Image.open(io.BytesIO(file), formats=_FORMATS)
+        check_pixels(*image.size, limits)
+        image.draft(None, fitted(*image.size, MAX_SENT_PIXELS))  # A JPEG decodes faster small.
+        ImageOps.exif_transpose(image, in_place=True)
+        image = _in_rgb(image)
+    except UnidentifiedImageError:
+        raise RequestError("is not a PNG, JPEG, WebP or GIF file.") from None
+    except Image.DecompressionBombError:
+        raise RequestError("has more pixels than can be decoded. Scale it down.") from None
+    except (OSError, SyntaxError, ValueError) as error:
+        raise RequestError(f"is damaged or incomplete: {str(error).rstrip('.')}.") from None
+    return frame_of(image.resize(fitted(*image.size, MAX_SENT_PIXELS)))
+
+
+def check_pixels(width: int, height: int, limits: MediaConfig) -> None:
+    if width * height > limits.max_pixels:
+        raise RequestError(
+            f"is {width} x {height}, past the limit of {limits.max_pixels} pixels "
+            "(media.max_pixels)."
+        )
+
+
+def fitted(width: float, height: float, max_pixels: int) -> tuple[int, int]:
+    """The largest size of the same shape within `max_pixels`, but no larger than the one given."""
+    scale = min(1.0, math.sqrt(max_pixels / (width * height)))
+    # A side stays one pixel long at least, and the other then gives way.
+    across, down = (min(max(1, int(side * scale + 1e-6)), max_pixels) for side in (width, height))
+    return across, down
+
+
+def frame_of(image: Image.Image) -> Frame:
+    return Frame(image.width, image.height, image.tobytes())
+
+
+def _in_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey, and so make it white.
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    # Transparent pixels are mostly black underneath, which would hide dark text and lines.
+    page, layer = Image.new("RGB", image.size, "white"), image.convert("RGBA")
+    page.paste(layer, mask=layer)
+    return page

@@ -1,0 +1,120 @@
+"""Loads a prompt's media: the cheap refusals first, then each file in turn."""
+
+import asyncio
+import hashlib
+from collections import Counter
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+from cluster.config import MediaConfig
+from cluster.contract import Capability, EngineInfo
+from cluster.errors import RequestError
+from cluster.media import Frame, Media, Placed, sense_of
+from router.conversation import Attachment
+from router.media.images import decode_image
+from router.media.recordings import decode_audio, decode_video
+from router.media.sources import download, is_data_url, unpack
+from router.model import Model
+from router.prompting import Prepared
+
+# Of one request, decoded. It travels to a replica in one message, which can hold twice this.
+MAX_DECODED_BYTES = 128 * 1024 * 1024
+
+# Threads of their own, so that long videos keep no request of text from being tokenized.
+_DECODERS = ThreadPoolExecutor(4, thread_name_prefix="media")
+
+
+async def with_media(
+    model: Model, prompt: Prepared, info: EngineInfo, limits: MediaConfig
+) -> Prepared:
+    attachments = [spot.attachment for spot in prompt.spots]
+    if not attachments:
+        return prompt
+    _check_senses(model, attachments, info)
+    if len(attachments) > limits.max_items:
+        raise RequestError(
+            f"The conversation has {len(attachments)} pieces of media, past the limit of "
+            f"{limits.max_items} (media.max_items).",
+            prompt.param,
+        )
+    _check_images(model, sum(model.takes_as_images(item.kind) for item in attachments))
+
+    placed, room = [], MAX_DECODED_BYTES
+    numbers: Counter[str] = Counter()
+    for spot in prompt.spots:
+        kind = spot.attachment.kind
+        numbers[kind] += 1
+        try:
+            media = await _load(spot.attachment, limits, room)
+        except RequestError as error:
+            raise RequestError(f"{kind.title()} {numbers[kind]} {error}", prompt.param) from None
+        room -= len(media.samples) + sum(len(frame.rgb) for frame in media.frames)
+        placed.append(Placed(media, spot.start, spot.end))
+    loaded = (item.media for item in placed)
+    _check_images(model, sum(len(m.frames) for m in loaded if model.takes_as_images(m.kind)))
+    return replace(prompt, media=tuple(placed))
+
+
+def _check_senses(model: Model, attachments: list[Attachment], info: EngineInfo) -> None:
+    # If its files say that it takes media, a pool that has not run yet may be the one that does.
+    if model.metadata.takes_media:
+        return
+    for attachment in attachments:
+        if Capability(sense_of(attachment.kind)) not in info.capabilities:
+            hint = " A GGUF needs its mmproj file." if model.metadata.takes_media is None else ""
+            raise RequestError(f"{model.config.name} takes no {attachment.kind}.{hint}", "messages")
+
+
+def _check_images(model: Model, count: int) -> None:
+    if model.max_images and count > model.max_images:
+        most = "one image" if model.max_images == 1 else f"{model.max_images} images"
+        raise RequestError(
+            f"{model.config.name} takes {most} (max_images), and the conversation has {count}, "
+            "with earlier turns and the frames of videos.",
+            "messages",
+        )
+
+
+async def _load(attachment: Attachment, limits: MediaConfig, room: int) -> Media:
+    run = asyncio.get_running_loop().run_in_executor
+    if is_data_url(attachment.url):
+        file = await run(_DECODERS, unpack, attachment.url, limits)
+    else:
+        file = await download(attachment.url, limits)
+    if not file:
+        raise RequestError("is empty.")
+    return await run(_DECODERS, _decode, attachment, file, limits, room)
+
+
+def _decode(attachment: Attachment, file: bytes, limits: MediaConfig, room: int) -> Media:
+    frames: Iterable[Frame] = ()
+    fps, samples = 0.0, b""
+    match attachment.kind:
+        case "image":
+            frames = [decode_image(file, limits)]
+        case "video":
+            fps = attachment.fps
+            frames = decode_video(file, fps, attachment.max_pixels, limits)
+        case "audio":
+            samples = decode_audio(file, limits)
+
+    # Of the content, so that a picture is the same in any file and from any URL.
+    digest = hashlib.sha256(f"{attachment.kind} {fps:g}:".encode())
+    digest.update(samples)
+    kept, room = [], _taken(room, samples)
+    for frame in frames:
+        room = _taken(room, frame.rgb)
+        digest.update(f"{frame.width}x{frame.height}:".encode())
+        digest.update(frame.rgb)
+        kept.append(frame)
+    return Media(attachment.kind, digest.hexdigest(), tuple(kept), fps, samples)
+
+
+def _taken(room: int, content: bytes) -> int:
+    if len(content) > room:
+        raise RequestError(
+            f"takes the request's media past {MAX_DECODED_BYTES >> 20} MiB once decoded. "
+            "Send fewer or smaller files."
+        )
+    return room - len(content)

@@ -1,0 +1,118 @@
+"""Sound and video, through FFmpeg. A refusal's message goes on from the name of the media."""
+
+import io
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+
+import av
+from av.container import InputContainer
+
+from cluster.config import MediaConfig
+from cluster.errors import RequestError
+from cluster.media import SAMPLE_RATE, Frame
+from router.media.images import MAX_SENT_PIXELS, check_pixels, fitted, frame_of
+
+_SAMPLE_BYTES = 4
+_MAX_RATE = 240  # Frames a second. It bounds the work for a file whose clock stands still.
+
+
+def decode_audio(file: bytes, limits: MediaConfig) -> bytes:
+    samples = bytearray()
+    with _opened(file, "wav,mp3,flac,ogg,mov,matroska", "WAV, MP3, FLAC, Ogg or M4A") as container:
+        if not container.streams.audio:
+            raise RequestError("has no sound track.")
+        # An MP3's stated length can be a guess, so only the samples count.
+        for chunk in _resampled(container):
+            samples += chunk.to_ndarray().tobytes()
+            _check_length(len(samples) / _SAMPLE_BYTES / SAMPLE_RATE, limits)
+    if not samples:
+        raise RequestError("has no samples.")
+    return bytes(samples)
+
+
+def decode_video(file: bytes, fps: float, max_pixels: int, limits: MediaConfig) -> Iterator[Frame]:
+    """What is on the screen at each multiple of 1 / `fps` seconds, upright and scaled down."""
+    with _opened(file, "mov,matroska,gif", "MP4, MOV, WebM or GIF") as container:
+        if not container.streams.video:
+            raise RequestError("has no video track.")
+        stream = container.streams.video[0]
+        check_pixels(stream.width, stream.height, limits)
+        if stream.duration and stream.time_base:
+            _check_frames(float(stream.duration * stream.time_base), fps, limits)
+        taken, size, turn = 0, None, 0
+        for frame, until in _shown(container, limits):
+            _check_frames(until, fps, limits)
+            if size is None:
+                width = frame.width * float(stream.sample_aspect_ratio or 1)
+                size = fitted(width, frame.height, min(max_pixels, MAX_SENT_PIXELS))
+                turn = frame.rotation
+            while taken < _frames_in(until, fps):
+                image = frame.to_image(width=size[0], height=size[1], interpolation="AREA")
+                yield frame_of(image.rotate(90 * round(turn / 90), expand=True))
+                taken += 1
+        if not taken:
+            raise RequestError("has no frames.")
+
+
+@contextmanager
+def _opened(file: bytes, demuxers: str, names: str) -> Iterator[InputContainer]:
+    # FFmpeg also knows playlists, which would have it open the paths and URLs that they list.
+    options = {"format_whitelist": demuxers, "protocol_whitelist": "none"}
+    try:
+        container = av.open(
+            io.BytesIO(file), "r", container_options=options, metadata_errors="ignore"
+        )
+    except (av.FFmpegError, ValueError):
+        raise RequestError(f"is not a whole {names} file.") from None
+    with container:
+        try:
+            yield container
+        except (av.FFmpegError, ValueError) as error:
+            cause = getattr(error, "strerror", None) or str(error).rstrip(".")
+            raise RequestError(f"cannot be decoded: {cause}.") from None
+
+
+def _resampled(container: InputContainer) -> Iterator[av.AudioFrame]:
+    # Mixed down as integers, which FFmpeg scales to stay in range. As floats, channels add up.
+    mixer = av.AudioResampler("s32", "mono", SAMPLE_RATE)
+    as_floats = av.AudioResampler("flt", "mono", SAMPLE_RATE)
+    for frame in chain(container.decode(audio=0), [None]):
+        for mixed in mixer.resample(frame):
+            yield from as_floats.resample(mixed)
+
+
+def _shown(container: InputContainer, limits: MediaConfig) -> Iterator[tuple[av.VideoFrame, float]]:
+    """Each frame, with the time at which it leaves the screen."""
+    last, start = None, 0.0
+    for count, frame in enumerate(container.decode(video=0)):
+        check_pixels(frame.width, frame.height, limits)
+        _check_length(count / _MAX_RATE, limits)
+        if last is None:
+            start = frame.time or 0.0
+        else:
+            yield last, (frame.time or 0.0) - start
+        last = frame
+    if last is not None:
+        yield last, (last.time or 0.0) - start + float(last.duration * (last.time_base or 0))
+
+
+def _frames_in(seconds: float, fps: float) -> int:
+    return max(1, math.ceil(seconds * fps - 1e-6))
+
+
+def _check_frames(seconds: float, fps: float, limits: MediaConfig) -> None:
+    _check_length(seconds, limits)
+    if _frames_in(seconds, fps) > limits.max_frames:
+        raise RequestError(
+            f"has more than {limits.max_frames} frames at {fps:g} fps (media.max_frames). "
+            "Lower fps, or shorten it."
+        )
+
+
+def _check_length(seconds: float, limits: MediaConfig) -> None:
+    if seconds > limits.max_seconds:
+        raise RequestError(
+            f"is longer than the limit of {limits.max_seconds:g} s (media.max_seconds)."
+        )
