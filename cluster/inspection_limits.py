@@ -30,7 +30,7 @@ def check_inspection(request: Request, info: EngineInfo, vocabulary_size: int) -
     if size > inspection.max_bytes:
         raise RequestError(
             f"The reply could take {size:,} bytes, and this server's limit is "
-            f"{inspection.max_bytes:,}. Ask for fewer tokens, outputs, layers or heads, or set top.",
+            f"{inspection.max_bytes:,}. Set top, or ask for fewer tokens, layers or heads.",
             "outputs",
         )
 

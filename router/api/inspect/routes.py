@@ -26,10 +26,10 @@ def routes(service: Service) -> APIRouter:
         body = parse_body(await request.body(), InspectRequest)
         served = await service.catalog.open(body.model, caller.key)
         task = body.inspection_task(service.config.limits.max_inspection_bytes)
-        model, start = served.model, service.generate(served, caller, task)
+        start = service.generate(served, caller, task)
 
         def reply(generation: Generation) -> InspectReply:
-            return InspectReply(generation, model.config.name, model.tokenizer, body.outputs)
+            return InspectReply(generation, served.name, served.model.tokenizer, body.outputs)
 
         if body.stream:
             return await respond(start, lambda generation: reply(generation).events())

@@ -1,4 +1,4 @@
-"""Looks inside a generation, in a context of its own on the weights that serve all other traffic."""
+"""Looks inside a generation, in a context of its own on the weights that serve the traffic."""
 
 from worker.llamacpp.inspection.inspector import Inspector
 

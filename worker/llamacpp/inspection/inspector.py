@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from cluster.contract import Capability, EngineInfo, Finish, Request, TokenBatch
+from cluster.capability import Capability, refusal
+from cluster.contract import EngineInfo, Finish, Request, TokenBatch
 from cluster.errors import RequestError
 from cluster.inspection import HiddenState, Inspection, Values, insight_of, lens_row
 from cluster.inspection_limits import check_inspection
@@ -26,6 +27,7 @@ from worker.llamacpp.sizing import available_memory
 _FROM_LOGITS = frozenset(
     map(Capability, ("targets", "logits", "scores", "score", "confidence", "random", "loss"))
 )
+_FROM_TENSORS = frozenset({Capability.ATTENTION, Capability.HIDDEN_STATES})
 
 
 class Inspector:
@@ -79,9 +81,8 @@ class Inspector:
     def _check(self, request: Request) -> None:
         if request.media:
             raise RequestError("An inspection takes text alone: leave the media out.", "messages")
-        assert request.inspection
-        for name in sorted(request.inspection.outputs - self.capabilities):
-            raise RequestError(f"llama.cpp cannot give {name} for this model.", "outputs")
+        if lacking := request.needs & (_FROM_TENSORS - self.capabilities):
+            raise refusal(lacking)
         shape = EngineInfo(
             "", 0, "", self.capabilities, self.layers, self.heads, self.width, self.block_values
         )
