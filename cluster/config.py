@@ -33,12 +33,19 @@ def _printable(name: str) -> str:
     return name
 
 
+def _host(entry: str) -> str:
+    if not re.fullmatch(r"(\*\.)?[^*/\s]+", entry):
+        raise ValueError(f"{entry!r} is not a host: write host, host:port or *.domain, with no URL")
+    return entry
+
+
 def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
 Name = Annotated[str, AfterValidator(_printable)]
 Names = Annotated[tuple[Name, ...], BeforeValidator(_as_list)]
+Host = Annotated[str, AfterValidator(_host)]
 Count = Annotated[PositiveInt, BeforeValidator(_no_boolean)]
 CountOrZero = Annotated[NonNegativeInt, BeforeValidator(_no_boolean)]
 Seconds = Annotated[NonNegativeFloat, BeforeValidator(_no_boolean)]
@@ -186,7 +193,7 @@ class Limits(Section):
 class MediaConfig(Section):
     """Where media may come from, and the limits of one request's."""
 
-    allowed_hosts: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = ()
+    allowed_hosts: Annotated[tuple[Host, ...], BeforeValidator(_as_list)] = ()
     max_items: Count = 16
     max_bytes: Count = 32 * 1024 * 1024  # Of one file.
     max_pixels: Count = 50_000_000  # Of one image or frame.

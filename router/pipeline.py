@@ -6,10 +6,12 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
+from cluster.config import MediaConfig
 from cluster.contract import Engine, EngineInfo, Request, Sampling
 from cluster.errors import ContextLengthError
 from router.generation import Generation, Sequence
 from router.inspection import fitted
+from router.media.loading import with_media
 from router.model import Model
 from router.prompting import Prepared, check_ids, prepare
 from router.reader import Reader
@@ -18,7 +20,9 @@ from router.truncation import shortened
 
 
 @asynccontextmanager
-async def generate(model: Model, engine: Engine, task: Task) -> AsyncIterator[Generation]:
+async def generate(
+    model: Model, engine: Engine, task: Task, media: MediaConfig = MediaConfig()
+) -> AsyncIterator[Generation]:
     """Start a task. Leaving the block cancels whatever still runs.
 
     The block is entered at the first token, so a refusal comes before any of a reply is sent.
@@ -30,11 +34,14 @@ async def generate(model: Model, engine: Engine, task: Task) -> AsyncIterator[Ge
     info = await engine.info()
     if task.truncate_turns:
         prompts = [
-            await asyncio.to_thread(shortened, model, task, given, prompt, info.context_length)
+            await asyncio.to_thread(
+                shortened, model, task, given, prompt, info.context_length, media.max_items
+            )
             for given, prompt in zip(task.prompts, prompts, strict=True)
         ]
     for prompt in prompts:
         _check_fits(prompt, info)
+    prompts = [await with_media(model, prompt, info, media) for prompt in prompts]
 
     siblings = task.best_of or task.n
     sequences = [
@@ -79,6 +86,7 @@ def _request(model: Model, task: Task, prompt: Prepared, info: EngineInfo, sibli
         grammar=prompt.grammar,
         cache_salt=prompt.cache_salt,
         topic=prompt.topic,
+        media=prompt.media,
         confidence=task.confidence,
         inspection=task.inspection,
     )

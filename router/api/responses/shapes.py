@@ -15,7 +15,7 @@ class ResponseItem(TypedDict):
     call_id: NotRequired[str]
     name: NotRequired[str]
     arguments: NotRequired[str]
-    output: NotRequired[str]
+    output: NotRequired[str | list[dict[str, Any]]]
 
 
 class ResponseUsage(TypedDict):
