@@ -63,9 +63,13 @@ class Generation:
         """Every choice's deltas, through its finish reason, or else an error."""
         return self._as_they_come() if self._best is None else self._likeliest_first()
 
+    def request(self, choice: int) -> Request:
+        """What the engine was asked, for a choice."""
+        return self._choices[choice].request
+
     def seed(self, choice: int) -> int:
         """The seed that gives a finished choice again."""
-        return self._choices[choice].request.sampling.seed
+        return self.request(choice).sampling.seed
 
     @property
     def usage(self) -> Usage:

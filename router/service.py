@@ -68,7 +68,7 @@ class Service:
         served.model.check_generates()
         engine = self._admit(served, caller)
         run = run or Run()
-        start = pipeline.generate(served.model, Stoppable(engine, run), task)
+        start = pipeline.generate(served.model, Stoppable(engine, run), task, self.config.media)
         return self._running_as(served, caller, run, record, start)
 
     async def embed(

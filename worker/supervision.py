@@ -51,10 +51,12 @@ class Supervised:
             await self.engine.check_health()
         except EngineError as error:
             raise UnavailableError(str(error)) from error
-        now, progress = time.monotonic(), self.engine.load().progress
-        if progress != self._progress:
-            self._progress, self._progress_time, self._stalled = progress, now, False
-        elif self.streams and now - self._progress_time >= self.stall_timeout_s:
+        now, load = time.monotonic(), self.engine.load()
+        if load.progress != self._progress:
+            self._progress, self._progress_time, self._stalled = load.progress, now, False
+        elif load.preparing >= self.streams:  # Waiting for an adapter's download is no hang.
+            self._progress_time = now
+        elif now - self._progress_time >= self.stall_timeout_s:
             self._stalled = True  # And stays so when its streams have gone elsewhere.
         if self._stalled:
             raise UnavailableError(f"The engine computed nothing for {self.stall_timeout_s:g} s.")

@@ -74,5 +74,6 @@ class Connection:
     def _check_size(self, size: int) -> None:
         if size > (limit := self._max_body_bytes()):
             raise BodyTooLargeError(
-                f"The body is larger than this server's limit of {limit} bytes."
+                f"The body is larger than this server's limit of {limit} bytes "
+                "(limits.max_body_bytes)."
             )
