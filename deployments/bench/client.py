@@ -1,6 +1,8 @@
 """One timed stream from an OpenAI-compatible server."""
 
 import json
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
@@ -17,6 +19,7 @@ _SHAPE_ERRORS = (ValueError, LookupError, TypeError, AttributeError)
 
 @dataclass(frozen=True, slots=True)
 class Server:
+    name: str
     url: str  # Ends in /v1.
     model: str
 
@@ -26,7 +29,9 @@ class Stream:
     """A complete answer. Times are in seconds since the request was sent."""
 
     tokens: int
-    arrivals: tuple[float, ...]  # Of each chunk that has text or the finish reason.
+    arrivals: tuple[float, ...]  # Of each chunk that has text, or else of the finish reason.
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,12 +39,12 @@ class Failure:
     reason: str
 
 
-async def find_server(session: aiohttp.ClientSession, url: str, model: str | None) -> Server:
-    if not url.startswith(("http://", "https://")):
-        raise ConfigError(f"{url} is not a URL. Start it with http:// or https://.")
-    base = url.rstrip("/").removesuffix("/v1") + "/v1"
+async def find_server(session: aiohttp.ClientSession, target: str, model: str | None) -> Server:
+    if not (parts := re.fullmatch(r"(?:(.+?)=)??(https?://(.+?))(?:/v1)?/*", target)):
+        raise ConfigError(f"{target} is not a URL. Start it with http:// or https://.")
+    name, base = parts[1] or parts[3], f"{parts[2]}/v1"
     if model is not None:
-        return Server(base, model)
+        return Server(name, base, model)
     try:
         async with session.get(f"{base}/models", allow_redirects=False) as response:
             if response.status != 200:
@@ -47,7 +52,7 @@ async def find_server(session: aiohttp.ClientSession, url: str, model: str | Non
                     f"{base}/models answered {await _refusal(response)}. "
                     "Check the URL and --api-key, or name a --model."
                 )
-            return Server(base, json.loads(await response.read())["data"][0]["id"])
+            return Server(name, base, json.loads(await response.read())["data"][0]["id"])
     except _NETWORK_ERRORS as error:
         raise UnavailableError(f"{base} is unreachable: {_describe(error)}") from error
     except _SHAPE_ERRORS as error:
@@ -55,7 +60,10 @@ async def find_server(session: aiohttp.ClientSession, url: str, model: str | Non
 
 
 async def stream(
-    session: aiohttp.ClientSession, server: Server, body: dict[str, Any]
+    session: aiohttp.ClientSession,
+    server: Server,
+    body: dict[str, Any],
+    on_text: Callable[[], None] = lambda: None,
 ) -> Stream | Failure:
     url, body = f"{server.url}/chat/completions", {"model": server.model, **body}
     sent = perf_counter()
@@ -63,16 +71,18 @@ async def stream(
         async with session.post(url, json=body, allow_redirects=False) as response:
             if response.status != 200:
                 return Failure(await _refusal(response))
-            return await _read(response, sent, body["max_tokens"])
+            return await _read(response, sent, body, on_text)
     except _NETWORK_ERRORS as error:
         return Failure(_describe(error))
     except _SHAPE_ERRORS:
         return Failure("the stream is not in OpenAI's format")
 
 
-async def _read(response: aiohttp.ClientResponse, sent: float, wanted: int) -> Stream | Failure:
-    arrivals = []
-    finished, tokens = False, None
+async def _read(
+    response: aiohttp.ClientResponse, sent: float, body: dict[str, Any], on_text: Callable[[], None]
+) -> Stream | Failure:
+    arrivals, pieces = [], []
+    finish, usage = None, None
     async for line in response.content:
         if not line.startswith(b"data:") or (data := line[5:].strip()) == b"[DONE]":
             continue
@@ -80,19 +90,30 @@ async def _read(response: aiohttp.ClientResponse, sent: float, wanted: int) -> S
         if error := chunk.get("error"):
             return Failure(f"an error in the stream: {_brief(json.dumps(error))}")
         for choice in chunk.get("choices") or ():
-            delta = choice.get("delta") or {}
-            if choice.get("finish_reason") or any(map(delta.get, _TEXT_FIELDS)):
+            delta, finish = choice.get("delta") or {}, choice.get("finish_reason") or finish
+            if any(map(delta.get, _TEXT_FIELDS)) or (finish and not arrivals):
                 arrivals.append(perf_counter() - sent)
-                finished = finished or bool(choice.get("finish_reason"))
-        if usage := chunk.get("usage"):
-            tokens = usage["completion_tokens"]
-    if not finished:
+                pieces.append(delta.get("content") or "")
+                on_text()
+        usage = chunk.get("usage") or usage
+    if not finish:
         return Failure("the stream ended without a finish reason")
-    if tokens is None:
+    if not usage:
         return Failure("the stream reported no usage")
-    if tokens != wanted:
+    tokens, wanted = usage["completion_tokens"], body["max_tokens"]
+    if body.get("ignore_eos") and tokens != wanted:
         return Failure(f"{tokens} tokens in place of {wanted}: is ignore_eos supported?")
-    return Stream(tokens, tuple(arrivals))
+    if "response_format" in body and finish == "stop" and not _is_object("".join(pieces)):
+        return Failure("the answer is not a JSON object: is response_format supported?")
+    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+    return Stream(tokens, tuple(arrivals), usage.get("prompt_tokens") or 0, cached or 0)
+
+
+def _is_object(text: str) -> bool:
+    try:
+        return isinstance(json.loads(text), dict)
+    except ValueError:
+        return False
 
 
 async def _refusal(response: aiohttp.ClientResponse) -> str:

@@ -9,6 +9,7 @@ from statistics import median
 from typing import Self
 
 from deployments.bench.client import Failure, Server, Stream
+from deployments.bench.workload import Measure, Workload
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,7 +17,14 @@ class Round:
     """One server at one level, once."""
 
     seconds: float
-    outcomes: Sequence[Stream | Failure]
+    openings: Sequence[Stream | Failure]
+    # Requests that meet earlier work: the turns after the first, or the prompt that joins.
+    later: Sequence[Stream | Failure] = ()
+    cpu_seconds: float = 0.0  # The client's own.
+
+    @property
+    def outcomes(self) -> list[Stream | Failure]:
+        return [*self.openings, *self.later]
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,56 +40,96 @@ class Spread:
 
 @dataclass(frozen=True, slots=True)
 class Figures:
-    tokens_per_second: float  # The median of the rounds.
+    value: float  # Of the workload's measure: the median of the rounds.
     rounds: tuple[float, ...]
-    first_token_ms: Spread
+    tokens_per_second: float
+    first_token_ms: Spread  # Of the later requests, if the workload has any.
     # Each stream's mean. A chunk may hold several tokens, so single gaps would not compare.
     between_tokens_ms: Spread
     # The gaps as a reader sees them, where a stall shows that a mean would hide.
     between_chunks_ms: Spread
+    # Totals of all rounds, by the server's own count, to show that servers did the same work.
+    prompt_tokens: int
+    cached_tokens: int
+    output_tokens: int
+    client_cores: float
 
 
 @dataclass(frozen=True, slots=True)
 class Result:
+    workload: str
+    measure: Measure
+    concurrency: int
+    server: str
     url: str
     model: str
-    concurrency: int
     requests: int
     failures: dict[str, int]  # By reason.
     # None after any failure: a server that drops work would look faster for it.
     figures: Figures | None
-    ratio: float | None  # Of tokens a second, to the first server's.
+    ratio: float | None  # Of the value, to the first server's.
 
 
-def summarize(level: int, measured: Sequence[tuple[Server, Sequence[Round]]]) -> list[Result]:
+@dataclass(frozen=True, slots=True)
+class Run:
+    workloads: Sequence[Workload]
+    results: Sequence[Result]
+
+
+def summarize(
+    workload: Workload, level: int, measured: Sequence[tuple[Server, Sequence[Round]]]
+) -> list[Result]:
     results: list[Result] = []
     for server, rounds in measured:
         outcomes = [outcome for round_ in rounds for outcome in round_.outcomes]
         failures = Counter(it.reason for it in outcomes if isinstance(it, Failure))
-        figures = None if failures else _figures(rounds)
+        figures = None if failures else _figures(workload.measure, rounds)
         first = results[0].figures if results else figures
-        ratio = figures.tokens_per_second / first.tokens_per_second if figures and first else None
-        results.append(
-            Result(server.url, server.model, level, len(outcomes), dict(failures), figures, ratio)
-        )
+        ratio = figures.value / first.value if figures and first and first.value else None
+        subject = workload.name, workload.measure, level, server.name, server.url, server.model
+        results.append(Result(*subject, len(outcomes), dict(failures), figures, ratio))
     return results
 
 
-def _figures(rounds: Sequence[Round]) -> Figures:
-    rates: list[float] = []
-    streams: list[Stream] = []
-    for round_ in rounds:
-        complete = [it for it in round_.outcomes if isinstance(it, Stream)]
-        rates.append(sum(it.tokens for it in complete) / round_.seconds)
-        streams += complete
+def _figures(measure: Measure, rounds: Sequence[Round]) -> Figures:
+    values = tuple(_value(measure, round_) for round_ in rounds)
+    streams = [it for round_ in rounds for it in _complete(round_.outcomes)]
+    paces = [(s.arrivals[-1] - s.arrivals[0]) / (s.tokens - 1) for s in streams if s.tokens > 1]
     return Figures(
-        tokens_per_second=median(rates),
-        rounds=tuple(rates),
-        first_token_ms=Spread.in_milliseconds([it.arrivals[0] for it in streams]),
-        between_tokens_ms=Spread.in_milliseconds(
-            [(it.arrivals[-1] - it.arrivals[0]) / (it.tokens - 1) for it in streams]
-        ),
-        between_chunks_ms=Spread.in_milliseconds(
-            [later - earlier for it in streams for earlier, later in pairwise(it.arrivals)]
-        ),
+        value=median(values),
+        rounds=values,
+        tokens_per_second=median(_value("tokens a second", round_) for round_ in rounds),
+        first_token_ms=_first_token(rounds),
+        between_tokens_ms=Spread.in_milliseconds(paces),
+        between_chunks_ms=_gaps(streams),
+        prompt_tokens=sum(it.prompt_tokens for it in streams),
+        cached_tokens=sum(it.cached_tokens for it in streams),
+        output_tokens=sum(it.tokens for it in streams),
+        client_cores=sum(it.cpu_seconds for it in rounds) / sum(it.seconds for it in rounds),
     )
+
+
+def _value(measure: Measure, round_: Round) -> float:
+    streams = _complete(round_.outcomes)
+    match measure:
+        case "tokens a second":
+            return sum(it.tokens for it in streams) / round_.seconds
+        case "requests a second":
+            return len(streams) / round_.seconds
+        case "p99 gap, ms":
+            return _gaps(streams).p99
+        case "median first token, ms":
+            return _first_token([round_]).median
+
+
+def _first_token(rounds: Sequence[Round]) -> Spread:
+    streams = (it for round_ in rounds for it in _complete(round_.later or round_.openings))
+    return Spread.in_milliseconds([it.arrivals[0] for it in streams])
+
+
+def _gaps(streams: Sequence[Stream]) -> Spread:
+    return Spread.in_milliseconds([b - a for it in streams for a, b in pairwise(it.arrivals)])
+
+
+def _complete(outcomes: Sequence[Stream | Failure]) -> list[Stream]:
+    return [it for it in outcomes if isinstance(it, Stream)]

@@ -1,30 +1,31 @@
 """Put servers under load, in turns."""
 
 import asyncio
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from time import perf_counter
+from time import perf_counter, process_time
 
 import aiohttp
 
 from cluster.errors import UnavailableError
 from deployments.bench.client import Failure, Server, Stream, find_server, stream
-from deployments.bench.figures import Result, Round, summarize
+from deployments.bench.figures import Result, Round, Run, summarize
 from deployments.bench.workload import Workload
 
 _WARM_UP_TOKENS = 8
 
 
 async def measure(
-    urls: Sequence[str],
-    workload: Workload,
+    targets: Sequence[tuple[str, str | None]],
+    workloads: Sequence[Workload],
+    rounds: int,
     *,
-    model: str | None = None,
     api_key: str | None = None,
     patience: float = 120,
     progress: Callable[[str], None] = lambda _: None,
-) -> list[Result]:
-    """One result for each level and URL. A stream fails after `patience` seconds of silence."""
+) -> Run:
+    """A target is `[NAME=]URL` and a model. A stream fails after `patience` seconds of silence."""
     async with aiohttp.ClientSession(
         # A kept connection may be closed by its server while another has its turn, and a request
         # that lost that race would count as failed.
@@ -32,45 +33,65 @@ async def measure(
         timeout=aiohttp.ClientTimeout(sock_connect=min(patience, 10), sock_read=patience),
         headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
     ) as session:
-        servers = [await find_server(session, url, model) for url in urls]
-        for server in servers:
-            progress(f"Warming up {server.url}")
-            await _warm_up(session, server, workload)
-        results = []
-        for level in workload.levels:
-            measured: list[tuple[Server, list[Round]]] = [(server, []) for server in servers]
-            for number in range(1, workload.rounds + 1):
-                # The order flips each round, so that a machine's drift favours no server.
-                for server, rounds in measured if number % 2 else reversed(measured):
-                    progress(f"{level} at once, round {number} of {workload.rounds}: {server.url}")
-                    rounds.append(await _round(session, server, workload, level, str(number)))
-            results += summarize(level, measured)
-        return results
+        servers = [await find_server(session, *target) for target in targets]
+        results: list[Result] = []
+        for workload in workloads:
+            for server in servers:
+                progress(f"{workload.name}: warming up {server.name}")
+                # Once there are results, a refusal is one more of them, and must not lose the rest.
+                if (failure := await _warm_up(session, server, workload)) and not results:
+                    raise UnavailableError(f"{server.url} completed no request: {failure.reason}")
+            for level in workload.levels:
+                measured: list[tuple[Server, list[Round]]] = [(server, []) for server in servers]
+                for number in range(1, rounds + 1):
+                    # The order flips each round, so that a machine's drift favours no server.
+                    for server, done in measured if number % 2 else reversed(measured):
+                        progress(f"{workload.name}, {level} at once, round {number}: {server.name}")
+                        done.append(await _round(session, server, workload, level, str(number)))
+                results += summarize(workload, level, measured)
+        return Run(workloads, results)
 
 
-async def _warm_up(session: aiohttp.ClientSession, server: Server, workload: Workload) -> None:
-    level = max(workload.levels)
-    short = replace(
-        workload, requests=level, output_tokens=min(workload.output_tokens, _WARM_UP_TOKENS)
-    )
+async def _warm_up(
+    session: aiohttp.ClientSession, server: Server, workload: Workload
+) -> Failure | None:
+    """Also caches the system prompt, as a server in use has. Gives a failure if all failed."""
+    level, tokens = max(workload.levels), min(workload.output_tokens, _WARM_UP_TOKENS)
+    short = replace(workload, conversations=level, turns=1, output_tokens=tokens, joining_words=0)
     outcomes = (await _round(session, server, short, level, "warm-up")).outcomes
     failures = [outcome for outcome in outcomes if isinstance(outcome, Failure)]
-    if len(failures) == len(outcomes):
-        raise UnavailableError(f"{server.url} completed no request: {failures[0].reason}")
+    return failures[0] if len(failures) == len(outcomes) else None
 
 
 async def _round(
     session: aiohttp.ClientSession, server: Server, workload: Workload, level: int, name: str
 ) -> Round:
-    """`level` clients each send their next request as soon as their last has ended."""
-    numbers = iter(range(workload.requests_at(level)))
-    outcomes: list[Stream | Failure] = []
+    """`level` clients each send the next request as soon as their last has ended.
 
-    async def client() -> None:
-        for number in numbers:
-            body = workload.body(f"{level}/{name}/{number}")
-            outcomes.append(await stream(session, server, body))
+    After a turn, a conversation goes to the back of the line, as if its user were thinking.
+    """
+    numbers = range(workload.conversations_at(level))
+    line = deque((workload.conversation(f"{level}/{name}/{number}"), 0) for number in numbers)
+    openings: list[Stream | Failure] = []
+    later: list[Stream | Failure] = []
+    running = [asyncio.Event() for _ in range(level)]
 
-    start = perf_counter()
-    await asyncio.gather(*(client() for _ in range(level)))
-    return Round(perf_counter() - start, outcomes)
+    async def client(began: asyncio.Event) -> None:
+        while line:
+            bodies, turn = line.popleft()
+            outcome = await stream(session, server, bodies[turn], began.set)
+            began.set()  # The joiner must not wait for a stream that failed.
+            (later if turn else openings).append(outcome)
+            if turn + 1 < len(bodies):
+                line.append((bodies, turn + 1))
+
+    async def join() -> None:
+        if workload.joining_words:
+            body = workload.joiner(f"{level}/{name}/joiner")
+            for began in running:
+                await began.wait()
+            later.append(await stream(session, server, body))
+
+    start, cpu = perf_counter(), process_time()
+    await asyncio.gather(join(), *map(client, running))
+    return Round(perf_counter() - start, openings, later, process_time() - cpu)

@@ -1,51 +1,74 @@
 """Results for a person or for a program."""
 
-import json
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from pathlib import Path
 
+from pydantic import TypeAdapter, ValidationError
 from rich import box
 from rich.table import Column, Table
 from rich.text import Text
 
-from deployments.bench.figures import Result
-from deployments.bench.workload import Workload
+from cluster.errors import ConfigError
+from deployments.bench.figures import Result, Run
 
-_HEADINGS = ("Streams", "tok/s", "Ratio", "First\ntoken", "Between\ntokens", "Failed")
-
-
-def as_json(workload: Workload, results: Sequence[Result]) -> str:
-    document = {"workload": asdict(workload), "results": [asdict(result) for result in results]}
-    return json.dumps(document, indent=2)
+_RUN = TypeAdapter(Run)
+_HEADINGS = ("Ratio", "First\ntoken", "Gap", "Tokens\nin / out", "Failed")
 
 
-def as_table(results: Sequence[Result]) -> Table:
+def as_json(run: Run) -> str:
+    return _RUN.dump_json(run, indent=2).decode()
+
+
+def read_run(path: Path) -> Run:
+    try:
+        return _RUN.validate_json(path.read_bytes())
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
+    except ValidationError as error:
+        raise ConfigError(f"{path} is not a run that bench saved with --save.") from error
+
+
+def comparisons(runs: Sequence[Run]) -> Iterator[tuple[str, list[Result]]]:
+    """The servers that took turns at each level of each workload, under a title."""
+    for run in runs:
+        for (name, level), results in groupby(run.results, lambda r: (r.workload, r.concurrency)):
+            yield f"{name}, {level} stream{'s' * (level > 1)}", list(results)
+
+
+def as_table(title: str, results: Sequence[Result]) -> Table:
     table = Table(
         Column("Server", overflow="fold"),
+        Column(results[0].measure.capitalize(), justify="right", max_width=10),
         *(Column(heading, justify="right", no_wrap=True) for heading in _HEADINGS),
         box=box.SIMPLE_HEAD,
-        padding=(0, 0, 0, 1),
-        caption="Times in ms: median / p99",
+        padding=0,
+        title=Text(title),
+        title_justify="left",
     )
     for result in results:
-        cells = ["-"] * 4
+        cells = ["-"] * 5
         if figures := result.figures:
-            first, between = figures.first_token_ms, figures.between_tokens_ms
+            first, gap = figures.first_token_ms, figures.between_chunks_ms
             cells = [
-                f"{figures.tokens_per_second:,.1f}",
+                number(figures.value),
                 "-" if result.ratio is None else f"{result.ratio:.2f}",
                 f"{first.median:.0f} / {first.p99:.0f}",
-                f"{between.median:.1f} / {between.p99:.1f}",
+                f"{gap.median:.0f} / {gap.p99:.0f}",
+                f"{figures.prompt_tokens} / {figures.output_tokens}",
             ]
-        server = Text(result.url.partition("://")[2].removesuffix("/v1"))
         failed = f"{sum(result.failures.values())}/{result.requests}"
-        table.add_row(server, str(result.concurrency), *cells, failed)
+        table.add_row(Text(result.server), *cells, failed)
     return table
 
 
-def failure_lines(results: Sequence[Result]) -> list[str]:
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
+
+
+def failure_lines(run: Run) -> list[str]:
     return [
-        f"{result.url}, {result.concurrency} at once: {count} failed: {reason}"
-        for result in results
+        f"{result.url}, {result.workload}, {result.concurrency} at once: {count} failed: {reason}"
+        for result in run.results
         for reason, count in result.failures.items()
     ]

@@ -1,52 +1,115 @@
-"""What to send. The same seed gives every server the same requests."""
+"""What to send. The same seed gives every server the same requests.
+
+A conversation's history is written here and not taken from the answers, which could differ.
+"""
 
 import random
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from cluster.errors import ConfigError
+from deployments.bench import texts
 
-# Common words, which most tokenizers keep as one token each.
-_WORDS = (  # noqa: SIM905
-    "river stone light market window garden paper winter music table horse mountain letter city "
-    "bread island engine forest silver doctor bridge summer animal school coffee number village "
-    "ocean story clock field train house water green small early quiet build carry find keep open"
-).split()
+Measure = Literal["tokens a second", "requests a second", "p99 gap, ms", "median first token, ms"]
+Body = dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
 class Workload:
+    name: str
+    measure: Measure = "tokens a second"  # The figure that servers are compared by.
     levels: tuple[int, ...] = (1, 16)  # Streams open at once.
-    requests: int | None = None  # At each level of each round.
-    rounds: int = 3
-    prompt_words: int = 64
-    output_tokens: int = 64
+    conversations: int | None = None  # At each level of each round.
+    turns: int = 1
+    system_words: int = 0  # In a system prompt that all conversations share.
+    prompt_words: int = 24  # New in each turn.
+    output_tokens: int = 48  # Exactly so many, or for a call, at most.
     temperature: float = 0.0
+    calls: bool = False  # Each answer is a call, held to a schema, that quotes its prompt.
+    joining_words: int = 0  # In one more prompt, which is sent once every stream is running.
     seed: int = 0
 
     def __post_init__(self) -> None:
-        if self.requests is not None and self.requests < max(self.levels):
+        if self.conversations is not None and self.conversations < max(self.levels):
             raise ConfigError(
-                f"{self.requests} requests cannot keep {max(self.levels)} streams busy. "
+                f"{self.conversations} requests cannot keep {max(self.levels)} streams busy. "
                 "Raise --requests."
             )
 
-    def requests_at(self, level: int) -> int:
-        return self.requests or max(4, 2 * level)
+    def conversations_at(self, level: int) -> int:
+        return self.conversations or (level if self.joining_words else max(4, 2 * level))
 
-    def body(self, name: str) -> dict[str, Any]:
-        """The request of that name. No two names share a prompt, so a prefix cache cannot help."""
-        rng = random.Random(f"{self.seed}/{name}")
-        words = " ".join(rng.choices(_WORDS, k=self.prompt_words))
-        prompt = f"{rng.randrange(10**9)}. Write a long story with these words: {words}"
+    def conversation(self, name: str) -> list[Body]:
+        """A request for each turn. No two names have more in common than the system prompt."""
+        rng, bodies = self._random(name), []
+        messages = []
+        if self.system_words:
+            write = texts.agent_brief if self.calls else texts.words
+            messages.append(_message("system", write(self._random("system"), self.system_words)))
+        for _ in range(self.turns):
+            if self.calls:
+                prompt, answer = texts.errand(rng, self.prompt_words)
+            else:
+                prompt = texts.story(rng, self.prompt_words)
+                answer = texts.words(rng, self.output_tokens) if self.turns > 1 else ""
+            messages.append(_message("user", prompt))
+            bodies.append(self._body(list(messages), self.output_tokens))
+            messages.append(_message("assistant", answer))
+        return bodies
+
+    def joiner(self, name: str) -> Body:
+        prompt = texts.story(self._random(name), self.joining_words)
+        return self._body([_message("user", prompt)], 1)
+
+    def _random(self, name: str) -> random.Random:
+        return random.Random(f"{self.seed}/{self.name}/{name}")
+
+    def _body(self, messages: list[Body], max_tokens: int) -> Body:
         # Spelled out, because servers differ in their defaults and so in the cost of sampling.
         cuts = {"top_k": 40, "top_p": 0.95, "min_p": 0.0} if self.temperature else {}
+        # Servers put `tools` into the prompt each in its own words, but a format into none.
+        ending = {"response_format": texts.CALL_FORMAT} if self.calls else {"ignore_eos": True}
         return {
-            "messages": [{"role": "user", "content": prompt}],
-            "max_tokens": self.output_tokens,
-            "ignore_eos": True,
+            "messages": messages,
+            "max_tokens": max_tokens,
+            **ending,
             "temperature": self.temperature,
             **cuts,
             "stream": True,
             "stream_options": {"include_usage": True},
         }
+
+
+def _message(role: str, content: str) -> Body:
+    return {"role": role, "content": content}
+
+
+WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        Workload("unique"),
+        Workload("sampled", temperature=0.7),
+        Workload(
+            "agent",
+            "requests a second",
+            levels=(4,),
+            turns=3,
+            system_words=400,
+            prompt_words=12,
+            output_tokens=64,
+            calls=True,
+        ),
+        # With under 100 tokens a stream, a single stall of every stream shows in the p99.
+        Workload("long-prompt", "p99 gap, ms", levels=(8,), output_tokens=64, joining_words=1950),
+        Workload(
+            "multi-turn",
+            "median first token, ms",
+            levels=(2,),
+            conversations=8,
+            turns=5,
+            system_words=40,
+            prompt_words=30,
+            output_tokens=4,
+        ),
+    )
+}

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from dataclasses import dataclass, field
 
+import jsonschema
 import pytest
 import typer
 from aiohttp import web
@@ -13,6 +14,9 @@ from typer.testing import CliRunner
 from deployments.bench.client import Failure, Server, Stream
 from deployments.bench.command import bench
 from deployments.bench.figures import Round, Spread, summarize
+from deployments.bench.workload import WORKLOADS
+
+SERVER = Server("name", "url", "model")
 
 
 @dataclass
@@ -23,6 +27,7 @@ class Peer:
     fault: str | None = None
     key: str | None = None
     gather: int = 1  # It answers only when this many requests are open.
+    holds: bool = False  # It ends no long answer before a request for one token has come.
     url: str = ""
     bodies: list = field(default_factory=list)
     open: int = 0
@@ -31,6 +36,7 @@ class Peer:
     def __post_init__(self):
         self.barrier = asyncio.Barrier(self.gather)
         self.released = asyncio.Event()
+        self.begun, self.begun_at_joining = 0, None
 
     @web.middleware
     async def guard(self, request, handler):
@@ -48,6 +54,9 @@ class Peer:
         fault = self.fault if len(self.bodies) == 6 else None
         if fault == "refusal":
             return web.Response(status=429, text="busy")
+        if body["max_tokens"] == 1:
+            self.begun_at_joining = self.begun
+            self.released.set()
         self.open += 1
         self.most_open = max(self.most_open, self.open)
         await self.barrier.wait()
@@ -55,6 +64,10 @@ class Peer:
         response = web.StreamResponse()
         await response.prepare(request)
         await response.write(b": keep-alive\n\n")
+        if self.holds and body["max_tokens"] > 8:
+            self.begun += 1
+            await response.write(b'data: {"choices": [{"delta": {"content": "a"}}]}\n\n')
+            await self.released.wait()
         for event in events(body["max_tokens"], fault):
             await response.write(f"data: {json.dumps(event)}\n\n".encode())
         if fault == "silence":
@@ -70,9 +83,11 @@ def events(tokens, fault):
     start = [{"choices": [{"delta": {"role": "assistant", "content": ""}}]}]
     start += [{"choices": [{"delta": {"content": "a b"}}], "usage": None}] * (tokens // 2)
     finish = {"choices": [{"delta": {}, "finish_reason": "length"}]}
-    usage = {"choices": [], "usage": {"completion_tokens": tokens - (fault == "short")}}
+    counts = {"prompt_tokens": 7, "completion_tokens": tokens - (fault == "short")}
+    usage = {"choices": [], "usage": counts}
     endings = {
         "cut": [usage],
+        "prose": [{"choices": [{"finish_reason": "stop"}]}, usage],
         "reset": [],
         "silence": [],
         "no usage": [finish],
@@ -158,7 +173,7 @@ async def test_model_seed_and_temperature_reach_the_server(start_peer):
         ("reset", ""),
         ("silence", "Timeout"),
         ("no usage", "no usage"),
-        ("short", "63 tokens in place of 64"),
+        ("short", "47 tokens in place of 48"),
         ("error", "engine died"),
         ("garbage", "not in OpenAI's format"),
     ],
@@ -184,6 +199,11 @@ async def test_one_bad_stream_withholds_the_figures(start_peer, fault, reason):
         ({"key": "secret"}, "--model m", "completed no request: HTTP 401"),
         ({"fault": "no models"}, "", "lists no model"),
         ({}, "-c 8 --requests 4", "Raise --requests"),
+        ({}, "-w agents", "no workload 'agents'"),
+        ({}, "--model a --model b", "once for each"),
+        ({}, "--plot plot.txt", "must end in .png"),
+        ({}, "--save nowhere/run.json", "no folder nowhere"),
+        ({}, "nowhere.json", "Cannot read nowhere.json"),
     ],
 )
 async def test_a_run_that_cannot_start_says_why_in_one_line(start_peer, fields, flags, words):
@@ -204,11 +224,78 @@ async def test_an_unreachable_url_is_one_line(scheme, words):
     assert words in line
 
 
+async def test_each_server_gets_the_same_requests_in_every_workload(start_peer):
+    one, two = await start_peer(), await start_peer()
+    result = await invoke(f"a={one.url} b={two.url}/v1 -w all --rounds 1 --json")
+    rows = json.loads(result.stdout)["results"]
+    assert sorted(map(json.dumps, one.bodies)) == sorted(map(json.dumps, two.bodies))
+    assert {(row["workload"], row["server"]) for row in rows} == {
+        (workload, server) for workload in WORKLOADS for server in "ab"
+    }
+    assert all(row["figures"]["prompt_tokens"] == 7 * row["requests"] for row in rows)
+
+
+async def test_conversations_take_turns_and_each_turn_extends_the_last(start_peer):
+    peer = await start_peer()
+    await invoke(f"{peer.url} -w multi-turn -c 1 --requests 2 --rounds 1")
+    sent = [body["messages"] for body in peer.bodies[1:]]
+    assert [len(messages) for messages in sent] == [2, 2, 4, 4, 6, 6, 8, 8, 10, 10]
+    assert all(later[:-2] == earlier for earlier, later in zip(sent, sent[2:], strict=False))
+    assert (sent[0][0] == sent[1][0], sent[0][1] == sent[1][1]) == (True, False)
+
+
+def test_an_agents_calls_fit_the_schema_and_quote_their_prompts():
+    body = WORKLOADS["agent"].conversation("one")[-1]
+    _, *turns, _ = (message["content"] for message in body["messages"])
+    assert (len(turns), "ignore_eos" in body) == (4, False)
+    for prompt, call in zip(turns[::2], map(json.loads, turns[1::2]), strict=True):
+        jsonschema.validate(call, body["response_format"]["json_schema"]["schema"])
+        assert all(str(value) in prompt for value in call["arguments"].values())
+
+
+async def test_a_server_that_ignores_the_schema_gets_no_figure(start_peer):
+    peer = await start_peer(fault="prose")
+    result = await invoke(f"{peer.url} -w agent --rounds 1")
+    assert (result.exit_code, "is response_format supported?" in result.stderr) == (1, True)
+
+
+async def test_the_long_prompt_joins_while_every_stream_is_running(start_peer):
+    peer = await start_peer(holds=True)
+    result = await invoke(f"{peer.url} -w long-prompt --rounds 1 --timeout 20")
+    assert (result.exit_code, peer.begun_at_joining) == (0, 8)
+    assert len(prompts(peer)[-1].split()) > 1950
+
+
+async def test_saved_runs_are_joined_in_one_plot(start_peer, tmp_path):
+    peer, failing = await start_peer(), await start_peer(fault="cut")
+    one, two, plot = (tmp_path / name for name in ("one.json", "two.json", "plot.svg"))
+    await invoke(f"$a$={peer.url} [b]={peer.url} --model x --model y -c 1 --save {one}")
+    await invoke(f"{failing.url} -w multi-turn --rounds 1 --save {two}")
+    result = await invoke(f"{one} {two} --plot {plot}")
+    assert {body["model"] for body in peer.bodies} == {"x", "y"}
+    for words in "unique, 1 stream", "multi-turn, 2 streams", "$a$", "[b]":
+        assert words in result.stdout
+        assert f">{words}<" in plot.read_text()
+    assert (result.exit_code, ">failed<" in plot.read_text()) == (1, True)
+    assert "take one run" in (await invoke(f"{one} {two} --json")).stderr
+    one.write_text("[]")
+    assert "is not a run" in (await invoke(str(one))).stderr
+
+
+@pytest.mark.parametrize(
+    ("workload", "value"), [("agent", 1.5), ("long-prompt", 700), ("multi-turn", 50)]
+)
+def test_each_workload_is_compared_by_its_own_measure(workload, value):
+    openings, later = [Stream(3, (0.2, 0.3, 1.0))] * 2, [Stream(1, (0.05,))]
+    (result,) = summarize(WORKLOADS[workload], 2, [(SERVER, [Round(2, openings, later)])])
+    assert (result.figures.value, result.figures.output_tokens) == (pytest.approx(value), 7)
+
+
 def test_figures_count_tokens_and_take_the_median_round():
     stream = Stream(tokens=11, arrivals=(0.1, 0.2, 0.6))
     slow = [Round(seconds, [stream, stream]) for seconds in (1, 22, 2)]
     fast = [Round(1, [stream, stream, Stream(11, (0.9, 1.0))])]
-    first, second = summarize(2, [(Server("a", "m"), slow), (Server("b", "m"), fast)])
+    first, second = summarize(WORKLOADS["unique"], 2, [(SERVER, slow), (SERVER, fast)])
     assert (first.figures.tokens_per_second, first.figures.rounds) == (11, (22, 1, 11))
     assert first.figures.between_tokens_ms == Spread(50, 50)
     assert first.figures.between_chunks_ms.p99 == pytest.approx(400)
@@ -218,7 +305,7 @@ def test_figures_count_tokens_and_take_the_median_round():
 
 def test_there_is_no_ratio_to_a_server_that_failed():
     failed, fine = [Round(1, [Failure("cut")])], [Round(1, [Stream(2, (0.1,))])]
-    _, second = summarize(1, [(Server("a", "m"), failed), (Server("b", "m"), fine)])
+    _, second = summarize(WORKLOADS["unique"], 1, [(SERVER, failed), (SERVER, fine)])
     assert (second.figures.tokens_per_second, second.ratio) == (2, None)
 
 
