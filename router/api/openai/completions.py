@@ -68,11 +68,12 @@ class CompletionWording:
 
     def __init__(self, request: CompletionRequest) -> None:
         self._with_logprobs = request.logprobs is not None or request.confidence
+        self._with_confidence = request.confidence
 
     def whole(self, choice: Choice | Delta) -> Json:
         return {
             "text": text_of(choice.parts, Content),
-            "logprobs": _logprobs(choice.tokens) if self._with_logprobs else None,
+            "logprobs": self._logprobs(choice.tokens) if self._with_logprobs else None,
             "finish_reason": choice.finish,
         }
 
@@ -80,14 +81,17 @@ class CompletionWording:
         if delta.parts or delta.tokens or delta.finish:
             yield self.whole(delta)
 
-
-def _logprobs(tokens: list[Token]) -> Json:
-    return {
-        "tokens": [text_of_token(token) for token in tokens],
-        "token_logprobs": [logprob_of(token) for token in tokens],
-        "top_logprobs": [_alternatives(token) for token in tokens],
-        "text_offset": [token.offset for token in tokens],
-    }
+    def _logprobs(self, tokens: list[Token]) -> Json:
+        logprobs: Json = {
+            "tokens": [text_of_token(token) for token in tokens],
+            "token_logprobs": [logprob_of(token) for token in tokens],
+            "top_logprobs": [_alternatives(token) for token in tokens],
+            "text_offset": [token.offset for token in tokens],
+        }
+        if self._with_confidence:
+            logprobs["token_ids"] = [token.id for token in tokens]
+            logprobs["confidence"] = [token.confidence for token in tokens]
+        return logprobs
 
 
 def _alternatives(token: Token) -> Json | None:
