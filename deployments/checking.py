@@ -9,13 +9,14 @@ from cluster.errors import ConfigError, ModelError
 from cluster.model_files import Progress, silent
 from cluster.yaml_file import read_yaml
 from router.formats.parser import dialect_named
+from router.formats.placements import placement_named
 from router.formats.selection import select_format
 from router.metadata import Metadata
 from router.tenants.keys import Keys
 
 
 def check_config(config: Config) -> None:
-    """Its formats, dialects and key file. This needs no network."""
+    """Its formats, dialects, placements and key file. This needs no network."""
     for position, model in enumerate(config.models):
         key = "tool_parser"
         try:
@@ -25,6 +26,9 @@ def check_config(config: Config) -> None:
             if model.chat_format != "auto":
                 tokens = {"bos_token": "<s>", "eos_token": "</s>"}
                 select_format(Metadata("", special_tokens=tokens), model.chat_format)
+            key = "media_placement"
+            if model.media_placement != "auto":
+                placement_named(model.media_placement)
         except ConfigError as error:
             raise ConfigError(f"models[{position}].{key}: {error}") from None
     if config.keys_file:

@@ -30,6 +30,9 @@ CLUSTER = {
     # Replicas must not yield their cores to everything else, nor to idle threads of numpy.
     "RAY_worker_niceness": "0",
     "OPENBLAS_NUM_THREADS": "1",
+    # Ray would start an idle worker for each CPU, and one replica takes many.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
 }
 
 # Whenever one of Ray's idle loops takes a core, all of llama.cpp's threads wait for that one.

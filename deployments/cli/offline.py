@@ -58,11 +58,11 @@ def render(
             f"The request's model must be one of {', '.join(m.name for m in models)}."
         )
     loaded = Model.load(named[0])
-    text = prompting.render(loaded, body.conversation(), body.task().tool_choice)
+    prompt = prompting.encode(loaded, body.conversation(), body.task().tool_choice)
     if ids:
-        print(json.dumps(loaded.tokenizer.encode_rendered(text)))
+        print(json.dumps(prompt.ids))
     else:
-        sys.stdout.write(loaded.tokenizer.unquote(text))
+        sys.stdout.write(loaded.tokenizer.unquote(prompt.text))
 
 
 def parse(

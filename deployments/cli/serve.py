@@ -50,6 +50,7 @@ def serve(
     """Serve one model, or the models of a configuration file."""
     from deployments.cli.launch import Launch
     from deployments.cli.target import config_of, is_config_file
+    from deployments.serve.logs import showing_requests
 
     if detach and address is None:
         raise ConfigError("--detach needs --address: an embedded cluster ends with this command.")
@@ -69,6 +70,8 @@ def serve(
     )
     launch = Launch(host, port, address)
     with suppress(KeyboardInterrupt), launch.serving(read(), detach=detach):
-        launch.show_example()
-        if not detach:
+        if detach:
+            return launch.show_example()
+        with showing_requests():
+            launch.show_example()
             launch.attend(read if is_config_file(target) else None)

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from deployments.certification import certify
-from tests.models import small_folder
+from tests.models import SEEING_MODEL, small_folder
 from tests.serving import ROOT, run
 
 CASES = ROOT / "tests/router/parser/parse.jsonl"
@@ -17,7 +17,7 @@ def test_the_examples_are_valid(name):
     assert (result.returncode, result.stderr) == (0, "")
 
 
-@pytest.mark.parametrize("key", ["chat_format", "tool_parser"])
+@pytest.mark.parametrize("key", ["chat_format", "tool_parser", "media_placement"])
 def test_validate_names_the_wrong_key(tmp_path, key):
     (tmp_path / "c.yaml").write_text(f"models: [{{name: a, source: acme/a, {key}: hermez}}]")
     result = run("validate", tmp_path / "c.yaml")
@@ -59,3 +59,11 @@ def test_every_check_fails_a_server_that_gets_it_wrong():
             return [{"choices": [{"delta": {"content": "Lyon"}}], "usage": None}]
 
     assert [result.passed for result in certify(Careless(), "chat")] == [False] * 6
+
+
+def test_render_shows_an_image_as_its_placeholder_and_fetches_none():
+    image = {"type": "image_url", "image_url": {"url": "http://127.0.0.1:1/cat.png"}}
+    content = [image, {"type": "text", "text": "What is this?"}]
+    request = json.dumps({"messages": [{"role": "user", "content": content}]})
+    result = run("render", SEEING_MODEL, "-", input=request)
+    assert result.stdout == "<|im_start|>User:<image>What is this?<end_of_utterance>\nAssistant:"

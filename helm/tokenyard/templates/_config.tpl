@@ -1,0 +1,98 @@
+{{/* The configuration, with the chart's defaults. */}}
+{{- define "tokenyard.config" -}}
+{{- $config := deepCopy .Values.config -}}
+{{- $_ := set $config "routers" ($config.routers | default 2) -}}
+{{- if include "tokenyard.hasKeys" . -}}
+  {{- if $config.keys_file }}{{ fail "config.keys_file and apiKeys both give the API keys: remove one." }}{{ end -}}
+  {{- $_ := set $config "keys_file" "/etc/tokenyard/keys.yaml" -}}
+{{- end -}}
+{{- toYaml $config -}}
+{{- end -}}
+
+{{/* Reads a number or {min, max} as cluster.config.Bounds does. */}}
+{{- define "tokenyard.bounds" -}}
+{{- $given := kindIs "map" . | ternary . (dict "min" .) -}}
+{{- $min := kindIs "invalid" $given.min | ternary 1 $given.min | int -}}
+{{- $max := $given.max | default $min | default 1 | int -}}
+{{- if gt $min $max }}{{ fail (printf "config: min (%d) is above max (%d)." $min $max) }}{{ end -}}
+{{- dict "min" $min "max" $max | toJson -}}
+{{- end -}}
+
+{{- define "tokenyard.routerBounds" -}}
+{{- include "tokenyard.bounds" (include "tokenyard.config" . | fromYaml).routers -}}
+{{- end -}}
+
+{{- define "tokenyard.drainSeconds" -}}
+{{- $given := (.Values.config.limits | default dict).drain_timeout_s -}}
+{{- kindIs "invalid" $given | ternary 600 $given | ceil | int -}}
+{{- end -}}
+
+{{/*
+The worker groups that the pools need, named as deployments.serve.names.worker_group names them.
+
+KubeRay replaces the whole cluster if a group moves or goes, but not if one is appended. So the
+groups of the running RayService come first, even those that no pool needs any more.
+*/}}
+{{- define "tokenyard.groups" -}}
+{{- $names := list -}}
+{{- $groups := dict -}}
+{{- $running := lookup "ray.io/v1" "RayService" .Release.Namespace (include "tokenyard.name" .) -}}
+{{- range dig "metadata" "annotations" "tokenyard/groups" "[]" $running | fromJsonArray -}}
+  {{- $names = append $names .name -}}
+  {{- $_ := set $groups .name (merge (dict "min" 0 "max" 0) (omit . "min" "max")) -}}
+{{- end -}}
+{{- range $model := .Values.config.models -}}
+  {{- range $model.pools | default (list dict) -}}
+    {{- $vllm := or (eq (.engine | default "auto") "vllm") (not (empty .accelerator)) -}}
+    {{- $gpus := kindIs "invalid" .gpus | ternary ($vllm | ternary 1 0) .gpus | int -}}
+    {{- if and $vllm (not $gpus) -}}
+      {{- fail (printf "A vllm pool of %s has gpus: 0, but only the CUDA image has vLLM." $model.name) -}}
+    {{- end -}}
+    {{- $shape := dict "gpus" $gpus "accelerator" (.accelerator | default "") -}}
+    {{- $name := printf "gpu-%d-%s" $gpus $shape.accelerator -}}
+    {{- if not $gpus -}}
+      {{- $shape = dict "threads" (.threads | default 4 | int) -}}
+      {{- $name = printf "cpu-%d" $shape.threads -}}
+    {{- end -}}
+    {{- $name = regexReplaceAll "[^a-z0-9]+" (lower $name) "-" | trimAll "-" -}}
+    {{- $names = append $names $name -}}
+    {{- $group := get $groups $name | default (set $shape "name" $name) -}}
+    {{- $bounds := include "tokenyard.bounds" .replicas | fromJson -}}
+    {{- $_ := set $group "min" (add $group.min $bounds.min) -}}
+    {{- $_ := set $group "max" (add $group.max $bounds.max) -}}
+    {{- $_ := set $groups $name $group -}}
+  {{- end -}}
+{{- end -}}
+{{- $ordered := list -}}
+{{- range uniq $names }}{{ $ordered = append $ordered (get $groups .) }}{{ end -}}
+{{- toJson $ordered -}}
+{{- end -}}
+
+{{/* Takes the root and a group, and gives the settings of its pods. */}}
+{{- define "tokenyard.workerSettings" -}}
+{{- $workers := (first .).Values.workers -}}
+{{- $group := last . -}}
+{{- $cores := add $group.threads 1 -}}
+{{- $memory := printf "%dGi" (mul $cores 2) -}}
+{{- $limits := dict -}}
+{{- $layers := list $workers.cpu -}}
+{{- if $group.gpus -}}
+  {{- $cores = mul $group.gpus 4 -}}
+  {{- $memory = printf "%dGi" (mul $group.gpus 32) -}}
+  {{- $limits = dict "nvidia.com/gpu" $group.gpus -}}
+  {{- $layers = list $workers.gpu (get $workers.accelerators $group.accelerator | default dict) -}}
+{{- end -}}
+{{- $settings := dict "resources" (dict "limits" $limits) -}}
+{{- range append $layers (get $workers.groups $group.name | default dict) -}}
+  {{- $settings = mergeOverwrite $settings (deepCopy .) -}}
+{{- end -}}
+{{- if and $group.max $group.accelerator (not (or $settings.nodeSelector $settings.affinity)) -}}
+  {{- fail (printf "A pool asks for %s: set workers.accelerators.%[1]s.nodeSelector to the labels of its nodes." $group.accelerator) -}}
+{{- end -}}
+{{- /* A request or a limit alone sets both for memory. A CPU limit would only throttle. */ -}}
+{{- $requests := $settings.resources.requests | default dict -}}
+{{- $limits = $settings.resources.limits -}}
+{{- $requests = merge $requests (pick $limits "cpu" "memory") (dict "cpu" $cores "memory" $memory) -}}
+{{- $_ := set $settings "resources" (dict "requests" $requests "limits" (merge $limits (pick $requests "memory"))) -}}
+{{- toJson $settings -}}
+{{- end -}}

@@ -1,0 +1,143 @@
+{{/* A Ray pod's template. Takes root, role (head, router or replica), image and settings. */}}
+{{- define "tokenyard.pod" -}}
+{{- $values := .root.Values -}}
+{{- $drain := include "tokenyard.drainSeconds" .root | int -}}
+metadata:
+  labels:
+    {{- include "tokenyard.selector" .root | nindent 4 }}
+    app.kubernetes.io/component: {{ .role }}
+  {{- with .settings.annotations }}
+  annotations: {{- toYaml . | nindent 4 }}
+  {{- end }}
+spec:
+  terminationGracePeriodSeconds: {{ add $drain 60 }}
+  enableServiceLinks: false
+  securityContext: {{- toYaml $values.podSecurityContext | nindent 4 }}
+  {{- include "tokenyard.pullSecrets" .root | nindent 2 }}
+  {{- range $key, $value := pick .settings "nodeSelector" "tolerations" "affinity" "runtimeClassName" }}
+  {{- if $value }}
+  {{- dict $key $value | toYaml | nindent 2 }}
+  {{- end }}
+  {{- end }}
+  {{- if ne .role "head" }}
+  automountServiceAccountToken: false
+  {{- end }}
+  {{- if eq .role "router" }}
+  topologySpreadConstraints:
+    - topologyKey: kubernetes.io/hostname
+      maxSkew: 1
+      whenUnsatisfiable: DoNotSchedule
+      nodeTaintsPolicy: Honor
+      matchLabelKeys: [ray.io/cluster]
+      labelSelector:
+        matchLabels:
+          {{- include "tokenyard.selector" .root | nindent 10 }}
+          app.kubernetes.io/component: router
+  initContainers:
+    # Ray keeps what a router prints in files. As process 1, tail alone would ignore SIGTERM.
+    - name: requests
+      restartPolicy: Always
+      image: {{ quote .image }}
+      imagePullPolicy: {{ $values.images.pullPolicy }}
+      command:
+        - bash
+        - -c
+        - trap 'kill $!; exit 0' TERM; tail -n+1 -F "$0" 2>/dev/null & wait
+        - /tmp/ray/session_latest/logs/serve/requests.jsonl
+      securityContext: {{- toYaml $values.securityContext | nindent 8 }}
+      resources:
+        requests: {cpu: 10m, memory: 16Mi}
+        limits: {memory: 64Mi}
+      volumeMounts:
+        - {name: ray-logs, mountPath: /tmp/ray, readOnly: true}
+  {{- end }}
+  containers:
+    - name: ray
+      image: {{ quote .image }}
+      imagePullPolicy: {{ $values.images.pullPolicy }}
+      securityContext: {{- toYaml $values.securityContext | nindent 8 }}
+      resources: {{- toYaml .settings.resources | nindent 8 }}
+      ports:
+        - {name: metrics, containerPort: 8080}
+        {{- if eq .role "head" }}
+        - {name: gcs-server, containerPort: 6379}
+        - {name: dashboard, containerPort: 8265}
+        {{- end }}
+        {{- if ne .role "replica" }}
+        {{- /* The Service finds this port by its name, so no stream enters at a replica's pod. */}}
+        - {name: serve, containerPort: 8000}
+        {{- end }}
+      env: {{- include "tokenyard.env" . | nindent 8 }}
+      volumeMounts:
+        - {name: shared-memory, mountPath: /dev/shm}
+        - {name: ray-logs, mountPath: /tmp/ray}
+        - {name: cache, mountPath: /cache}
+        {{- if ne .role "replica" }}
+        - {name: api-keys, mountPath: /etc/tokenyard, readOnly: true}
+        {{- end }}
+        {{- with $values.extraVolumeMounts }}{{ toYaml . | nindent 8 }}{{ end }}
+  volumes:
+    - name: shared-memory
+      emptyDir: {medium: Memory, sizeLimit: {{ quote .settings.sharedMemory }}}
+    - name: ray-logs
+      emptyDir: {}
+    - name: cache
+      {{- if or $values.cache.existingClaim $values.cache.create }}
+      persistentVolumeClaim:
+        claimName: {{ $values.cache.existingClaim | default (print (include "tokenyard.name" .root) "-cache") | quote }}
+      {{- else }}
+      emptyDir: {}
+      {{- end }}
+    {{- if ne .role "replica" }}
+    - name: api-keys
+      secret:
+        secretName: {{ include "tokenyard.secretName" (list .root "apiKeys") | quote }}
+        items: [{key: keys.yaml, path: keys.yaml}]
+    {{- end }}
+    {{- with $values.extraVolumes }}{{ toYaml . | nindent 4 }}{{ end }}
+{{- end -}}
+
+{{- define "tokenyard.env" -}}
+{{- $values := .root.Values -}}
+{{- $env := .root.Files.Get "environment.json" | fromJson -}}
+{{- $_ := set $env "XDG_CACHE_HOME" "/cache" -}}
+{{- if ne .role "head" -}}
+  {{- /* On SIGTERM, Ray waits this long for the pod's streams. */ -}}
+  {{- $_ := set $env "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S" (add (include "tokenyard.drainSeconds" .root) 30) -}}
+{{- end -}}
+{{- if $values.hub.offline }}{{ $_ := set $env "HF_HUB_OFFLINE" "1" }}{{ end -}}
+{{- with $values.hub.endpoint }}{{ $_ := set $env "HF_ENDPOINT" . }}{{ end -}}
+{{- range $values.extraEnv }}{{ $_ := unset $env .name }}{{ end -}}
+- name: HF_TOKEN
+  valueFrom:
+    secretKeyRef:
+      name: {{ include "tokenyard.secretName" (list .root "hub") | quote }}
+      key: token
+      optional: {{ empty $values.hub.existingSecret }}
+{{- range $name, $value := $env }}
+- {name: {{ $name }}, value: {{ quote $value }}}
+{{- end }}
+{{- with $values.extraEnv }}
+{{ toYaml . }}
+{{- end }}
+{{- end -}}
+
+{{/* A worker group. Takes what a pod does, and name, cpus and bounds. */}}
+{{- define "tokenyard.group" -}}
+- groupName: {{ .name }}
+  # Serve's own bounds decide how many pods stay.
+  replicas: {{ .bounds.min }}
+  minReplicas: 0
+  maxReplicas: {{ add .bounds.max .root.Values.workers.sparePods }}
+  labels:
+    tokenyard/role: {{ .role }}
+    tokenyard/group: {{ .name }}
+  rayStartParams: {{- include "tokenyard.rayStartParams" .cpus | nindent 4 }}
+  template: {{- include "tokenyard.pod" . | nindent 4 }}
+{{- end -}}
+
+{{- define "tokenyard.rayStartParams" -}}
+num-cpus: {{ int . | quote }}
+{{- /* Tokens travel over gRPC, so the object store stays all but empty. */}}
+object-store-memory: "134217728"
+{{- end -}}

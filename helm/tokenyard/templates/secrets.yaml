@@ -1,0 +1,42 @@
+{{- /* Takes the root, a section and a key. A random value is kept from one upgrade to the next. */ -}}
+{{- define "tokenyard.generated" -}}
+{{- $root := first . -}}
+{{- $secret := lookup "v1" "Secret" $root.Release.Namespace (include "tokenyard.secretName" (initial .)) -}}
+{{- dig "data" (last .) "" $secret | b64dec | default (randAlphaNum 48) -}}
+{{- end -}}
+
+{{- $secrets := dict -}}
+{{- with .Values.hub.token }}{{ $_ := set $secrets "hub" (dict "token" (trim .)) }}{{ end -}}
+
+{{- $token := trim .Values.ray.token | default (include "tokenyard.generated" (list . "ray" "auth_token")) -}}
+{{- $_ := set $secrets "ray" (dict "auth_token" $token) -}}
+
+{{- /* Made even with no keys, so that turning them on changes no pod. */ -}}
+{{- $operator := trim .Values.apiKeys.operatorKey | default (include "tokenyard.generated" (list . "apiKeys" "operator-key")) -}}
+{{- $keys := append .Values.apiKeys.keys (dict "sha256" (sha256sum $operator) "tenant" "operator" "operator" true) -}}
+{{- $_ := set $secrets "apiKeys" (dict "operator-key" $operator "keys.yaml" (dict "keys" $keys | toYaml)) -}}
+
+{{- with .Values.redis -}}
+{{- if and .enabled (or .password (not .address)) -}}
+{{- $password := trim .password | default (include "tokenyard.generated" (list $ "redis" "password")) -}}
+{{- $_ := set $secrets "redis" (dict "password" $password) -}}
+{{- end -}}
+{{- end -}}
+
+{{- range $section, $data := $secrets }}
+{{- $given := get $.Values $section }}
+{{- if not $given.existingSecret }}
+---
+apiVersion: v1
+kind: Secret
+metadata:
+  name: {{ include "tokenyard.secretName" (list $ $section) }}
+  labels: {{- include "tokenyard.labels" $ | nindent 4 }}
+data:
+  {{- range $key, $value := $data }}
+  {{ $key }}: {{ b64enc $value | quote }}
+  {{- end }}
+{{- else if or $given.token $given.password $given.keys $given.operatorKey }}
+{{- fail (printf "%s has both an existingSecret and a secret of its own, which would be ignored: remove one." $section) }}
+{{- end }}
+{{- end }}

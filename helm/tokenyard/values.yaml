@@ -1,0 +1,153 @@
+# docs/kubernetes.md explains these. values.schema.json is made from this file, by helm/generate.py.
+
+# A Tokenyard configuration, as in docs/configuration.md. Here `routers` defaults to 2,
+# `keys_file` to the apiKeys below, and `responses.store` to the Redis below.
+config:
+  models:
+    - name: chat
+      source: HuggingFaceTB/SmolLM2-360M-Instruct
+      pools:
+        - {engine: llamacpp, threads: 2}
+
+fullnameOverride: ""
+
+images:  # Built from docker/.
+  cpu: tokenyard-cpu:0.1.0
+  cuda: tokenyard-cuda:0.1.0
+  pullPolicy: IfNotPresent
+  pullSecrets: []  # Names.
+
+hub:
+  token: ""
+  existingSecret: ""  # With the key `token`.
+  endpoint: ""  # A mirror.
+  offline: false  # Use only the cache and local paths.
+
+apiKeys:  # With neither keys nor a Secret, anyone who can reach the Service may use it.
+  keys: []  # As in docs/fleet.md.
+  operatorKey: ""  # For the monitor and `helm test`. Random if empty.
+  existingSecret: ""  # With the keys `keys.yaml` and `operator-key`.
+
+ray:
+  version: 2.61.0  # That of the images.
+  token: ""  # Random if empty.
+  existingSecret: ""  # With the key `auth_token`.
+  idleTimeoutSeconds: 120  # An empty pod is removed after this.
+
+head:
+  resources:
+    requests: {cpu: "1", memory: 3Gi}
+    limits: {memory: 3Gi}
+  sharedMemory: 256Mi
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  annotations: {}
+
+routers:
+  resources:
+    requests: {cpu: 500m, memory: 2Gi}
+    limits: {memory: 2Gi}
+  sharedMemory: 256Mi
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  annotations: {}
+
+# Each replica has a pod to itself. Pools whose pods are alike share a group: cpu-THREADS,
+# gpu-GPUS or gpu-GPUS-ACCELERATOR.
+workers:
+  # A group may grow this far past what its pools can ask for today. KubeRay does not pass a
+  # later maximum on to a running cluster.
+  sparePods: 16
+  cpu:
+    resources: {}  # Over the default: a core for each thread and one more, with 2Gi for each core.
+    sharedMemory: 256Mi
+    nodeSelector: {}
+    tolerations: []
+    affinity: {}
+    annotations: {}
+  gpu:
+    resources: {}  # Over the default: 4 cores and 32Gi for each GPU.
+    sharedMemory: 8Gi
+    nodeSelector: {}
+    tolerations:
+      - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+    affinity: {}
+    annotations: {}
+    runtimeClassName: ""
+  # Both take the keys of `gpu`, and override them. Each accelerator that a pool names needs a
+  # nodeSelector or an affinity that finds it.
+  accelerators: {}
+  groups: {}
+
+cache:  # Downloads and conversions, at /cache. Without a claim, each pod fills its own.
+  existingClaim: ""
+  create: false
+  size: 200Gi
+  storageClassName: ""
+  accessMode: ReadWriteMany
+
+redis:  # Holds the head's state and the stored responses.
+  enabled: true
+  address: ""  # HOST:PORT or rediss://HOST:PORT of your own. If empty, the chart runs one.
+  username: ""
+  password: ""  # Random if empty, for the chart's own.
+  existingSecret: ""  # With the key `password`.
+  image: redis:7.4
+  size: 8Gi
+  storageClassName: ""
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+  nodeSelector: {}
+  tolerations: []
+
+service:
+  type: ClusterIP
+  port: 8000
+  annotations: {}
+
+ingress:
+  enabled: false
+  className: ""
+  host: ""
+  tlsSecret: ""
+  annotations: {}  # Over those that make ingress-nginx stream.
+
+networkPolicy:  # Each list holds NetworkPolicy peers.
+  enabled: true
+  clients: []  # Who may call the API. Anyone, if empty.
+  kuberay:
+    - namespaceSelector: {}
+      podSelector:
+        matchLabels: {app.kubernetes.io/component: kuberay-operator}
+  prometheus:
+    - namespaceSelector: {}
+      podSelector:
+        matchLabels: {app.kubernetes.io/name: prometheus}
+
+disruptionBudget:
+  enabled: true
+
+monitoring:  # All but the dashboard need the Prometheus operator's CRDs.
+  scrape: false
+  scrapeRay: false
+  alerts: false
+  dashboard: false
+  interval: 15s
+  labels: {}  # By which your Prometheus selects them.
+
+# For every Ray pod.
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 1000
+  runAsGroup: 1000
+  fsGroup: 1000
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+securityContext:
+  allowPrivilegeEscalation: false
+  capabilities: {drop: [ALL]}
+extraEnv: []
+extraVolumes: []
+extraVolumeMounts: []

@@ -1,0 +1,144 @@
+"""The rendered `serveConfigV2`, sent to Ray's dashboard as KubeRay sends it."""
+
+import subprocess
+from itertools import chain
+
+import openai
+import pytest
+import redis
+
+from tests.chart.pods import pods
+from tests.chart.rendering import groups_of, needs, service_of
+from tests.conftest import SMALL_MODEL
+from tests.models import small_folder, small_gguf
+from tests.serving import alive, wait_for
+from tests.stores import redis_server
+from tests.tiny_adapters import write_adapter
+
+pytestmark = needs("helm", "redis-server")
+
+LAUNCHER = "tokenyard-launcher"
+POOL = {"threads": 1, "max_sequences": 2, "replicas": {"min": 1, "max": 2}}
+CHAT = {"name": "chat", "source": SMALL_MODEL, "context_length": 1024, "pools": [POOL]}
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+
+
+def service_with(*models):
+    return service_of({"config": {"models": models}})
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    with redis_server(tmp_path_factory.mktemp("redis")) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def cluster(store):
+    small_gguf()
+    service = service_with(CHAT)
+    with pods(store) as cluster:
+        cluster.start_head(service["rayClusterConfig"]["headGroupSpec"])
+        cluster.workers = [
+            cluster.start_worker(group)
+            for group in groups_of(service).values()
+            for _ in range(group["replicas"])
+        ]
+        cluster.client = openai.OpenAI(base_url=f"{cluster.url}/v1", api_key="-", max_retries=0)
+        roll_out(cluster, service)
+        yield cluster
+
+
+def roll_out(cluster, service, status="RUNNING"):
+    """KubeRay takes a cluster for ready when all of its applications run."""
+
+    def settled():
+        applications = cluster.applications()
+        launcher = applications.pop(LAUNCHER)
+        assert status == "DEPLOY_FAILED" or launcher["status"] != "DEPLOY_FAILED", launcher
+        others = {application["status"] for application in applications.values()}
+        assert "DEPLOY_FAILED" not in others, applications
+        return launcher["status"] == status and others == {"RUNNING"} and launcher
+
+    cluster.apply(service)
+    return wait_for(settled, 400)
+
+
+def processes(cluster):
+    """Of each application, the ids of its replicas and their nodes."""
+    return {
+        name: {
+            (replica["replica_id"], replica["node_id"])
+            for deployment in application["deployments"].values()
+            for replica in deployment["replicas"]
+        }
+        for name, application in cluster.applications().items()
+    }
+
+
+def ask(cluster, model, **options):
+    create = cluster.client.chat.completions.create
+    return create(model=model, messages=QUESTION, temperature=0, **{"max_tokens": 12} | options)
+
+
+def test_it_answers_from_one_commit_with_everything_on_a_node_of_its_own(cluster):
+    assert "Paris" in ask(cluster, "chat").choices[0].message.content
+    assert len({node for _, node in chain(*processes(cluster).values())}) == 4
+    routers = cluster.applications()["tokenyard"]["deployments"]["router"]
+    (model,) = routers["deployment_config"]["user_config"]["config"]["models"]
+    assert model["revision"] == small_folder().name
+
+
+def test_responses_go_to_the_heads_redis(cluster, store):
+    made = cluster.client.responses.create(model="chat", input="Hi", max_output_tokens=16)
+    assert cluster.client.responses.retrieve(made.id).output_text == made.output_text
+    assert redis.Redis.from_url(store.url).keys(f"*{made.id}*")
+
+
+def test_the_log_container_prints_each_request(cluster, tmp_path):
+    request_id = ask(cluster, "chat")._request_id
+    (container,) = groups_of(service_with(CHAT))["routers"]["template"]["spec"]["initContainers"]
+    command = [part.replace("/tmp", str(cluster.folder)) for part in container["command"]]
+    with (tmp_path / "log").open("w") as log, subprocess.Popen(command, stdout=log) as follower:
+        try:
+            wait_for(lambda: request_id in (tmp_path / "log").read_text(), 30)
+        finally:
+            follower.terminate()
+    assert follower.returncode == 0
+
+
+def test_a_new_model_adapter_and_bound_restart_nothing(cluster, tmp_path):
+    before = processes(cluster)
+    pool = POOL | {"replicas": {"min": 1, "max": 3}}
+    changed = CHAT | {
+        "adapters": {"sql": str(write_adapter(tmp_path / "sql", small_folder()))},
+        "pools": [pool],
+    }
+    service = service_with(CHAT | {"name": "second"}, changed)
+    cluster.start_worker(groups_of(service)["cpu-1"])
+    roll_out(cluster, service)
+    assert "Paris" in ask(cluster, "second").choices[0].message.content
+    assert ask(cluster, "sql").usage.completion_tokens
+    after = processes(cluster)
+    assert len(after.pop("tokenyard=second=llamacpp")) == 1
+    assert after == before
+
+
+def test_a_mistake_is_reported_and_changes_nothing(cluster):
+    before = processes(cluster)
+    launcher = roll_out(cluster, service_with(CHAT, CHAT), "DEPLOY_FAILED")
+    assert "'chat' is the name of two models" in launcher["deployments"]["launcher"]["message"]
+    assert "Paris" in ask(cluster, "chat").choices[0].message.content
+
+    roll_out(cluster, service_with(CHAT))  # By a new launcher, as after the loss of the head.
+    after = processes(cluster)
+    for name in "tokenyard", "tokenyard=chat=llamacpp":
+        assert after[name] == before[name]
+
+
+def test_a_pod_that_is_told_to_stop_finishes_its_answer_and_then_exits(cluster):
+    replica_pod = cluster.workers[-1]
+    chunks = ask(cluster, "chat", stream=True, max_tokens=300, extra_body={"ignore_eos": True})
+    replica_pod.terminate()
+    assert list(chunks)[-1].choices[0].finish_reason == "length"
+    wait_for(lambda: not alive(replica_pod))

@@ -1,0 +1,213 @@
+"""What the chart renders, and what it refuses."""
+
+import base64
+import json
+import runpy
+from collections import Counter
+from importlib.metadata import version
+
+import pytest
+import yaml
+
+from cluster.config import Config
+from deployments.resolution import Hardware, Resolver
+from deployments.serve import placement
+from router.tenants.keys import KeyFile
+from tests.chart.rendering import (
+    CHART,
+    EXAMPLES,
+    config_of,
+    groups_of,
+    helm,
+    model,
+    needs,
+    only,
+    render,
+    service_of,
+)
+from tests.serving import ROOT
+from worker.loading import ReplicaSpec
+
+pytestmark = needs("helm")
+
+PODS = Hardware(False, cores=0, gpus=0, pods=True)
+SHORT_FORMS = {
+    "config": {
+        "models": [
+            model("bare", aliases="default", adapters={"sql": "acme/sql"}),
+            model("auto", {"gpus": 2, "replicas": {"min": 3}}, {"name": "b", "gpus": 0}),
+            model("typed", {"accelerator": "A100-80G", "replicas": {"min": 0}}, adapters={}),
+            model(
+                "more", {"engine": "vllm", "replicas": 2}, {"replicas": {"max": 5}}, revision=None
+            ),
+        ],
+        "limits": {"max_body_bytes": 2**33, "drain_timeout_s": 0.5},
+        "routers": {"max": 3},
+    },
+    "workers": {"accelerators": {"A100-80G": {"nodeSelector": {"gpu": "a100"}}}},
+}
+
+
+def test_the_generated_files_are_current():
+    for name, content in runpy.run_path(ROOT / "helm/generate.py")["files"]().items():
+        assert (CHART / name).read_text() == content, "run .venv/bin/python helm/generate.py"
+
+
+def test_the_versions_are_the_packages():
+    values, chart = (yaml.safe_load((CHART / n).read_text()) for n in ("values.yaml", "Chart.yaml"))
+    assert f"ray=={values['ray']['version']}\n" in (ROOT / "constraints.txt").read_text()
+    tags = {values["images"][name].partition(":")[2] for name in ("cpu", "cuda")}
+    assert tags == {chart["appVersion"]} == {version("tokenyard")}
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_lint(name):
+    result = helm("lint", "--strict", CHART, values=EXAMPLES[name])
+    assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.parametrize("config", [SHORT_FORMS["config"], EXAMPLES["fleet"]["config"]])
+def test_the_configuration_arrives_unchanged(config):
+    workers = {"gpu": {"nodeSelector": {"gpu": "any"}}}
+    arrived = config_of(service_of({"config": config, "workers": workers}))
+    assert Config.model_validate(arrived) == Config.model_validate(config)
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ({"ingres": {}}, "ingres"),
+        ({"workers": {"gpu": {"toleration": []}}}, "toleration"),
+        ({"workers": {"groups": {"cpu-2": {"resource": {}}}}}, "resource"),
+        ({"workers": {"groups": {"cpu2": {"sharedMemory": "1Gi"}}}}, "cpu2"),
+        ({"config": {"models": [model("a", contex_length=1)]}}, "contex_length"),
+        ({"config": {"models": [model("a", {"replicas": {"mx": 2}})]}}, "mx"),
+        ({"config": {"models": [model("a", {"engine": "vlm"})]}}, "engine"),
+        (
+            {"config": {"models": [model("a", {"engine": "llamacpp", "engine_args": {"kv": 1}})]}},
+            "kv",
+        ),
+        ({"config": {"models": [model("a", {"replicas": {"min": 3, "max": 2}})]}}, "above max"),
+        ({"config": {"models": [model("a", {"accelerator": "L4"})]}}, "workers.accelerators.L4"),
+        ({"config": {"models": [model("a", {"engine": "vllm", "gpus": 0})]}}, "gpus: 0"),
+        ({"config": {"limits": {"stall_timeout_s": 1}}}, "stall_timeout_s"),
+        ({"apiKeys": {"keys": [{"key": "k", "tenant": "t", "wieght": 2}]}}, "wieght"),
+        ({"apiKeys": {"operatorKey": "k"}, "config": {"keys_file": "/k"}}, "keys_file"),
+        ({"hub": {"token": "t", "existingSecret": "s"}}, "existingSecret"),
+        ({"fullnameOverride": "x" * 48}, "47"),
+    ],
+)
+def test_a_mistake_is_named(values, cause):
+    result = helm("template", "yard", CHART, values=values)
+    assert result.returncode == 1
+    assert cause in result.stderr
+
+
+@pytest.mark.parametrize("values", [*EXAMPLES.values(), SHORT_FORMS], ids=[*EXAMPLES, "short"])
+def test_rays_autoscaler_gives_every_router_and_replica_a_pod_of_its_size(values):
+    service = service_of(values)
+    config = Resolver(PODS, pin=lambda *_: None).resolve(Config.model_validate(config_of(service)))
+    asks = [(placement.of_routers(PODS), config.routers)] + [
+        (placement.of_replicas(ReplicaSpec.of(m, pool), PODS), pool.replicas)
+        for m in config.models
+        for pool in m.pools
+    ]
+    groups = groups_of(service)
+    at_least = pods_launched(service, [ask for ask, bounds in asks for _ in range(bounds.min)])
+    at_most = pods_launched(service, [ask for ask, bounds in asks for _ in range(bounds.max)])
+    assert at_least == Counter({name: group["replicas"] for name, group in groups.items()})
+    assert at_most == Counter({name: group["maxReplicas"] - 16 for name, group in groups.items()})
+    assert at_most.total() == sum(bounds.max for _, bounds in asks)
+    assert not pods_launched(service, [])
+
+
+def pods_launched(service, asks):
+    from ray.autoscaler._private.kuberay import autoscaling_config
+    from ray.autoscaler.v2.instance_manager.config import AutoscalingConfig
+    from ray.autoscaler.v2.scheduler import ResourceDemandScheduler, SchedulingRequest
+    from ray.autoscaler.v2.utils import ResourceRequestUtil
+    from ray.core.generated.common_pb2 import LABEL_OPERATOR_IN
+
+    def request(ask):
+        actor = ask["ray_actor_options"]
+        needs = {"CPU": actor["num_cpus"], "GPU": actor.get("num_gpus")}
+        needs["node:__internal_implicit_resource_app:router"] = ask.get("max_replicas_per_node")
+        labels = [(k, LABEL_OPERATOR_IN, [v]) for k, v in actor["label_selector"].items()]
+        return ResourceRequestUtil.make({k: v for k, v in needs.items() if v}, None, [labels])
+
+    cluster = {"metadata": {"name": "c", "namespace": "n"}, "spec": service["rayClusterConfig"]}
+    derived = autoscaling_config._derive_autoscaling_config_from_ray_cr(cluster)
+    reply = ResourceDemandScheduler().schedule(
+        SchedulingRequest(
+            disable_launch_config_check=True,
+            node_type_configs=AutoscalingConfig(derived, True).get_node_type_configs(),
+            resource_requests=ResourceRequestUtil.group_by_count(list(map(request, asks))),
+        )
+    )
+    return Counter({launch.instance_type: launch.count for launch in reply.to_launch})
+
+
+def test_a_new_model_or_key_changes_no_pod():
+    before = EXAMPLES["cpu"]["config"]
+    after = {"models": [*before["models"], model("new", {"gpus": 1})], "routers": 3}
+    old = service_of({"config": before})
+    new = service_of({"config": after, "apiKeys": {"keys": [{"key": "k", "tenant": "t"}]}})
+    assert new["rayClusterConfig"]["workerGroupSpecs"].pop()["groupName"] == "gpu-1"
+    for service in old, new:
+        for group in groups_of(service).values():
+            del group["replicas"], group["maxReplicas"]  # KubeRay leaves these out of its digest.
+    assert old["rayClusterConfig"] == new["rayClusterConfig"]
+
+
+def test_pods_outlast_the_drain_and_hold_what_their_pools_need():
+    service = service_of(EXAMPLES["fleet"])
+    pods = {name: group["template"]["spec"] for name, group in groups_of(service).items()}
+    for pod in pods.values():
+        env = {e["name"]: e.get("value") for e in pod["containers"][0]["env"]}
+        waits = int(env["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"])
+        assert 900 < waits < pod["terminationGracePeriodSeconds"]
+    assert service["rayClusterDeletionDelaySeconds"] > 900
+    assert pods["cpu-16"]["containers"][0]["resources"] == {
+        "requests": {"cpu": 17, "memory": "24Gi"},
+        "limits": {"memory": "24Gi"},
+    }
+    assert pods["gpu-4-h100"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == 4
+    assert [name for name, pod in pods.items() if "nodeSelector" in pod] == ["gpu-4-h100"]
+
+
+def test_secrets_stay_in_secrets_and_the_monitor_has_an_operators_key(tmp_path):
+    documents = render(
+        {
+            "hub": {"token": "s3cret-hub"},
+            "ray": {"token": "s3cret-ray"},
+            "redis": {"password": "s3cret-redis"},
+            "apiKeys": {"keys": [{"key": "s3cret: #key", "tenant": "support"}]},
+            "monitoring": {"scrape": True},
+        }
+    )
+    assert "s3cret" not in json.dumps([d for d in documents if d["kind"] != "Secret"])
+    secrets = {d["metadata"]["name"]: d["data"] for d in documents if d["kind"] == "Secret"}
+    scrape = only(documents, "ScrapeConfig")["spec"]
+    credentials = scrape["authorization"]["credentials"]
+    secret = {k: base64.b64decode(v).decode() for k, v in secrets[credentials["name"]].items()}
+    (tmp_path / "keys.yaml").write_text(secret["keys.yaml"])
+    keys = KeyFile(tmp_path / "keys.yaml")
+    assert keys.find(secret[credentials["key"]]).operator
+    assert keys.find("s3cret: #key").tenant == "support"
+    assert scrape["staticConfigs"][0]["targets"] == ["yard-tokenyard.default.svc:8000"]
+
+
+def test_the_alerts_and_the_dashboard_are_the_files():
+    documents = render({"monitoring": {"alerts": True, "dashboard": True}})
+    rules, dashboard = only(documents, "PrometheusRule"), only(documents, "ConfigMap")
+    assert rules["spec"] == yaml.safe_load((CHART / "files/alerts.yaml").read_text())
+    assert dashboard["data"]["tokenyard.json"] == (CHART / "files/dashboard.json").read_text()
+
+
+def test_the_dashboard_is_open_to_kuberay_alone():
+    documents = render({"service": {"type": "LoadBalancer"}, "networkPolicy": {"kuberay": []}})
+    service = only(documents, "RayService")["spec"]
+    assert service["rayClusterConfig"]["headGroupSpec"]["serviceType"] == "ClusterIP"
+    assert [port["port"] for port in service["serveService"]["spec"]["ports"]] == [8000]
+    rules = only(documents, "NetworkPolicy")["spec"]["ingress"]
+    assert [rule["ports"] for rule in rules if not rule["from"]] == [[{"port": 8000}]]
