@@ -27,10 +27,10 @@ from worker.llamacpp.planning import Mmproj, plan
 from worker.llamacpp.scheduler import Scheduler
 from worker.llamacpp.sizing import Sizes
 from worker.llamacpp.slots import Slots
-from worker.llamacpp.stream import Stream
 from worker.llamacpp.vision.layout import Layout, fit_context
 from worker.llamacpp.vision.native import Projector
 from worker.llamacpp.vision.senses import Senses
+from worker.stream import Stream
 
 _CAPABILITIES = frozenset(
     {
@@ -76,7 +76,6 @@ class LlamaCppEngine:
         self._compiling = threading.Lock()
         self._drafts = drafts
         self._mmproj = mmproj
-        self._waits = 0
         self._inspecting = asyncio.Semaphore(_INSPECTIONS)
         self._adapters = Adapters(
             max_adapters,
@@ -213,9 +212,7 @@ class LlamaCppEngine:
         await self._finish(errand())
 
     def load(self) -> Load:
-        # Streams that wait for an adapter to download are no sign of a hung loop.
-        self._waits += self._loop.idle and self._adapters.preparing > 0
-        return Load(self._loop.steps + self._waits, self._slots.usage)
+        return Load(self._loop.steps, self._slots.usage, self._adapters.preparing)
 
     async def check_health(self) -> None:
         try:

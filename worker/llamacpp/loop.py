@@ -13,7 +13,7 @@ from cluster.errors import EngineError, TokenyardError, UnavailableError
 from worker.llamacpp.context import Context
 from worker.llamacpp.generation import Generation
 from worker.llamacpp.scheduler import Chunk, Scheduler, Sequence
-from worker.llamacpp.stream import Outcome, Stream, deliver
+from worker.stream import Outcome, Stream, deliver
 
 logger = logging.getLogger(__name__)
 

@@ -210,7 +210,7 @@ async def test_another_replica_resumes_the_answer(sensing):
 
 async def test_max_tokens_is_lowered_to_what_fits(sensing, encoded):
     engine = sensing(context_length=128)
-    with pytest.raises(ContextLengthError, match="80 of them media.* context of 128"):
+    with pytest.raises(ContextLengthError, match=r"80 of them media.* context of 128"):
         await answer(engine, showing(picture(0), picture(1)))
     assert not encoded
     asked = showing(picture(0), max_tokens=1000)

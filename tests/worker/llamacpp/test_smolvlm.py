@@ -11,7 +11,7 @@ from cluster.checkpoint import Checkpoint
 from cluster.config import ModelConfig, PoolConfig
 from cluster.contract import Capability, Sampling
 from cluster.errors import ModelError, RequestError
-from cluster.media import Placed
+from cluster.media import Frame, Media, Placed
 from cluster.model_files import fetch, read_json
 from tests.models import SEEING_MODEL
 from tests.pictures import drawing, image_media, video_media
@@ -84,8 +84,8 @@ async def test_tiles_and_logprobs_match_transformers(folder):
     ],
 )
 def test_no_picture_is_enlarged_into_tiles(size, max_side, shots):
-    picture = drawing(size=size)
-    for media, expected in (image_media(picture), shots), (video_media([picture] * 2), 2):
+    frames = (Frame(*size, b""),)
+    for media, expected in (Media("image", "", frames), shots), (Media("video", "", frames * 2), 2):
         assert sum(isinstance(shot, View) for shot in cut(media, max_side, 512)) == expected
 
 
@@ -121,10 +121,13 @@ async def test_the_real_model_says_what_it_sees():
     colour, shape = await asyncio.gather(
         ask(circle, "What color is the shape?"), ask(circle, "What shape is this?")
     )
-    clip = video_media([drawing("blue", "square"), drawing("green", "square")])
-    colours = await ask(clip, "What colors are the squares?")
+    clip = video_media([drawing("blue", "square"), drawing("green", "circle")])
+    first, last = [
+        await ask(clip, f"What color is the shape in the {which} frame?")
+        for which in ("first", "last")
+    ]
     await engine.close()
     assert "red" in colour
     assert "circle" in shape
-    assert "blue" in colours
-    assert "green" in colours
+    assert "blue" in first
+    assert "green" in last

@@ -39,7 +39,9 @@ def ensure_projector(
     """A cached conversion of a checkpoint's vision tower, if it has one."""
     if files.is_gguf or read_json(files.path / "config.json").get("model_type") not in VISION_TYPES:
         return None
-    return _ensure(plan_projector, f"mmproj-{quantization}", files, quantization, progress)
+    # An image is bound by arithmetic and not by reading weights, so q8_0 would be no faster.
+    precision: Quantization = "f32" if quantization == "f32" else "f16"
+    return _ensure(plan_projector, f"mmproj-{precision}", files, precision, progress)
 
 
 def _ensure(
