@@ -1,7 +1,7 @@
 """Our part of vLLM's engine-core process, where the scheduler and the grammars live.
 
 vLLM has no registry of grammar backends. It does build the caller's executor class in that process
-before anything else, so the executor is what carries ours there.
+before anything else, so the executor is what carries ours there, and on to the workers.
 """
 
 import multiprocessing
@@ -11,11 +11,14 @@ import threading
 from typing import Any
 
 import vllm.v1.structured_output
+from vllm.v1.executor.abstract import Executor
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 from vllm.v1.structured_output.backend_guidance import GuidanceBackend
 from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 
+from worker.vllm import tap
+from worker.vllm.adapter_check import load_adapter
 from worker.vllm.masks import Masks, Rules
 
 
@@ -24,16 +27,26 @@ class MaskBackend(GuidanceBackend):  # type: ignore[misc]
         return Masks(Rules.unpack(grammar_spec), self.ll_tokenizer)
 
 
-class OneProcess(UniProcExecutor):  # type: ignore[misc]
+class _Executor(Executor):  # type: ignore[misc]
     def __init__(self, vllm_config: Any) -> None:
         _move_in()
         super().__init__(vllm_config)
+        self.collective_rpc(tap.install)
+
+    def add_lora(self, lora_request: Any) -> bool:
+        for refusal in self.collective_rpc(load_adapter, args=(lora_request,)):
+            if refusal:
+                self.remove_lora(lora_request.lora_int_id)
+                raise ValueError(refusal)
+        return True
 
 
-class ProcessPerGpu(MultiprocExecutor):  # type: ignore[misc]
-    def __init__(self, vllm_config: Any) -> None:
-        _move_in()
-        super().__init__(vllm_config)
+class OneProcess(_Executor, UniProcExecutor):  # type: ignore[misc]
+    pass
+
+
+class ProcessPerGpu(_Executor, MultiprocExecutor):  # type: ignore[misc]
+    pass
 
 
 EXECUTORS = {"uni": OneProcess, "mp": ProcessPerGpu}

@@ -4,25 +4,33 @@ import asyncio
 import itertools
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from contextlib import aclosing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
 
+from cluster.capability import refusal
 from cluster.contract import Capability, EngineInfo, Finish, Load, Request, TokenBatch
 from cluster.errors import EngineError, ModelError, RequestError, TokenyardError, UnavailableError
+from cluster.inspection_limits import check_inspection
 from cluster.model_files import ModelFiles
 from cluster.vocabulary import fingerprint
 from worker.embedding import ONLY_GENERATES, check_embedding
+from worker.vllm.adapters import SHUT_DOWN, Adapters
 from worker.vllm.launch import launch, one_line
-from worker.vllm.sequence import Model, Sequence
+from worker.vllm.media import Processor
+from worker.vllm.sequence import Model, Sequence, check_request, fitted
 from worker.vllm.settings import engine_arguments
-
-_CAPABILITIES = frozenset({Capability.PROMPT_LOGPROBS, Capability.EXACT_RESUME})
+from worker.vllm.tap import OFFERS, Tap, can_tap, wants_tap
 
 
 class VllmEngine:
     def __init__(
-        self, llm: Any, gauge: Callable[[], Load], scratch: TemporaryDirectory[str]
+        self,
+        llm: Any,
+        gauge: Callable[[], Load],
+        scratch: TemporaryDirectory[str],
+        max_adapters: int,
     ) -> None:
         self._llm = llm
         self._gauge = gauge
@@ -31,6 +39,13 @@ class VllmEngine:
         self._running: set[str] = set()
         self._closed = False
         self._embeds = llm.model_config.runner_type == "pooling"
+        self._processor = Processor(llm)
+        self._can_tap = can_tap(llm.vllm_config)
+        self._adapters = Adapters(llm, max_adapters)
+        capabilities = {Capability.PROMPT_LOGPROBS, Capability.EXACT_RESUME}
+        capabilities |= self._processor.senses
+        capabilities |= OFFERS if self._can_tap else set()
+        capabilities |= {Capability.ADAPTERS} if max_adapters else set()
         tokenizer = llm.get_tokenizer()
         self._model = Model(
             context_length=llm.model_config.max_model_len,
@@ -41,7 +56,7 @@ class VllmEngine:
             engine="vllm",
             context_length=self._model.context_length,
             vocabulary=fingerprint({id_: token for token, id_ in tokenizer.get_vocab().items()}),
-            capabilities=frozenset() if self._embeds else _CAPABILITIES,
+            capabilities=frozenset(() if self._embeds else capabilities),
         )
 
     @classmethod
@@ -54,6 +69,7 @@ class VllmEngine:
         gpus: int,
         trust_remote_code: bool,
         engine_args: Mapping[str, Any],
+        max_adapters: int = 0,
     ) -> Self:
         """Load the model on the `gpus` devices that this process sees. 0 is for the CPU build."""
         if files.is_gguf:
@@ -67,6 +83,7 @@ class VllmEngine:
             gpus=gpus,
             trust_remote_code=trust_remote_code,
             engine_args=engine_args,
+            max_adapters=max_adapters,
         )
         scratch = TemporaryDirectory(prefix="tokenyard-vllm-")
         try:
@@ -76,26 +93,53 @@ class VllmEngine:
             raise
         # Cached from here on, so no request waits for it where `close` could not abort it.
         await llm.get_supported_tasks()
-        return cls(llm, gauge, scratch)
+        return cls(llm, gauge, scratch, max_adapters)
 
     async def info(self) -> EngineInfo:
         return self._info
 
     async def generate(self, request: Request) -> AsyncGenerator[TokenBatch, None]:
         if self._closed:
-            raise UnavailableError("The replica has shut down.")
+            raise UnavailableError(SHUT_DOWN)
+        if lacking := request.needs - self._info.capabilities:
+            raise refusal(lacking)
         if self._embeds:
             yield await self._embed(request)
             return
         if request.embed:
             raise RequestError(ONLY_GENERATES, "model")
-        sequence = Sequence(request, self._model)
-        with self._named(request) as name:
-            # vLLM merges the deltas that wait for a reader, and aborts when its generator closes.
-            async with aclosing(self._submit(sequence, name)) as outputs:
-                async for output in outputs:
-                    if batch := sequence.read(output):
-                        yield batch
+        check_request(request, self._model)
+        if request.inspection:
+            check_inspection(request, self._info, self._model.vocabulary_size)
+        with self._translated():
+            prompt = await self._processor.render(request)
+        media_tokens = len(prompt["prompt_token_ids"]) - len(request.prompt)
+        request = fitted(request, prompt["prompt_token_ids"], self._model)
+        tapped = self._can_tap and wants_tap(request)
+        sequence = Sequence(request, self._model, media_tokens, tapped)
+        if tapped:
+            tap = Tap(request, Path(self._scratch.name))
+            batches = tap.follow(self._run(request, sequence, prompt, tap.name))
+        else:
+            batches = self._run(request, sequence, prompt, self._name(request))
+        async with aclosing(batches):
+            async for batch in batches:
+                yield batch
+
+    async def _run(
+        self, request: Request, sequence: Sequence, prompt: dict[str, Any], name: str
+    ) -> AsyncGenerator[TokenBatch, None]:
+        prompt = prompt | {"prompt_token_ids": sequence.prompt}
+        with self._translated():
+            async with self._adapters.use(request.adapter) as lora:
+                with self._abortable(name):
+                    parameters = _parameters(sequence)
+                    # vLLM merges the deltas that wait for a reader, and aborts when it is closed.
+                    outputs = self._llm.generate(prompt, parameters, name, lora_request=lora)
+                    async with aclosing(outputs):
+                        async for output in outputs:
+                            if batch := sequence.read(output):
+                                yield batch
 
     async def _embed(self, request: Request) -> TokenBatch:
         check_embedding(request, self._model.vocabulary_size, self._model.context_length)
@@ -112,29 +156,41 @@ class VllmEngine:
         from vllm.pooling_params import PoolingParams
 
         prompt = tokens_input(list(ids), cache_salt=request.cache_salt or None)
-        with self._named(request) as name:
+        name = self._name(request)
+        with self._translated(), self._abortable(name):
             outputs = self._llm.encode(prompt, PoolingParams(task="embed"), name)
             *_, last = [output.outputs.data async for output in outputs]
             if not last.numel():
                 raise RuntimeError("it was aborted")
             return bytes(last.float().numpy().astype("<f4").tobytes())
 
+    def _name(self, request: Request) -> str:
+        """The number comes first, so that no id can pass for the name of a tap."""
+        return f"{next(self._serials)}-{request.id}"
+
     @contextmanager
-    def _named(self, request: Request) -> Iterator[str]:
-        """A name by which `close` can abort the work. vLLM's errors leave as the contract's."""
-        name = f"{request.id}-{next(self._serials)}"
+    def _abortable(self, name: str) -> Iterator[None]:
+        """Let `close` abort the work, or refuse it if that has been called meanwhile."""
+        if self._closed:
+            raise UnavailableError(SHUT_DOWN)
         self._running.add(name)
         try:
-            yield name
+            yield
+        finally:
+            self._running.discard(name)
+
+    @contextmanager
+    def _translated(self) -> Iterator[None]:
+        """vLLM's errors leave as the contract's."""
+        try:
+            yield
         except TokenyardError:
             raise
         except Exception as error:
             raise self._translate(error) from error
-        finally:
-            self._running.discard(name)
 
     def load(self) -> Load:
-        return self._gauge()
+        return replace(self._gauge(), preparing=self._adapters.downloading)
 
     async def check_health(self) -> None:
         if self._closed or self._llm.errored:
@@ -144,24 +200,10 @@ class VllmEngine:
         if self._closed:
             return
         self._closed = True
+        self._adapters.close()
         await self._llm.abort(list(self._running))
         await asyncio.to_thread(self._llm.shutdown)
         self._scratch.cleanup()
-
-    def _submit(self, sequence: Sequence, name: str) -> AsyncGenerator[Any, None]:
-        from vllm.inputs import tokens_input
-        from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
-
-        rules = sequence.rules()
-        parameters = SamplingParams(
-            **sequence.sampling(),
-            structured_outputs=StructuredOutputsParams(grammar=rules.pack()) if rules else None,
-            output_kind=RequestOutputKind.DELTA,
-            skip_clone=True,
-        )
-        prompt = tokens_input(sequence.prompt, cache_salt=sequence.cache_salt)
-        outputs: AsyncGenerator[Any, None] = self._llm.generate(prompt, parameters, name)
-        return outputs
 
     def _translate(self, error: Exception) -> TokenyardError:
         from vllm.exceptions import VLLMValidationError
@@ -172,3 +214,15 @@ class VllmEngine:
         if isinstance(error, VLLMValidationError | ValueError):
             return RequestError(one_line(error), getattr(error, "parameter", None))
         return EngineError(f"vLLM failed on this request: {one_line(error.__cause__ or error)}")
+
+
+def _parameters(sequence: Sequence) -> Any:
+    from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+
+    rules = sequence.rules()
+    return SamplingParams(
+        **sequence.sampling(),
+        structured_outputs=StructuredOutputsParams(grammar=rules.pack()) if rules else None,
+        output_kind=RequestOutputKind.DELTA,
+        skip_clone=True,
+    )

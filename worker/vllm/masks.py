@@ -21,7 +21,8 @@ _ENVELOPE = 'start: "."\n// '
 class Rules:
     grammar: str | None
     generated: list[int]  # The grammar continues after these.
-    # Whether to force them first, so that vLLM counts them as output. If not, they are prompt.
+    # Whether to force them first, as output: for the penalties, or as targets. If not, they are
+    # prompt.
     replay: bool
     # The ids at which vLLM stops. They are allowed where the grammar may end, or, without
     # `may_stop_early`, only once nothing else is.

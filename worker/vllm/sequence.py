@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from cluster.contract import Finish, Logprobs, Request, TokenBatch
@@ -23,28 +23,36 @@ class Model:
 
 
 class Sequence:
-    def __init__(self, request: Request, model: Model) -> None:
-        _check(request, model)
+    """For a request as `fitted` returns it. If it is `tapped`, the tap gives its logprobs."""
+
+    def __init__(
+        self, request: Request, model: Model, media_tokens: int = 0, tapped: bool = False
+    ) -> None:
         self._request = request
         self._model = model
+        self._tapped = tapped
+        self._alternatives = None if tapped else request.logprobs
         sampling = request.sampling
-        constrained = request.grammar is not None
+        self._targets = request.inspection.targets if request.inspection else ()
         # Earlier output is cheapest as prompt, but there these two penalties do not see it. With a
         # grammar alone it can be prompt too, as the matcher skips over it by itself.
         counted = bool(sampling.presence_penalty or sampling.frequency_penalty)
+        counted &= not self._targets
         self._skip = () if counted else request.generated
         self._replay = request.generated if counted else ()
         # Only a token can stop vLLM. Without stop ids a complete grammar borrows the EOS for that.
-        self._borrows_eos = constrained and not request.stop_ids
+        self._borrows_eos = request.grammar is not None and not request.stop_ids
         self._received = 0
-        self._cached_tokens = 0
-        self._prompt_logprobs: tuple[Logprobs, ...] = ()
+        self._media_tokens = media_tokens
+        self._first: TokenBatch | None = None  # What the first batch alone has, until it is sent.
         self.prompt = [*request.prompt, *self._skip]
-        self.cache_salt = request.cache_salt or None
         self.end_ids = [model.eos] if self._borrows_eos else sorted(request.stop_ids)
 
     def rules(self) -> Rules | None:
-        if self._request.grammar is None and not self._replay:
+        if self._targets:
+            forced = list(self._targets[len(self._skip) :])
+            return Rules(None, forced, replay=True, end_ids=self.end_ids, may_stop_early=True)
+        if self._request.grammar is None and not self._replay and not self._tapped:
             return None
         return Rules(
             grammar=self._request.grammar,
@@ -70,7 +78,7 @@ class Sequence:
             "logit_bias": dict(sampling.logit_bias) or None,
             "stop_token_ids": self.end_ids,
             "ignore_eos": True,  # Or vLLM adds the tokenizer's and the generation config's.
-            "logprobs": request.logprobs,
+            "logprobs": self._alternatives,
             "prompt_logprobs": request.prompt_logprobs,
             "detokenize": False,
         }
@@ -80,7 +88,7 @@ class Sequence:
         delta = output.outputs[0]
         finish = _finish(delta.finish_reason)
         if self._received == 0:
-            self._read_prompt(output)
+            self._first = self._read_prompt(output)
         replayed = self._replay[self._received : self._received + len(delta.token_ids)]
         if tuple(delta.token_ids[: len(replayed)]) != replayed:
             raise EngineError("vLLM did not replay the earlier output, so it cannot be resumed.")
@@ -90,18 +98,24 @@ class Sequence:
         ids = tuple(delta.token_ids[new])
         if not ids and finish is None:
             return None
-        count = self._request.logprobs
+        count = self._alternatives
         logprobs = () if count is None else _logprobs(ids, delta.logprobs[new], count)
-        batch = TokenBatch(ids, logprobs, finish, self._cached_tokens, self._prompt_logprobs)
-        self._cached_tokens, self._prompt_logprobs = 0, ()
-        return batch
+        if first := self._first:
+            self._first = None
+            return replace(first, ids=ids, logprobs=logprobs, finish=finish)
+        return TokenBatch(ids, logprobs, finish)
 
-    def _read_prompt(self, output: Any) -> None:
+    def _read_prompt(self, output: Any) -> TokenBatch:
         prompt, count = self._request.prompt, self._request.prompt_logprobs
-        self._cached_tokens = min(output.num_cached_tokens or 0, len(prompt))
+        scored: tuple[Logprobs, ...] = ()
         if count is not None and output.prompt_logprobs:
-            positions = output.prompt_logprobs[1 : len(prompt)]
-            self._prompt_logprobs = _logprobs(prompt[1:], positions, count)
+            scored = _logprobs(prompt[1:], output.prompt_logprobs[1 : len(prompt)], count)
+        return TokenBatch(
+            (),
+            cached_tokens=min(output.num_cached_tokens or 0, len(prompt)),
+            prompt_logprobs=scored,
+            media_tokens=self._media_tokens,
+        )
 
 
 def _finish(reason: str | None) -> Finish | None:
@@ -124,9 +138,25 @@ def _logprobs(
     return tuple(result)
 
 
-def _check(request: Request, model: Model) -> None:
+def fitted(request: Request, prompt: list[int], model: Model) -> Request:
+    """The request with the prompt that its media makes, and no more tokens than can follow it."""
+    room = model.context_length - len(prompt)
+    if room <= len(request.generated):
+        raise ContextLengthError(
+            f"With its media the prompt has {len(prompt)} tokens, which leaves no room in the "
+            f"context of {model.context_length}. Send less media, or smaller.",
+            "messages",
+        )
+    if request.inspection and (targets := request.inspection.targets):
+        request = replace(request, max_tokens=min(request.max_tokens, len(targets)), grammar=None)
+    return replace(request, prompt=tuple(prompt), max_tokens=min(request.max_tokens, room))
+
+
+def check_request(request: Request, model: Model) -> None:
     """Refuse what vLLM would cut short in silence, or what would take its whole batch down."""
-    if len(request.prompt) + request.max_tokens > model.context_length:
+    if request.media and request.prompt_logprobs is not None:
+        raise RequestError("A prompt with media has no logprobs.", "prompt_logprobs")
+    if not request.media and len(request.prompt) + request.max_tokens > model.context_length:
         raise ContextLengthError(
             f"A prompt of {len(request.prompt)} tokens and max_tokens of {request.max_tokens} "
             f"exceed the context of {model.context_length}. Shorten one of them.",

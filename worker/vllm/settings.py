@@ -21,6 +21,8 @@ _RESERVED = {
     "max_model_len": "set the model's context_length",
     "trust_remote_code": "set the model's trust_remote_code",
     "max_num_seqs": "set the pool's max_sequences",
+    **dict.fromkeys(("enable_lora", "default_mm_loras"), "set the model's adapters"),
+    **dict.fromkeys(("max_loras", "max_cpu_loras"), "set the pool's max_adapters"),
     "logging_config": "name a file in VLLM_LOGGING_CONFIG_PATH",
     **dict.fromkeys(("logprobs_mode", "max_logprobs"), "logprobs are the same on every engine"),
     **dict.fromkeys(("runner", "convert", "pooler_config"), "the model's files say what it does"),
@@ -62,6 +64,7 @@ def engine_arguments(
     gpus: int,
     trust_remote_code: bool,
     engine_args: Mapping[str, Any],
+    max_adapters: int = 0,
 ) -> dict[str, Any]:
     """Keywords for `AsyncEngineArgs`: our defaults, then the user's, then those we rely on."""
     for key in engine_args:
@@ -71,6 +74,7 @@ def engine_arguments(
         # "auto" may choose Mistral's own tokenizer, which spells tokens unlike the router's.
         "tokenizer_mode": "hf",
         "disable_log_stats": True,
+        "max_lora_rank": 64,  # vLLM's 16 is below that of many published adapters.
         **({} if gpus else _WITHOUT_GPU),
         **engine_args,
         "model": str(folder),
@@ -84,7 +88,7 @@ def engine_arguments(
         "generation_config": "vllm",
         "logprobs_mode": "raw_logprobs",
         "max_logprobs": MAX_TOP_LOGPROBS,
-        **_pooling(folder),
+        **(_pooling(folder) or _adapters(max_adapters, gpus)),
     }
 
 
@@ -94,6 +98,12 @@ def _pooling(folder: Path) -> dict[str, Any]:
         pooler = {"pooling_type": embedder.pooling.upper(), "use_activation": False}
         return {"runner": "pooling", "pooler_config": pooler}
     return {}
+
+
+def _adapters(count: int, gpus: int) -> dict[str, Any]:
+    # In a mixed batch, the CPU build gives sequences with no adapter the one in its last place.
+    # So there it gets a place more than is ever filled.
+    return {"enable_lora": True, "max_loras": count if gpus else count + 1} if count else {}
 
 
 def check_known(keys: Collection[str], known: Collection[str]) -> None:
