@@ -1,10 +1,12 @@
 // Asks for a key if the server wants one, and keeps the page up to date.
 
 const POLL_MS = 2000;
+const MODELS_MS = 30000; // Seldom, as the server logs each request for the list.
 const POLL_TIMEOUT_MS = 15000;
 const OPERATIONS = ["cluster", "charts"]; // The parts that need an operator's key.
 
 let pollTimer;
+let modelsDue = 0;
 
 async function poll() {
   clearTimeout(pollTimer);
@@ -22,9 +24,12 @@ async function poll() {
 }
 
 async function refresh(stale, signal) {
-  const { data } = await callJson("v1/models", { signal });
-  showModels(data.map(({ id }) => id));
-  showGate(false);
+  if (performance.now() >= modelsDue) {
+    const { data } = await callJson("v1/models", { signal });
+    modelsDue = performance.now() + MODELS_MS;
+    showModels(data.map(({ id }) => id));
+    showGate(false);
+  }
   if (!byId("no-cluster").hidden) return;
   try {
     showCluster(await callJson("status", { signal }));
@@ -61,6 +66,7 @@ function showGate(shut) {
 
 function askForKey(why) {
   sessionStorage.removeItem(KEY_ITEM);
+  modelsDue = 0;
   showPulse("asleep", "");
   showGate(true);
   fill(byId("gate-problem"), why);

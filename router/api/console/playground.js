@@ -77,7 +77,8 @@ async function openStream(answer, signal) {
   const open = (more) => call("v1/chat/completions", { body: { ...plain, ...more }, signal });
   if (!settings.confidence.checked) return open({});
   const alternatives = { logprobs: true, top_logprobs: ALTERNATIVES };
-  return open({ ...alternatives, confidence: true }).catch((error) => {
+  // With a control token left out, a later step would be replayed from the wrong ids.
+  return open({ ...alternatives, confidence: true, skip_special_tokens: false }).catch((error) => {
     if (error.param !== "confidence") throw error;
     answer.uncoloured = error.message;
     answer.note(`The tokens are not coloured. ${error.message}`);

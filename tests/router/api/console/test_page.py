@@ -1,0 +1,118 @@
+"""The page as a whole: what it loads, its keys, and its view of the cluster."""
+
+import re
+
+from playwright.async_api import expect
+
+from router.status import Group, Process, Survey
+from tests.router.api import conftest
+from tests.router.api.console.conftest import HOSTILE, give_key, send, visit
+
+
+async def test_it_stands_alone_and_cannot_parse_markup(page, server):
+    urls = []
+    page.on("request", lambda request: urls.append(request.url))
+    await visit(page, server)
+    await expect(page.get_by_role("figure")).to_have_count(4)
+    paths = {url.removeprefix(server.url) for url in urls}
+    assert paths == {"/console", "/v1/models", "/status", "/metrics"}
+    policy = (await server.http.get("/console")).headers["content-security-policy"]
+    assert policy.startswith("default-src 'none'")
+    assert "unsafe" not in policy
+    slip = "() => { try { document.body.innerHTML = '<b>'; } catch (error) { return error.name; } }"
+    assert await page.evaluate(slip) == "TypeError"
+
+
+async def test_it_asks_for_a_key_and_shows_what_the_key_allows(page, serve, keys):
+    server = await serve(keys)
+    await page.goto(f"{server.url}/console")
+    await give_key(page, "wrong")
+    await expect(page.get_by_role("alert")).to_have_text("This API key is not valid.")
+    await give_key(page, "ключ")
+    await expect(page.get_by_role("alert")).to_contain_text("ASCII")
+
+    await give_key(page, " Bearer plain ")
+    await expect(page.get_by_text("need an operator's key")).to_be_visible()
+    await expect(await send(page)).to_contain_text("Hello there.")
+
+    await page.get_by_role("button", name="Forget key").click()
+    await give_key(page, "boss")
+    await expect(page.get_by_role("article", name="chat")).to_contain_text("ready")
+    await page.reload()
+    await expect(page.get_by_role("figure")).to_have_count(4)
+
+
+async def test_the_cluster_is_live(page, server, monkeypatch):
+    def survey(state, **more):
+        group = Group((Process("replica-1", state, "node-a", 41),), target=2, **more)
+        pool = server.service.config.models[0].pools[0].label
+        monkeypatch.setattr(conftest, "Survey", lambda: Survey({("chat", pool): group}))
+
+    survey("ready")
+    await visit(page, server)
+    model = page.get_by_role("article", name="chat")
+    await expect(model).to_contain_text("1 of 2 ready")
+    await expect(model.get_by_role("listitem")).to_have_text("replica-1readynode-a · pid 41")
+    survey("draining", note=HOSTILE)
+    await expect(model.get_by_role("listitem")).to_contain_text("draining")
+    await expect(model).to_contain_text(HOSTILE)
+
+    await page.context.set_offline(True)
+    await expect(page.locator("#pulse")).to_have_text("The server cannot be reached.")
+    await expect(page.locator(".stale")).to_have_count(2)
+    await page.context.set_offline(False)
+    await expect(page.locator(".stale")).to_have_count(0)
+
+
+async def test_the_charts_show_traffic(page, server):
+    await visit(page, server)
+    await expect(page.get_by_role("figure")).to_have_count(4)
+    await expect(page.get_by_text("peak")).to_have_count(0)
+    server.engine.step_s = 0.01
+    await server.chat()
+    for title in "Tokens a second", "Time to first token", "Time between tokens":
+        await expect(page.get_by_role("figure", name=title)).to_contain_text(re.compile(r"peak \d"))
+    server.engine.hangs_after = server.engine.steps + 1
+    async with await server.chat(stream=True):
+        await expect(page.get_by_role("figure", name="Sequences")).to_contain_text("1 running")
+
+
+def exposition(tokens, fast, slow):
+    """Two series of each metric, of which one has labels that look like syntax."""
+    lines = ["# TYPE tokenyard_generated_tokens_total counter"]
+    for labels in 'model="a"', r'model="b le=\"9\"} 7"':
+        lines.append(f"tokenyard_generated_tokens_total{{{labels}}} {tokens:e}")
+        for bound, count in [("0.1", fast), ("0.2", fast + slow), ("+Inf", fast + slow)]:
+            name = "tokenyard_time_to_first_token_seconds_bucket"
+            lines.append(f'{name}{{{labels},le="{bound}"}} {count}')
+    return "\n".join(lines)
+
+
+async def test_rates_and_quantiles_are_of_what_came_between_readings(page, server):
+    text = exposition(1000, fast=500, slow=0)
+    await page.route("**/metrics", lambda route: route.fulfill(body=text))
+    await page.clock.install(time=0)
+    await page.clock.pause_at(1)
+    await visit(page, server)
+    await expect(page.get_by_role("figure")).to_have_count(4)
+    text = exposition(1050, fast=502, slow=8)
+    await page.clock.run_for(2000)
+    await expect(page.get_by_role("figure").first).to_contain_text("50 generated")
+    first_token = page.get_by_role("figure", name="Time to first token")
+    await expect(first_token).to_contain_text("138 ms median194 ms p95")
+
+    text = exposition(0, fast=0, slow=0)  # The server has restarted.
+    await page.clock.run_for(2000)
+    await expect(page.get_by_role("figure").first).to_contain_text("– generated")
+    await expect(first_token).to_contain_text("– median")
+
+
+async def test_a_narrow_screen_needs_no_scrolling_sideways(page, server):
+    await page.set_viewport_size({"width": 320, "height": 640})
+    server.say("x" * 400)
+    await visit(page, server)
+    answer = await send(page, "y" * 400)
+    await answer.get_by_role("button", name="Prompt").click()
+    await expect(page.locator(".prompt")).to_be_in_viewport()
+    for selector in "html", "#transcript", "#prompt":
+        assert await page.locator(selector).evaluate("n => n.scrollWidth <= n.clientWidth")
