@@ -20,7 +20,7 @@ def shortened(
     prompt: Prompt,
     prepared: Prepared,
     context_length: int,
-    max_media: int = 16,
+    max_media: int,
 ) -> Prepared:
     """The most of the conversation that leaves room for an answer, or else the least of it."""
     # Clients send a huge max_tokens to mean no limit, which must not cost them all their history.

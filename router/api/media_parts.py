@@ -107,11 +107,9 @@ _BY_TYPE: dict[str, type[MediaPart]] = {
 
 def media_part(part: dict[str, Any]) -> MediaPart:
     """For a validator, which has seen that the part has a type and is not text."""
-    if part["type"] not in _BY_TYPE:
-        raise ValueError(
-            f"this server takes text, images, audio and video, not a part of type {part['type']!r:.60}"
-        )
+    if (kind := part["type"]) not in _BY_TYPE:
+        raise ValueError(f"this server takes text, images, audio and video, not {kind!r:.60}")
     try:
-        return _BY_TYPE[part["type"]].model_validate(part)
+        return _BY_TYPE[kind].model_validate(part)
     except ValidationError as error:
         raise ValueError(complaint(error.errors()[0])) from None

@@ -16,6 +16,9 @@ from router.conversation import Attachment, Message, Piece
 from router.formats.placements import Placement
 from router.tokenizer.quoting import MARK, TokenFinder
 
+# The configured limit comes after truncation, which renders. This bounds the work until then.
+MAX_ATTACHMENTS = 4096
+
 
 @dataclass(frozen=True, slots=True)
 class Spot:
@@ -30,6 +33,9 @@ class Carrier:
     """Serves one prompt: `marked` first, then `unmarked`, and `spots` once it is written."""
 
     def __init__(self, placement: Placement, attachments: Sequence[Attachment]) -> None:
+        if len(attachments) > MAX_ATTACHMENTS:
+            message = f"The conversation has more than {MAX_ATTACHMENTS} pieces of media."
+            raise RequestError(message, "messages")
         self._placement = placement
         self._mark = secrets.token_hex(16)
         self._carried: list[Attachment] = []

@@ -4,7 +4,7 @@ import io
 import math
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from cluster.config import MediaConfig
 from cluster.errors import RequestError
@@ -15,6 +15,16 @@ from cluster.media import Frame
 MAX_SENT_PIXELS = 2048 * 2048
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+# By EXIF orientation. Pillow's `exif_transpose` also rewrites other tags, and fails on odd ones.
+_TO_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def decode_image(file: bytes, limits: MediaConfig) -> Frame:
@@ -23,7 +33,7 @@ def decode_image(file: bytes, limits: MediaConfig) -> Frame:
         image: Image.Image = Image.open(io.BytesIO(file), formats=_FORMATS)
         check_pixels(*image.size, limits)
         image.draft(None, fitted(*image.size, MAX_SENT_PIXELS))  # A JPEG decodes faster small.
-        ImageOps.exif_transpose(image, in_place=True)
+        turn = _TO_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
         image = _in_rgb(image)
     except UnidentifiedImageError:
         raise RequestError("is not a PNG, JPEG, WebP or GIF file.") from None
@@ -31,7 +41,8 @@ def decode_image(file: bytes, limits: MediaConfig) -> Frame:
         raise RequestError("has more pixels than can be decoded. Scale it down.") from None
     except (OSError, SyntaxError, ValueError) as error:
         raise RequestError(f"is damaged or incomplete: {str(error).rstrip('.')}.") from None
-    return frame_of(image.resize(fitted(*image.size, MAX_SENT_PIXELS)))
+    image = image.resize(fitted(*image.size, MAX_SENT_PIXELS))
+    return frame_of(image if turn is None else image.transpose(turn))
 
 
 def check_pixels(width: int, height: int, limits: MediaConfig) -> None:

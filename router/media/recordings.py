@@ -4,17 +4,18 @@ import io
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from fractions import Fraction
 from itertools import chain
 
 import av
 from av.container import InputContainer
+from PIL import Image
 
 from cluster.config import MediaConfig
 from cluster.errors import RequestError
 from cluster.media import SAMPLE_RATE, Frame
 from router.media.images import MAX_SENT_PIXELS, check_pixels, fitted, frame_of
 
-_SAMPLE_BYTES = 4
 _MAX_RATE = 240  # Frames a second. It bounds the work for a file whose clock stands still.
 
 
@@ -23,10 +24,8 @@ def decode_audio(file: bytes, limits: MediaConfig) -> bytes:
     with _opened(file, "wav,mp3,flac,ogg,mov,matroska", "WAV, MP3, FLAC, Ogg or M4A") as container:
         if not container.streams.audio:
             raise RequestError("has no sound track.")
-        # An MP3's stated length can be a guess, so only the samples count.
-        for chunk in _resampled(container):
+        for chunk in _resampled(_heard(container, limits)):
             samples += chunk.to_ndarray().tobytes()
-            _check_length(len(samples) / _SAMPLE_BYTES / SAMPLE_RATE, limits)
     if not samples:
         raise RequestError("has no samples.")
     return bytes(samples)
@@ -35,13 +34,13 @@ def decode_audio(file: bytes, limits: MediaConfig) -> bytes:
 def decode_video(file: bytes, fps: float, max_pixels: int, limits: MediaConfig) -> Iterator[Frame]:
     """What is on the screen at each multiple of 1 / `fps` seconds, upright and scaled down."""
     with _opened(file, "mov,matroska,gif", "MP4, MOV, WebM or GIF") as container:
-        if not container.streams.video:
-            raise RequestError("has no video track.")
-        stream = container.streams.video[0]
+        stream = next(iter(container.streams.video), None)
+        if stream is None or stream.codec_context is None:
+            raise RequestError("has no video track in a known codec.")
         check_pixels(stream.width, stream.height, limits)
-        if stream.duration and stream.time_base:
-            _check_frames(float(stream.duration * stream.time_base), fps, limits)
-        taken, size, turn = 0, None, 0
+        stated = float((stream.duration or 0) * (stream.time_base or 0))
+        _check_frames(stated, fps, limits)
+        taken, size, turn, until = 0, None, 0, 0.0
         for frame, until in _shown(container, limits):
             _check_frames(until, fps, limits)
             if size is None:
@@ -49,11 +48,14 @@ def decode_video(file: bytes, fps: float, max_pixels: int, limits: MediaConfig) 
                 size = fitted(width, frame.height, min(max_pixels, MAX_SENT_PIXELS))
                 turn = frame.rotation
             while taken < _frames_in(until, fps):
-                image = frame.to_image(width=size[0], height=size[1], interpolation="AREA")
+                scaled = frame.reformat(*size, "rgb24", interpolation="AREA")
+                image = Image.fromarray(scaled.to_ndarray())
                 yield frame_of(image.rotate(90 * round(turn / 90), expand=True))
                 taken += 1
         if not taken:
             raise RequestError("has no frames.")
+        if until < stated - 1:
+            raise RequestError(f"is not whole: it ends at {until:.0f} s of {stated:.0f}.")
 
 
 @contextmanager
@@ -74,11 +76,20 @@ def _opened(file: bytes, demuxers: str, names: str) -> Iterator[InputContainer]:
             raise RequestError(f"cannot be decoded: {cause}.") from None
 
 
-def _resampled(container: InputContainer) -> Iterator[av.AudioFrame]:
+def _heard(container: InputContainer, limits: MediaConfig) -> Iterator[av.AudioFrame]:
+    """An MP3's stated length can be a guess, so the samples are counted."""
+    seconds = Fraction()
+    for frame in container.decode(audio=0):
+        seconds += Fraction(frame.samples, frame.sample_rate)
+        _check_length(float(seconds), limits)
+        yield frame
+
+
+def _resampled(frames: Iterator[av.AudioFrame]) -> Iterator[av.AudioFrame]:
     # Mixed down as integers, which FFmpeg scales to stay in range. As floats, channels add up.
     mixer = av.AudioResampler("s32", "mono", SAMPLE_RATE)
     as_floats = av.AudioResampler("flt", "mono", SAMPLE_RATE)
-    for frame in chain(container.decode(audio=0), [None]):
+    for frame in chain(frames, [None]):
         for mixed in mixer.resample(frame):
             yield from as_floats.resample(mixed)
 

@@ -334,8 +334,11 @@ async def test_a_field_that_cannot_be_honoured_is_named(server):
         ({"max_tokens": None}, "max_tokens is required"),
         ({"temperature": 1.5}, "temperature"),
         ({"messages": []}, "messages"),
-        ({"messages": [user(IMAGE)]}, "messages[0].content[0]: this server takes text"),
-        ({"messages": [user(RESULT | {"content": [IMAGE]})]}, "not 'image'"),
+        (
+            {"messages": [user({"type": "document"})]},
+            "messages[0].content[0]: this server takes text",
+        ),
+        ({"messages": [user(RESULT | {"content": [IMAGE]})]}, "text alone"),
         ({"messages": [user(USE)]}, "messages[0].content: a turn of the user"),
         ({"messages": [*HELLO, assistant(USE)]}, "tool_result"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0]: this"),

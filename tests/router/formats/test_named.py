@@ -57,8 +57,8 @@ def ours(name, messages, **options):
     return render(named(name, adds_bos=False), *messages, **options)
 
 
-def test_there_are_27_and_each_has_stops():
-    assert len(format_names()) == 27
+def test_there_are_34_and_each_has_stops():
+    assert len(format_names()) == 34
     assert all(named(name).stops for name in format_names())
 
 
