@@ -107,7 +107,7 @@ class Context:
         if not (self.divisible and spans.can_cut(length)):
             return False
         # llama.cpp overwrites cells that a sliding window has passed, whenever it likes.
-        oldest = llama.llama_memory_seq_pos_min(self._memory, slot)
+        oldest: int = llama.llama_memory_seq_pos_min(self._memory, slot)
         return 0 <= oldest <= max(0, spans.boundary(length) - self._window)
 
     def cut(self, slot: int, length: int) -> None:

@@ -6,9 +6,10 @@ from cluster.contract import Finish, Logprobs, Request, TokenBatch
 from cluster.inspection import confidence
 from worker.llamacpp.drafts import Drafter
 from worker.llamacpp.output import Output
-from worker.llamacpp.sampler import Floats, logprobs_of
+from worker.llamacpp.sampler import Floats
 from worker.llamacpp.scheduler import Chunk, Sequence
 from worker.llamacpp.vision.layout import Layout
+from worker.logprobs import logprobs_of
 
 
 class Generation:

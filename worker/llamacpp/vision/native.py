@@ -153,7 +153,7 @@ def _bitmaps(shot: Shot, blank: bool) -> list[Any]:
 
 
 def _is_text(chunk: mtmd.mtmd_input_chunk_p) -> bool:
-    return mtmd.mtmd_input_chunk_get_type(chunk) == mtmd.MTMD_INPUT_CHUNK_TYPE_TEXT
+    return bool(mtmd.mtmd_input_chunk_get_type(chunk) == mtmd.MTMD_INPUT_CHUNK_TYPE_TEXT)
 
 
 def _ids(chunk: mtmd.mtmd_input_chunk_p) -> list[int]:
