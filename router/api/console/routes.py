@@ -15,8 +15,8 @@ from router.api.console.page import build_page
 from router.api.openai.chat_request import ChatRequest
 from router.api.openapi import documented
 from router.api.respond import json_response
-from router.model import Model
-from router.prompting import render
+from router.catalog import Served
+from router.prompting import encode
 from router.service import Service
 
 MAX_RENDERED_TOKENS = 2**18
@@ -49,15 +49,15 @@ def routes(service: Service) -> APIRouter:
         """The prompt that a chat request becomes. No replica is asked or woken."""
         caller, body = caller_of(request), parse_body(await request.body(), ChatRequest)
         served = await service.catalog.open(body.model, caller.key)
-        return await asyncio.to_thread(lambda: json_response(_rendered(served.model, body)))
+        return await asyncio.to_thread(lambda: json_response(_rendered(served, body)))
 
     return api
 
 
-def _rendered(model: Model, body: ChatRequest) -> Rendered:
-    tokenizer = model.tokenizer
-    text = render(model, body.conversation(), body.task().tool_choice)
-    ids = tokenizer.encode_rendered(text)
+def _rendered(served: Served, body: ChatRequest) -> Rendered:
+    tokenizer = served.model.tokenizer
+    prompt = encode(served.model, body.conversation(), body.task().tool_choice)
+    ids = prompt.ids
     if len(ids) > MAX_RENDERED_TOKENS:
         raise RequestError(
             f"The prompt has {len(ids)} tokens, and {MAX_RENDERED_TOKENS} at most are listed.",
@@ -73,4 +73,4 @@ def _rendered(model: Model, body: ChatRequest) -> Rendered:
         )
         for token in ids
     ]
-    return {"model": model.config.name, "prompt": tokenizer.unquote(text), "tokens": tokens}
+    return {"model": served.name, "prompt": tokenizer.unquote(prompt.text), "tokens": tokens}
