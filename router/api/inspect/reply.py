@@ -87,7 +87,7 @@ class InspectReply:
         }
 
     def _token(self, token: Token, terminated: bool) -> Json:
-        shown = {name: self._shown(getattr(token.insight, name)) for name in self._outputs}
+        shown: Json = {name: self._shown(getattr(token.insight, name)) for name in self._outputs}
         if "random" in shown:  # Rounding could take it across the edge of the token's share.
             shown["random"] = token.insight and token.insight.random
         return {**self._named(token.id), "terminated": terminated, **shown}

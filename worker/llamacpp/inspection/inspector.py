@@ -119,6 +119,9 @@ class _Walk:
         self._start = len(request.prompt)
 
     def batches(self) -> Iterator[TokenBatch | None]:
+        if self._finish:  # An earlier attempt died between its last token and its finish reason.
+            yield TokenBatch((), finish=self._finish)
+            return
         known = self._tokens[:-1]
         for at in range(0, len(known), RUN):
             self._recorder.feed(known[at : at + RUN], 0)
@@ -128,10 +131,6 @@ class _Walk:
                 yield self._run_of_targets()
             else:
                 yield self._step(*self._recorder.record(self._tokens[-1]))
-            if self._finish:
-                return
-        # An earlier attempt died between its last token and its finish reason.
-        yield TokenBatch((), finish=self._finish)
 
     @property
     def _done(self) -> int:

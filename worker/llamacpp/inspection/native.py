@@ -42,7 +42,7 @@ class _Tensor(ctypes.Structure):
         shape, strides = self.ne[::-1], self.nb[::-1]
         last = sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
         memory = (ctypes.c_char * (last + kind.itemsize)).from_address(self.data)
-        return np.ndarray(shape, kind, memory, strides=strides)
+        return np.ndarray(shape, kind, memoryview(memory), strides=strides)
 
 
 # llama.cpp first asks of each node whether it is wanted, and shows it once computed if so.
@@ -50,11 +50,11 @@ _Watcher = Callable[[_Tensor, bool], bool]
 
 
 def layers_of(model: Model) -> int:
-    return llama.llama_model_n_layer(model._pointer)
+    return int(llama.llama_model_n_layer(model._pointer))
 
 
 def width_of(model: Model) -> int:
-    return llama.llama_model_n_embd(model._pointer)
+    return int(llama.llama_model_n_embd(model._pointer))
 
 
 class _Context:
@@ -108,7 +108,7 @@ class _Context:
         self._length = 0
 
     def cached_bytes(self) -> int:
-        return llama.llama_state_seq_get_size(self._pointer, llama.llama_seq_id(0))
+        return int(llama.llama_state_seq_get_size(self._pointer, llama.llama_seq_id(0)))
 
 
 class Recorder:
