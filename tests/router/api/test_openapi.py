@@ -21,7 +21,7 @@ EXAMPLES = int(os.environ.get("TOKENYARD_TEST_EXAMPLES", "4"))
 CHAT = {"messages": HELLO, "max_tokens": 8}
 # A body that works, by the end of its path. The first that matches counts.
 USUAL = {
-    ("/chat/completions", "/messages", "/count_tokens"): CHAT,
+    ("/chat/completions", "/messages", "/count_tokens", "/inspect", "/render"): CHAT,
     ("/completions",): {"prompt": "Hi"},
     ("/responses", "/embeddings"): {"input": "Hi"},
     ("",): {"inputs": "Hi"},
