@@ -60,11 +60,6 @@ def prepare(model: Model, task: Task, prompt: Prompt) -> Prepared:
     )
 
 
-def render(model: Model, conversation: Conversation, choice: ToolChoice) -> str:
-    """The prompt's text, in which the client's own text is quoted."""
-    return encode(model, conversation, choice).text
-
-
 def encode(model: Model, conversation: Conversation, choice: ToolChoice) -> Encoded:
     if choice.mode == "none":
         # A model that is shown tools will call them, and the call would come back as content.

@@ -68,20 +68,18 @@ def select_format(
     wanted = None if media_placement == "auto" else placement_named(media_placement)
     bos = metadata.special_tokens.get("bos_token", "") if adds_bos else ""
     known = BY_MODEL_TYPE.get(metadata.architecture)
-    fallback = wanted or (PLACEMENTS[known] if known else None)
+    # A bare placement stands in for a format, unless the configuration names only the format.
+    bare = wanted.bare if wanted else chat_format == "auto" and known and PLACEMENTS[known].bare
     try:
         chosen = _chosen(metadata, chat_format, bos, configured, wanted)
-    except NoFormatError:
-        if not (fallback and fallback.bare):
-            raise
-    else:
         if chosen.placement:
             return chosen
-        # A bare placement takes the place of a format, unless only the format was configured.
-        if not (fallback and fallback.bare and (wanted or chat_format == "auto")):
-            return _placed(chosen, metadata, wanted)
-    bare = _marked_up("bare", _BARE, "its placement has no template", bos, configured)
-    return _placed(bare, metadata, wanted)
+    except NoFormatError:
+        if not bare:
+            raise
+    if bare:
+        chosen = _marked_up("bare", _BARE, "its placement has no template", bos, configured)
+    return _placed(chosen, metadata, wanted)
 
 
 def _placed(chosen: ChatFormat, metadata: Metadata, wanted: Placement | None) -> ChatFormat:

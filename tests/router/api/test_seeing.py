@@ -59,6 +59,7 @@ async def test_each_api_answers_about_a_picture(server):
 async def test_a_clip_is_seen_in_its_order(server):
     clip = clip_file([drawing("blue", "square"), drawing("green", "circle")])
     part = {"type": "video_url", "video_url": {"url": data_url(clip, "video/mp4")}}
-    for which, colour in ("first", "blue"), ("last", "green"):
-        answer, _ = await chat(server, part, text(f"What color is the shape in the {which} frame?"))
-        assert colour in answer
+    first, _ = await chat(server, part, text("What shape is in the first frame?"))
+    last, _ = await chat(server, part, text("What color is the last shape?"))
+    assert "square" in first
+    assert "green" in last
