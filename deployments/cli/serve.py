@@ -71,7 +71,8 @@ def serve(
     launch = Launch(host, port, address)
     with suppress(KeyboardInterrupt), launch.serving(read(), detach=detach):
         if detach:
-            return launch.show_example()
+            launch.show_example()
+            return
         with showing_requests():
             launch.show_example()
             launch.attend(read if is_config_file(target) else None)
