@@ -58,13 +58,12 @@ def errand(rng: Random, count: int) -> tuple[str, str]:
 
 
 def agent_brief(rng: Random, count: int) -> str:
-    """Reference text of `count` words, the tools, and examples that a small model can follow."""
+    """Reference text of `count` words, and the tools."""
     tools = "\n".join(
         json.dumps({"name": name, "description": purpose, "parameters": _parameters(field)})
         for name, (purpose, field) in _TOOLS.items()
     )
-    examples = "\n\n".join("\n".join(errand(rng, 8)) for _ in range(3))
     return (
         f"You work at a help desk.\n\nHandbook:\n{words(rng, count)}\n\nTools:\n{tools}\n\n"
-        f"Answer each request with one call, and copy its text exactly. Examples:\n\n{examples}"
+        "Answer each request with one call on one line, and copy its text exactly."
     )

@@ -13,13 +13,16 @@ from deployments.bench import texts
 Measure = Literal["tokens a second", "requests a second", "p99 gap, ms", "median first token, ms"]
 Body = dict[str, Any]
 
+_EXAMPLES = 3
+
 
 @dataclass(frozen=True, slots=True)
 class Workload:
     name: str
     measure: Measure = "tokens a second"  # The figure that servers are compared by.
     levels: tuple[int, ...] = (1, 16)  # Streams open at once.
-    conversations: int | None = None  # At each level of each round.
+    conversations_per_stream: int = 2  # In a round, which has four at least.
+    conversations: int | None = None  # In place of that, at each level.
     turns: int = 1
     system_words: int = 0  # In a system prompt that all conversations share.
     prompt_words: int = 24  # New in each turn.
@@ -37,15 +40,11 @@ class Workload:
             )
 
     def conversations_at(self, level: int) -> int:
-        return self.conversations or (level if self.joining_words else max(4, 2 * level))
+        return self.conversations or max(4, self.conversations_per_stream * level)
 
     def conversation(self, name: str) -> list[Body]:
-        """A request for each turn. No two names have more in common than the system prompt."""
-        rng, bodies = self._random(name), []
-        messages = []
-        if self.system_words:
-            write = texts.agent_brief if self.calls else texts.words
-            messages.append(_message("system", write(self._random("system"), self.system_words)))
+        """A request for each turn. No two names have more in common than `_shared`."""
+        rng, messages, bodies = self._random(name), self._shared(), []
         for _ in range(self.turns):
             if self.calls:
                 prompt, answer = texts.errand(rng, self.prompt_words)
@@ -60,6 +59,15 @@ class Workload:
     def joiner(self, name: str) -> Body:
         prompt = texts.story(self._random(name), self.joining_words)
         return self._body([_message("user", prompt)], 1)
+
+    def _shared(self) -> list[Body]:
+        rng = self._random("shared")
+        write = texts.agent_brief if self.calls else texts.words
+        messages = [_message("system", write(rng, self.system_words))] if self.system_words else []
+        # Without examples a model may indent its JSON, but only where the server's grammar lets it.
+        for _ in range(_EXAMPLES if self.calls else 0):
+            messages += map(_message, ("user", "assistant"), texts.errand(rng, 8))
+        return messages
 
     def _random(self, name: str) -> random.Random:
         return random.Random(f"{self.seed}/{self.name}/{name}")
@@ -93,6 +101,7 @@ WORKLOADS = {
             "agent",
             "requests a second",
             levels=(4,),
+            conversations_per_stream=1,
             turns=3,
             system_words=400,
             prompt_words=12,
@@ -100,12 +109,19 @@ WORKLOADS = {
             calls=True,
         ),
         # With under 100 tokens a stream, a single stall of every stream shows in the p99.
-        Workload("long-prompt", "p99 gap, ms", levels=(8,), output_tokens=64, joining_words=1950),
+        Workload(
+            "long-prompt",
+            "p99 gap, ms",
+            levels=(8,),
+            conversations_per_stream=1,
+            output_tokens=64,
+            joining_words=1950,
+        ),
         Workload(
             "multi-turn",
             "median first token, ms",
             levels=(2,),
-            conversations=8,
+            conversations_per_stream=4,
             turns=5,
             system_words=40,
             prompt_words=30,

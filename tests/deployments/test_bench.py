@@ -247,7 +247,7 @@ async def test_conversations_take_turns_and_each_turn_extends_the_last(start_pee
 def test_an_agents_calls_fit_the_schema_and_quote_their_prompts():
     body = WORKLOADS["agent"].conversation("one")[-1]
     _, *turns, _ = (message["content"] for message in body["messages"])
-    assert (len(turns), "ignore_eos" in body) == (4, False)
+    assert (len(turns), "ignore_eos" in body) == (10, False)
     for prompt, call in zip(turns[::2], map(json.loads, turns[1::2]), strict=True):
         jsonschema.validate(call, body["response_format"]["json_schema"]["schema"])
         assert all(str(value) in prompt for value in call["arguments"].values())
