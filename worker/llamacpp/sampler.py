@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cluster import watermark
-from cluster.contract import Logprobs, Sampling
+from cluster.contract import Sampling
 from cluster.errors import EngineError
 from worker.llamacpp import cuts
 from worker.llamacpp.mirostat import Mirostat
@@ -130,16 +130,3 @@ def _race(weights: Floats, random: np.random.Generator) -> tuple[int, float]:
     speeds = weights / random.standard_exponential(len(weights))
     winner = int(speeds.argmax())
     return winner, float(weights.sum() / speeds[winner])
-
-
-def logprobs_of(logits: Floats, token: int, alternatives: int) -> Logprobs:
-    shifted = logits - logits.max()
-    normalizer = math.log(np.exp(shifted).sum())
-    top: list[int] = []
-    if count := min(alternatives, len(logits)):
-        ids = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
-        top = ids[np.argsort(-logits[ids], kind="stable")[:count]].tolist()
-    return Logprobs(
-        float(shifted[token]) - normalizer,
-        tuple((each, float(shifted[each]) - normalizer) for each in top),
-    )

@@ -9,7 +9,8 @@ from cluster.contract import Sampling
 from cluster.errors import EngineError
 from cluster.watermark import detect, green_list
 from worker.llamacpp.cuts import filtered
-from worker.llamacpp.sampler import Sampler, logprobs_of
+from worker.llamacpp.sampler import Sampler
+from worker.logprobs import logprobs_of
 
 
 def row(*logits):
