@@ -1,9 +1,11 @@
-"""Stands in for KubeRay: a `ray start` for each pod, on loopback, under a process of its own."""
+"""Stands in for KubeRay: a Ray node for each pod, on loopback, under a process of its own."""
 
 import json
 import os
+import signal
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -12,7 +14,8 @@ import psutil
 import yaml
 
 from deployments.environment import free_ports
-from tests.serving import ROOT, wait_for
+
+ROOT = Path(__file__).parents[2]
 
 
 class Pods:
@@ -23,44 +26,38 @@ class Pods:
         self._gcs, self._dashboard, self._port, self._worker_port = free_ports(4)
         self.url = f"http://127.0.0.1:{self._port}"
         self._api = f"http://127.0.0.1:{self._dashboard}/api/serve/applications/"
-        self._headers = {"authorization": f"Bearer {private['token']}"}
+        self._http = httpx.Client(headers={"authorization": f"Bearer {private['token']}"})
 
     def start_head(self, group):
-        flags = ["--head", f"--port={self._gcs}", f"--dashboard-port={self._dashboard}"]
-        flags += [f"--ray-client-server-port={free_ports(1)[0]}", "--redis-password=hunter2"]
+        node = {"gcs_server_port": self._gcs, "redis_password": "hunter2"}
+        node |= {"include_dashboard": True, "dashboard_port": self._dashboard}
         env = {"RAY_REDIS_ADDRESS": f"127.0.0.1:{self._redis.port}", "REDIS_PASSWORD": "hunter2"}
-        self._start(group, flags, env)
-        wait_for(self._answers, 300)
+        self._start(group, node, env)
 
     def start_worker(self, group):
-        return self._start(group, ["--block", f"--address=127.0.0.1:{self._gcs}"], {})
+        node = {"gcs_address": f"127.0.0.1:{self._gcs}", "include_log_monitor": False}
+        return self._start(group, node, {})
 
     def apply(self, service):
         config = yaml.safe_load(service["serveConfigV2"])
         config["http_options"] |= {"host": "127.0.0.1", "port": self._port}
-        httpx.put(self._api, json=config, headers=self._headers, timeout=120).raise_for_status()
+        self._http.put(self._api, json=config, timeout=120).raise_for_status()
 
     def applications(self):
-        reply = httpx.get(self._api, headers=self._headers, timeout=60)
-        return reply.raise_for_status().json()["applications"]
+        time.sleep(0.3)  # Tests poll this, and the controller has other work.
+        return self._http.get(self._api, timeout=60).raise_for_status().json()["applications"]
 
-    def _answers(self):
-        try:
-            return self.applications() == {}
-        except httpx.HTTPError:
-            return False
-
-    def _start(self, group, flags, env):
-        labels = ",".join(f"{name}={value}" for name, value in group["labels"].items())
-        flags += [f"--{name}={value}" for name, value in group["rayStartParams"].items()]
-        flags += [f"--labels={labels}", "--node-ip-address=127.0.0.1"]
-        flags += ["--dashboard-agent-listen-port=0", "--min-worker-port=0", "--max-worker-port=0"]
+    def _start(self, group, node, env):
+        node |= {name.replace("-", "_"): int(n) for name, n in group["rayStartParams"].items()}
+        node |= {"labels": group["labels"], "node_ip_address": "127.0.0.1"}
+        node |= {"dashboard_agent_listen_port": 0, "min_worker_port": 0, "max_worker_port": 0}
         container = group["template"]["spec"]["containers"][0]
         env |= {each["name"]: each["value"] for each in container["env"] if "value" in each}
         # Requests enter at the head. The workers' HAProxies share another port.
         env["RAY_SERVE_WORKER_PROXY_HTTP_PORT"] = str(self._worker_port)
         env["SERVE_SOCKET_REUSE_PORT_ENABLED"] = "1"
-        print(json.dumps([flags, env]), file=self._process.stdin, flush=True)
+        env["RAY_SERVE_PROXY_MIN_DRAINING_PERIOD_S"] = "1"
+        print(json.dumps([node, env]), file=self._process.stdin, flush=True)
         return psutil.Process(int(self._process.stdout.readline()))
 
 
@@ -74,17 +71,28 @@ def pods(redis):
 def main():
     from deployments.runtime import private_machine
 
-    ray = Path(sys.executable).with_name("ray")
     with private_machine() as folder:
         print(
             json.dumps({"folder": str(folder), "token": os.environ["RAY_AUTH_TOKEN"]}), flush=True
         )
         for line in sys.stdin:
-            flags, env = json.loads(line)
+            node, env = json.loads(line)
+            command = [sys.executable, "-m", "tests.chart.pods", json.dumps(node)]
             # The settings that keep Ray on this machine win over the pod's.
-            node = subprocess.Popen([ray, "start", *flags], env=env | os.environ, stdout=sys.stderr)
-            print(node.pid, flush=True)
+            pod = subprocess.Popen(command, env=env | os.environ, stdout=subprocess.PIPE)
+            assert pod.stdout.readline() == b"started\n"
+            print(pod.pid, flush=True)
+
+
+def run_node(settings):
+    """As `ray start --block` does, which takes no worker whose address is loopback."""
+    from ray._private.node import Node
+    from ray._private.parameter import RayParams
+
+    Node(RayParams(**settings), head="gcs_address" not in settings)
+    print("started", flush=True)
+    signal.pause()
 
 
 if __name__ == "__main__":
-    main()
+    run_node(json.loads(sys.argv[1])) if sys.argv[1:] else main()

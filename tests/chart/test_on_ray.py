@@ -61,7 +61,7 @@ def roll_out(cluster, service, status="RUNNING"):
         return launcher["status"] == status and others == {"RUNNING"} and launcher
 
     cluster.apply(service)
-    return wait_for(settled, 400)
+    return wait_for(settled, 300)
 
 
 def processes(cluster):
@@ -141,4 +141,5 @@ def test_a_pod_that_is_told_to_stop_finishes_its_answer_and_then_exits(cluster):
     chunks = ask(cluster, "chat", stream=True, max_tokens=300, extra_body={"ignore_eos": True})
     replica_pod.terminate()
     assert list(chunks)[-1].choices[0].finish_reason == "length"
+    assert alive(replica_pod)
     wait_for(lambda: not alive(replica_pod))
