@@ -35,7 +35,7 @@ class RouterDeployment:
         log_with_serve()
         keep_request_log(REQUEST_LOG)
         name = serve.get_replica_context().replica_id.unique_id
-        self._service = Service(name, connect, _read_ledger)
+        self._service = Service(name, connect, self._read_ledger)
         self._coordinator = asyncio.create_task(asyncio.to_thread(find_coordinator))
         self._reporting = asyncio.create_task(self._report_forever())
 
@@ -83,15 +83,14 @@ class RouterDeployment:
         self._service.tally.settle(account, receipt)
         return peers
 
-
-async def _read_ledger(account: Account) -> Reading:
-    """This router's counts alone would look like counters that had stepped back."""
-    with suppress(TimeoutError):
-        async with asyncio.timeout(READ_LEDGER_WITHIN_S):
-            while True:
-                with suppress(RayError):
-                    coordinator = await asyncio.to_thread(find_coordinator)
-                    reading: Reading = await coordinator.read_ledger.remote(account)
-                    return reading
-                await asyncio.sleep(REPORT_EVERY_S)  # Ray is restarting it.
-    raise UnavailableError("The coordinator is silent, and only it has the cluster's totals.")
+    async def _read_ledger(self, account: Account) -> Reading:
+        """This router's counts alone would look like counters that had stepped back."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(READ_LEDGER_WITHIN_S):
+                coordinator = await asyncio.shield(self._coordinator)
+                while True:
+                    with suppress(RayError):
+                        reading: Reading = await coordinator.read_ledger.remote(account)
+                        return reading
+                    await asyncio.sleep(REPORT_EVERY_S)  # Ray is restarting it.
+        raise UnavailableError("The coordinator is silent, and only it has the cluster's totals.")

@@ -3,9 +3,10 @@
 import asyncio
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from ray.exceptions import RayError
 from ray.serve.context import _get_global_client
@@ -21,7 +22,11 @@ _STATES = {"STARTING": "starting", "RECOVERING": "starting", "STOPPING": "draini
 # Serve quotes a failed constructor's traceback, which ends with the exception.
 _EXCEPTION = re.compile(r"^(?:cluster\.errors\.\w+: (.*)|([\w.]+(?:Error|Exception): .*))$", re.M)
 
+# A call to a silent head holds its thread. Scrapes must not use up those that tokenize prompts.
+_threads = ThreadPoolExecutor(2, "survey")
+
 Application = dict[str, Any]
+Result = TypeVar("Result")
 
 
 def serve_client() -> Any:
@@ -38,7 +43,7 @@ async def read_applications() -> dict[str, Application]:
     """A restarted controller has no node or pid for a replica until it has recovered it."""
     deadline = time.monotonic() + _RECOVERY_S
     while True:
-        apps = await asyncio.wait_for(asyncio.to_thread(applications), _PATIENCE_S)
+        apps = await _ask_head(applications, _PATIENCE_S)
         deployments = (each for app in apps.values() for each in app["deployments"].values())
         states = {replica["state"] for each in deployments for replica in each["replicas"]}
         if "RECOVERING" not in states or time.monotonic() > deadline:
@@ -53,7 +58,7 @@ async def survey(pools: Iterable[PoolId]) -> Survey:
         return Survey(problem="The cluster's head does not answer, so no replica is listed.")
     decisions: dict[str, str] = {}
     with suppress(TimeoutError, RayError):
-        coordinator = await asyncio.to_thread(find_coordinator)
+        coordinator = await _ask_head(find_coordinator, 1.0)
         decisions = await asyncio.wait_for(coordinator.decisions.remote(), 1.0)
     groups = {name: read_group(app, decisions.get(name)) for name, app in apps.items()}
     return Survey(
@@ -79,6 +84,10 @@ def read_group(app: Application, last_scaling: str | None = None) -> Group:
         note=message if "to be scheduled" in message else None,
         last_scaling=last_scaling,
     )
+
+
+async def _ask_head(call: Callable[[], Result], patience_s: float) -> Result:
+    return await asyncio.wait_for(asyncio.wrap_future(_threads.submit(call)), patience_s)
 
 
 def _cause(message: str) -> str:

@@ -187,6 +187,23 @@ def next_scrape(server):
     return wait_for(attempt)
 
 
+async def test_scrapes_of_a_silent_head_say_so_and_hold_up_no_request(server):
+    controller = titled(server, "ray::ServeController")
+    controller.suspend()
+    try:
+        async with httpx.AsyncClient(headers={"x-api-key": "operator"}, timeout=60) as client:
+            # More than both routers have threads.
+            replies = await asyncio.gather(
+                *(client.get(f"{server.url}/metrics") for _ in range(70))
+            )
+        assert post(server).status_code == 200
+    finally:
+        controller.resume()
+    seen = Scrape(replies[0])
+    assert (seen("problems"), seen("slots", model="chat")) == (1, 2)
+    assert "tokenyard_replicas{" not in seen.text
+
+
 def test_counters_outlive_a_router_the_coordinator_and_a_replica(server):
     before = scrape(server).counters
     os.kill(server.status()["routers"][0]["pid"], signal.SIGKILL)
