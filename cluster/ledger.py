@@ -122,8 +122,8 @@ class Ledger:
 
 
 def _combined(combine: Callable[[float, float], float], parts: Iterable[Figures]) -> Figures:
-    first, *rest = [*parts, {}]
-    whole = dict(first)
+    rest = iter(parts)
+    whole = dict(next(rest, {}))
     for part in rest:
         for series, values in part.items():
             earlier = whole.get(series)

@@ -12,7 +12,7 @@ from ray.exceptions import RayError
 from cluster.board import Peers
 from cluster.config import Config
 from cluster.errors import UnavailableError
-from cluster.ledger import Account, Reading
+from cluster.ledger import Account, Reading, Receipt
 from cluster.tracing import flush_spans
 from deployments.serve.coordinator import find_coordinator
 from deployments.serve.logs import keep_request_log, log_with_serve
@@ -77,8 +77,8 @@ class RouterDeployment:
 
     async def _exchange(self, coordinator: Any) -> Peers:
         report, account = self._service.report(), self._service.account()
-        peers: Peers
-        peers, receipt = await coordinator.exchange.remote(report, account)
+        answer: tuple[Peers, Receipt] = await coordinator.exchange.remote(report, account)
+        peers, receipt = answer
         self._service.hear(report, peers)
         self._service.tally.settle(account, receipt)
         return peers
