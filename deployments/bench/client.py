@@ -81,7 +81,8 @@ async def stream(
 async def _read(
     response: aiohttp.ClientResponse, sent: float, body: dict[str, Any], on_text: Callable[[], None]
 ) -> Stream | Failure:
-    arrivals, pieces = [], []
+    arrivals: list[float] = []
+    pieces: list[str] = []
     finish, usage = None, None
     async for line in response.content:
         if not line.startswith(b"data:") or (data := line[5:].strip()) == b"[DONE]":

@@ -12,8 +12,6 @@ from deployments.bench.figures import Result, Run
 from deployments.bench.report import comparisons, number
 
 _COLUMNS = 2
-# A server's name is plain text, whatever dollar signs it has.
-_STYLE = {"font.size": 9, "text.parse_math": False, "svg.fonttype": "none"}
 
 
 def draw(runs: Sequence[Run], path: Path) -> None:
@@ -23,7 +21,8 @@ def draw(runs: Sequence[Run], path: Path) -> None:
     columns = min(_COLUMNS, len(panels))
     rows = math.ceil(len(panels) / columns)
     height = 0.9 + 0.3 * max(len(results) for _, results in panels)
-    with rc_context(_STYLE):
+    # A server's name is plain text, whatever dollar signs it has.
+    with rc_context({"font.size": 9, "text.parse_math": False, "svg.fonttype": "none"}):
         figure = Figure((5 * columns, rows * height + 0.3), dpi=150, layout="constrained")
         for at, (title, results) in enumerate(panels, 1):
             _panel(figure.add_subplot(rows, columns, at), title, results, colors)

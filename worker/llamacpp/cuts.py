@@ -58,7 +58,7 @@ def _top_p(weights: Floats, share: float) -> Ids:
         if heavy.sum() >= share * total:
             break
     ranked = np.sort(heavy)[::-1]
-    return ids[heavy >= ranked[_reaching(ranked, share * total)]]
+    return ids[np.flatnonzero(heavy >= ranked[_reaching(ranked, share * total)])]
 
 
 def _tail_free(weights: Floats, share: float) -> Ids:
@@ -84,7 +84,7 @@ def _typical(weights: Floats, share: float) -> Ids:
             break
     nearest = ids[distances[ids].argsort()]
     last = nearest[_reaching(weights[nearest], share * total)]
-    return ids[distances[ids] <= distances[last]]
+    return ids[np.flatnonzero(distances[ids] <= distances[last])]
 
 
 def _reaching(weights: Floats, mass: float) -> int:

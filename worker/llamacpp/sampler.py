@@ -75,7 +75,7 @@ class Sampler:
         scores = self._penalized(logits)
         if sampling.watermark:
             green = watermark.green_list(self._previous, len(scores))
-            scores = scores + green * np.float32(watermark.BIAS)
+            scores = scores + np.multiply(green, watermark.BIAS, dtype=np.float32)
         if allowed is not None:
             scores = np.where(allowed, scores, -np.inf)
         best = int(scores.argmax())
