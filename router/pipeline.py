@@ -21,7 +21,7 @@ from router.truncation import shortened
 
 @asynccontextmanager
 async def generate(
-    model: Model, engine: Engine, task: Task, media: MediaConfig = MediaConfig()
+    model: Model, engine: Engine, task: Task, media: MediaConfig
 ) -> AsyncIterator[Generation]:
     """Start a task. Leaving the block cancels whatever still runs.
 
