@@ -5,16 +5,18 @@ transformers is the reference. Each engine starts once, so the test that closes 
 
 import asyncio
 import json
-import os
+import math
+import shutil
 from collections import Counter
 from contextlib import AsyncExitStack, aclosing
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 
 import pytest
 import pytest_asyncio
 
-from cluster.contract import MAX_TOP_LOGPROBS, Capability, Finish, Request, Sampling
+from cluster.contract import MAX_TOP_LOGPROBS, Adapter, Capability, Finish, Request, Sampling
 from cluster.errors import (
     ContextLengthError,
     EngineError,
@@ -22,15 +24,21 @@ from cluster.errors import (
     TokenyardError,
     UnavailableError,
 )
-from cluster.model_files import ModelFiles
+from cluster.inspection import Inspection
+from cluster.media import Placed
 from cluster.vocabulary import fingerprint
-from tests.conftest import SMALL_MODEL
 from tests.models import small_folder, small_gguf
+from tests.pictures import audio_media, drawing, image_media
+from tests.tiny_adapters import write_adapter
+from tests.worker import engines
+from tests.worker.engines import Answer, run
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 CONTEXT = 1024
 SEQUENCES = 4
+ADAPTERS = 2
+SIZES = {"context_length": CONTEXT, "max_sequences": SEQUENCES, "max_adapters": ADAPTERS}
 TOLERANCE = 0.06  # In logprob. llama.cpp keeps its KV cache in half precision.
 GREEDY = Sampling(temperature=0)
 END_OF_TEXT, START_OF_TURN, END_OF_TURN = 0, 1, 2  # The last is the tokenizer's EOS.
@@ -56,36 +64,11 @@ PERSON_GRAMMAR = f"start: %json {json.dumps(PERSON)}"
 async def start_llamacpp():
     from worker.llamacpp.engine import LlamaCppEngine
 
-    return await asyncio.to_thread(
-        LlamaCppEngine,
-        small_gguf("f32"),
-        context_length=CONTEXT,
-        max_sequences=SEQUENCES,
-        threads=1,
-    )
+    return await asyncio.to_thread(LlamaCppEngine, small_gguf("f32"), **SIZES, threads=1)
 
 
 async def start_vllm():
-    import torch
-
-    from worker.vllm.engine import VllmEngine
-
-    files = ModelFiles(SMALL_MODEL, small_folder())
-    with pytest.MonkeyPatch.context() as patch:
-        # Whatever the caller's shell says, vLLM stays on this machine.
-        patch.setenv("VLLM_HOST_IP", "127.0.0.1")
-        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
-        patch.setenv("NCCL_SOCKET_IFNAME", "lo")
-        patch.setenv("HF_HUB_OFFLINE", "1")
-        patch.setenv("OMP_NUM_THREADS", os.environ.get("OMP_NUM_THREADS", "1"))
-        return await VllmEngine.start(
-            files,
-            context_length=CONTEXT,
-            max_sequences=SEQUENCES,
-            gpus=1 if torch.version.cuda else 0,
-            trust_remote_code=False,
-            engine_args={"dtype": "float32", "block_size": 32},
-        )
+    return await engines.start_vllm(small_folder(), **SIZES, max_lora_rank=8)
 
 
 ENGINES = {"llamacpp": ("llama_cpp", start_llamacpp), "vllm": ("vllm", start_vllm)}
@@ -132,40 +115,9 @@ def ask(tokenizer):
     return build
 
 
-@dataclass
-class Answer:
-    batches: list
-
-    @property
-    def ids(self):
-        return tuple(token for batch in self.batches for token in batch.ids)
-
-    @property
-    def logprobs(self):
-        return [position for batch in self.batches for position in batch.logprobs]
-
-    @property
-    def finish(self):
-        return self.batches[-1].finish
-
-
-async def run(engine, request):
-    """Collect a stream, and check what holds for every one."""
-    answer = Answer([batch async for batch in engine.generate(request)])
-    assert answer.finish is not None
-    assert all(batch.ids and batch.finish is None for batch in answer.batches[:-1])
-    assert not any(batch.cached_tokens or batch.prompt_logprobs for batch in answer.batches[1:])
-    for batch in answer.batches:
-        assert len(batch.logprobs) == (0 if request.logprobs is None else len(batch.ids))
-    assert not request.stop_ids & set(answer.ids[:-1])
-    room = request.max_tokens - len(request.generated)
-    assert len(answer.ids) == room if answer.finish is Finish.LENGTH else len(answer.ids) <= room
-    return answer
-
-
-async def needs(engine, capability):
-    if capability not in (await engine.info()).capabilities:
-        pytest.skip(f"this engine does not claim {capability}")
+async def needs(engine, *capabilities):
+    if lacking := set(capabilities) - (await engine.info()).capabilities:
+        pytest.skip(f"this engine does not claim {', '.join(lacking)}")
 
 
 def assert_logprobs(positions, ids, logits, count):
@@ -292,9 +244,7 @@ async def test_logprobs_are_raw(engine, ask, reference, count):
     assert_logprobs(answer.logprobs, answer.ids, output_logits(reference, request, answer), count)
 
 
-async def test_logprobs_are_raw_under_a_grammar(engine, ask, reference, request):
-    if (await engine.info()).engine == "vllm":
-        request.applymarker(pytest.mark.xfail(strict=True, reason="vLLM masks the logits first"))
+async def test_logprobs_are_raw_under_a_grammar(engine, ask, reference):
     asked = ask(STORY, 3, logprobs=2, grammar="start: /[0-9]{20}/")
     answer = await run(engine, asked)
     assert_logprobs(answer.logprobs, answer.ids, output_logits(reference, asked, answer), 2)
@@ -468,7 +418,210 @@ async def test_resuming_after_a_complete_grammar_only_finishes(engine, ask, toke
     assert (answer.ids, answer.finish) == ((), Finish.STOP)
 
 
+# Inspecting
+
+FROM_LOGITS = frozenset({"logits", "scores", "score", "confidence"})
+
+
+def confidence_of(row, temperature):
+    scores = (row.double() / temperature).softmax(-1)
+    return 1 + scores.xlogy(scores).sum().item() / math.log(len(row))
+
+
+@pytest.mark.parametrize("temperature", [0, 0.7])
+async def test_an_inspection_reports_the_raw_distribution(engine, ask, reference, temperature):
+    await needs(engine, *FROM_LOGITS)
+    sampling = Sampling(seed=4, temperature=temperature, top_k=5, repetition_penalty=1.3)
+    plain = ask(STORY, 5, sampling)
+    request = replace(plain, inspection=Inspection(FROM_LOGITS))
+    answer = await run(engine, request)
+    assert answer.ids == (await run(engine, plain)).ids
+    rows = output_logits(reference, request, answer)
+    for token, insight, row in zip(answer.ids, answer.insights, rows, strict=True):
+        scores = (row / (temperature or 1)).softmax(-1).numpy()
+        assert abs(insight.logits.values - row.numpy()).max() < 2 * TOLERANCE
+        assert abs(insight.scores.values - scores).max() < TOLERANCE / 2
+        assert insight.score == insight.scores.values[token]
+        assert insight.confidence == pytest.approx(confidence_of(row, temperature or 1), abs=0.01)
+
+
+@pytest.mark.parametrize("done", [0, 3])
+async def test_targets_are_fed_and_scored(engine, ask, reference, done):
+    await needs(engine, "targets", "loss", "logits")
+    targets = (*ask(" there were 7 purple").prompt, END_OF_TURN, 1234)
+    inspection = Inspection(frozenset({"loss", "logits"}), targets, top=2)
+    sampling = Sampling(top_k=1, frequency_penalty=1)
+    request = ask(STORY, len(targets), sampling, inspection=inspection, generated=targets[:done])
+    answer = await run(engine, request)
+    assert (answer.ids, answer.finish) == (targets[done:], Finish.LENGTH)
+    rows = reference([*request.prompt, *targets])[len(request.prompt) - 1 + done : -1]
+    for token, insight, row in zip(answer.ids, answer.insights, rows, strict=True):
+        assert insight.loss == pytest.approx(-row.log_softmax(-1)[token].item(), abs=TOLERANCE)
+        assert insight.logits.values == pytest.approx(row.topk(2).values.tolist(), abs=TOLERANCE)
+        assert insight.scores is None
+
+
+async def test_confidence_comes_beside_logprobs_in_any_company(engine, ask, reference):
+    await needs(engine, "confidence")
+    requests = [
+        ask(COUNTING, 3),
+        ask(STORY, 6, Sampling(seed=1, temperature=0.5), logprobs=2, confidence=True),
+        ask(STORY, 4, logprobs=2),
+        ask(QUIZ, 7, Sampling(seed=2), logprobs=2, confidence=True, grammar="start: /[0-9]{20}/"),
+    ]
+    answers = await asyncio.gather(*(run(engine, request) for request in requests))
+    for request, answer in zip(requests[1:], answers[1:], strict=True):
+        rows, temperature = output_logits(reference, request, answer), request.sampling.temperature
+        assert_logprobs(answer.logprobs, answer.ids, rows, 2)
+        expected = [confidence_of(row, temperature) if request.confidence else None for row in rows]
+        assert [it.confidence for it in answer.logprobs] == pytest.approx(expected, abs=0.01)
+
+
+async def test_confidence_survives_a_resume(engine, ask):
+    await needs(engine, "confidence", "exact_resume")
+    request = ask(STORY, 6, replace(GREEDY, presence_penalty=2.0), logprobs=0, confidence=True)
+    whole = await run(engine, request)
+    rest = await run(engine, replace(request, generated=whole.ids[:3]))
+    expected = [it.confidence for it in whole.logprobs[3:]]
+    assert [it.confidence for it in rest.logprobs] == pytest.approx(expected, abs=0.01)
+
+
+# Adapters
+
+
+@pytest.fixture(scope="module")
+def adapters(tmp_path_factory):
+    """One more than an engine has room for."""
+    folder = tmp_path_factory.mktemp("adapters")
+    kinds = [{}, {"targets": ("q_proj", "v_proj"), "strength": 0.08}, {"use_rslora": True}]
+    return [
+        Adapter(str(write_adapter(folder / str(seed), small_folder(), seed=seed, **kind)))
+        for seed, kind in enumerate({"strength": 0.03} | kind for kind in kinds)
+    ]
+
+
+def peft_logits(adapter, ids):
+    import torch
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM
+
+    base = AutoModelForCausalLM.from_pretrained(small_folder(), dtype=torch.float32)
+    with torch.no_grad():
+        return PeftModel.from_pretrained(base, adapter.source)(torch.tensor([ids])).logits[0]
+
+
+async def test_more_adapters_than_fit_each_match_peft(engine, ask, reference, adapters):
+    await needs(engine, Capability.ADAPTERS)
+    plain = ask(STORY, 5, logprobs=2)
+    base, *answers = await asyncio.gather(
+        *(run(engine, replace(plain, adapter=adapter)) for adapter in (None, *adapters))
+    )
+    assert_logprobs(base.logprobs, base.ids, output_logits(reference, plain, base), 2)
+    for adapter, answer in zip(adapters, answers, strict=True):
+        rows = output_logits(partial(peft_logits, adapter), plain, answer)
+        assert_logprobs(answer.logprobs, answer.ids, rows, 2)
+        unadapted = output_logits(reference, plain, answer)
+        assert (rows.log_softmax(-1) - unadapted.log_softmax(-1)).abs().max() > 10 * TOLERANCE
+
+
+async def test_an_inspection_sees_the_adapter(engine, ask, adapters):
+    await needs(engine, Capability.ADAPTERS, "logits")
+    request = ask(STORY, 1, adapter=adapters[0], inspection=Inspection(frozenset({"logits"})))
+    (insight,) = (await run(engine, request)).insights
+    expected = peft_logits(adapters[0], request.prompt)[-1].numpy()
+    assert abs(insight.logits.values - expected).max() < 2 * TOLERANCE
+
+
+async def test_only_the_same_adapter_shares_a_prefix(engine, ask, adapters):
+    await needs(engine, Capability.ADAPTERS)
+    request = ask("Five badgers dug under the old stone wall. " * 4, 1)
+    cached = [
+        (await run(engine, replace(request, adapter=adapter))).batches[0].cached_tokens
+        for adapter in (None, adapters[0], adapters[0], adapters[1])
+    ]
+    assert [count > 0 for count in cached] == [False, False, True, False]
+
+
+async def test_busy_adapters_do_not_keep_another_out(engine, ask, adapters):
+    await needs(engine, Capability.ADAPTERS)
+    *busy, late = adapters
+
+    async def begun(adapter):
+        stream = engine.generate(ask(COUNTING, 6, adapter=adapter))
+        await anext(stream)
+        return stream
+
+    async def never_idle(stream, adapter):
+        """Each request is sent before the one ahead of it is read to its end."""
+        for _ in range(10):
+            if waiter.done():
+                break
+            following = asyncio.create_task(begun(adapter))
+            await asyncio.sleep(0)
+            _ = [batch async for batch in stream]
+            stream = await following
+        served = waiter.done()
+        await stream.aclose()
+        return served
+
+    streams = [await begun(adapter) for adapter in busy]
+    waiter = asyncio.create_task(run(engine, ask(COUNTING, 1, adapter=late)))
+    assert all(await asyncio.gather(*map(never_idle, streams, busy)))
+    assert (await waiter).finish is Finish.LENGTH
+
+
+@pytest.mark.parametrize("fault", ["absent", "cut", "dora", "narrower", "wider", "deeper"])
+async def test_a_broken_adapter_fails_alone_until_mended(engine, ask, tokenizer, tmp_path, fault):
+    await needs(engine, Capability.ADAPTERS)
+    other_base = {
+        "narrower": {"hidden_size": 288},
+        "wider": {"hidden_size": 1152},
+        "deeper": {"num_hidden_layers": 31},
+    }
+    config = json.loads((small_folder() / "config.json").read_text()) | other_base.get(fault, {})
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    folder = tmp_path / "adapter"
+    if fault != "absent":
+        write_adapter(folder, tmp_path, use_dora=fault == "dora")
+    if fault == "cut":
+        weights = folder / "adapter_model.safetensors"
+        weights.write_bytes(weights.read_bytes()[:-100])
+
+    good = ask(COUNTING, 3)
+    bad = replace(good, max_tokens=1, adapter=Adapter(str(folder)))
+    answer, failure = await asyncio.gather(
+        run(engine, good), run(engine, bad), return_exceptions=True
+    )
+    assert isinstance(failure, EngineError)
+    assert str(failure).startswith(f"The adapter {folder} did not load: ")
+    assert "\n" not in str(failure)
+    assert tokenizer.decode(answer.ids) == " 6,"
+
+    shutil.rmtree(folder, ignore_errors=True)
+    write_adapter(folder, small_folder(), targets=("q_proj",))
+    assert (await run(engine, bad)).finish is Finish.LENGTH
+
+
 # Failing
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"media": (Placed(image_media(drawing()), 0, 1),)},
+        {"media": (Placed(audio_media(), 0, 1),)},
+        {"sampling": Sampling(mirostat=2)},
+        {"inspection": Inspection(frozenset({"attention"}))},
+    ],
+    ids=["image", "audio", "mirostat", "attention"],
+)
+async def test_what_an_engine_does_not_claim_is_refused(engine, ask, fields):
+    request = ask(STORY, 1, **fields)
+    if request.needs <= (await engine.info()).capabilities:
+        assert (await run(engine, request)).finish is Finish.LENGTH
+    else:
+        with pytest.raises(RequestError, match=min(request.needs)):
+            await run(engine, request)
 
 
 @pytest.mark.parametrize(
@@ -482,6 +635,8 @@ async def test_resuming_after_a_complete_grammar_only_finishes(engine, ask, toke
         ({"generated": (10**6,)}, RequestError),
         ({"max_tokens": 0}, RequestError),
         ({"sampling": Sampling(logit_bias={10**6: 1})}, RequestError),
+        ({"inspection": Inspection(frozenset({"loss"}), (10**6,))}, RequestError),
+        ({"inspection": Inspection(frozenset({"logits"}), max_bytes=10**5)}, RequestError),
         ({"grammar": "start: missing"}, TokenyardError),
         ({"grammar": 'start: "42"', "generated": (1234,)}, TokenyardError),
     ],
@@ -499,11 +654,14 @@ async def test_a_bad_request_fails_alone(engine, ask, tokenizer, fields, error):
 
 
 async def test_closing_ends_open_streams_with_an_error(engine, ask):
-    stream = engine.generate(ask(STORY, 900))
-    await anext(stream)
+    plain = ask(STORY, 900)
+    streams = [engine.generate(it) for it in (plain, replace(plain, logprobs=0, confidence=True))]
+    for stream in streams:
+        await anext(stream)
     await engine.close()
-    with pytest.raises(UnavailableError):
-        _ = [batch async for batch in stream]
+    for stream in streams:
+        with pytest.raises(UnavailableError):
+            _ = [batch async for batch in stream]
     with pytest.raises(UnavailableError):
         await run(engine, ask(STORY))
     with pytest.raises(EngineError):

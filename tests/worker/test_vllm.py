@@ -17,7 +17,7 @@ from tests.models import small_folder
 from worker.vllm.engine import VllmEngine
 from worker.vllm.launch import explain_failure
 from worker.vllm.masks import Masks, Rules
-from worker.vllm.sequence import MAX_LOGIT_BIAS, Model, Sequence
+from worker.vllm.sequence import MAX_LOGIT_BIAS, Model, check_request
 from worker.vllm.settings import engine_arguments
 
 SETTINGS = {"context_length": 256, "max_sequences": 2, "trust_remote_code": False}
@@ -51,8 +51,16 @@ def test_gpus_become_tensor_parallelism_without_ray(gpus, size, backend):
     assert ("enforce_eager" in arguments) == (gpus == 0)
 
 
+@pytest.mark.parametrize(("gpus", "count", "places"), [(1, 0, None), (1, 3, 3), (0, 3, 4)])
+def test_room_for_adapters_is_made_only_if_asked_for(gpus, count, places):
+    settings = SETTINGS | {"gpus": gpus, "max_adapters": count}
+    arguments = engine_arguments(Path("m"), **settings, engine_args={})
+    assert (arguments.get("enable_lora", False), arguments.get("max_loras")) == (count > 0, places)
+
+
 async def test_an_argument_that_the_config_owns_is_refused():
     assert "context_length" in await refusal(ConfigError, max_model_len=8)
+    assert "max_adapters" in await refusal(ConfigError, max_loras=8)
 
 
 async def test_a_gguf_file_is_refused(tmp_path):
@@ -93,7 +101,7 @@ def test_the_first_fatal_exception_is_the_cause():
 @pytest.mark.parametrize("bias", [dict.fromkeys(range(MAX_LOGIT_BIAS + 1), 1), {1: float("nan")}])
 def test_a_bias_that_would_end_the_engine_is_refused(bias):
     with pytest.raises(RequestError, match="logit_bias"):
-        Sequence(Request("a", (1,), 1, Sampling(logit_bias=bias)), Model(8, 2048, EOS))
+        check_request(Request("a", (1,), 1, Sampling(logit_bias=bias)), Model(8, 2048, EOS))
 
 
 @pytest.fixture(scope="module")
