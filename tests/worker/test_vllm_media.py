@@ -9,6 +9,7 @@ from importlib.util import find_spec
 
 import pytest
 import pytest_asyncio
+from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer
 
 from cluster.contract import Capability, Finish, Request, Sampling
@@ -182,6 +183,10 @@ async def hearing(tmp_path_factory):
     processor = hf.Qwen2AudioProcessor(hf.WhisperFeatureExtractor(feature_size=128), tokenizer)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
+    # transformers nests the text model one level deeper than the published checkpoint does.
+    weights = load_file(folder / "model.safetensors")
+    published = {name.replace(".model.model.", ".model."): it for name, it in weights.items()}
+    save_file(published, folder / "model.safetensors")
     served = await serve(folder, "<|audio_bos|><|AUDIO|><|audio_eos|>", context_length=1024)
     served.model, served.processor = model, processor
     yield served
