@@ -105,7 +105,7 @@ class Request:
             Capability.CONFIDENCE: self.confidence,
             Capability.TARGETS: inspection and inspection.targets,
         }
-        names = [placed.media.sense for placed in self.media]
+        names: list[str] = [placed.media.sense for placed in self.media]
         names += inspection.outputs if inspection else ()
         return {need for need, asked in wanted.items() if asked} | set(map(Capability, names))
 
