@@ -79,13 +79,13 @@ class Answer {
     if (this.calls.length && !this.awaitsResults) this.note("Unfinished calls are not sent back.");
     const measures = facts(
       usage && counted(usage.completion_tokens, "token"),
-      first && `first after ${duration(first)}`,
-      usage && `all after ${duration(this.#elapsed())}`,
+      first && `first in ${duration(first)}`,
+      usage && `all in ${duration(this.#elapsed())}`,
       replica,
     );
     const coloured = this.tokens.some(({ confidence }) => typeof confidence === "number");
     const button = el("button.link", { onclick: () => revealPrompt(this.request) }, "Prompt");
-    this.node.append(el("footer", {}, measures, coloured && confidenceLegend(), button));
+    this.node.append(el("footer", {}, measures, button, coloured && confidenceLegend()));
   }
 
   get awaitsResults() {

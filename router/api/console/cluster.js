@@ -61,7 +61,7 @@ function processList(processes) {
       "li",
       {},
       el("div.spread", {}, el("code", {}, id), stateBadge(state)),
-      facts(node, pid && `pid ${pid}`),
+      facts(node && `node ${node.slice(0, 8)}`, pid && `pid ${pid}`),
     ),
   );
   return el("ul.processes", {}, rows);

@@ -36,7 +36,7 @@ async function replay({ request, tokens }, at, signal) {
     targets: [tokens[at].id],
     outputs: ["attention", "hidden_states"],
     hidden_states_as: "softmax",
-    temperature: 1, // As the alternatives are, so that the last layer agrees with them.
+    temperature: 1, // As the alternatives are, so that the two can be compared.
     top: LENS_TOP,
     layers,
   };

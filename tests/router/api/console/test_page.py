@@ -44,7 +44,7 @@ async def test_it_asks_for_a_key_and_shows_what_the_key_allows(page, serve, keys
 
 async def test_the_cluster_is_live(page, server, monkeypatch):
     def survey(state, **more):
-        group = Group((Process("replica-1", state, "node-a", 41),), target=2, **more)
+        group = Group((Process("replica-1", state, "c95306845a91c79a", 41),), target=2, **more)
         pool = server.service.config.models[0].pools[0].label
         monkeypatch.setattr(conftest, "Survey", lambda: Survey({("chat", pool): group}))
 
@@ -52,7 +52,7 @@ async def test_the_cluster_is_live(page, server, monkeypatch):
     await visit(page, server)
     model = page.get_by_role("article", name="chat")
     await expect(model).to_contain_text("1 of 2 ready")
-    await expect(model.get_by_role("listitem")).to_have_text("replica-1readynode-a · pid 41")
+    await expect(model.get_by_role("listitem")).to_have_text("replica-1readynode c9530684 · pid 41")
     survey("draining", note=HOSTILE)
     await expect(model.get_by_role("listitem")).to_contain_text("draining")
     await expect(model).to_contain_text(HOSTILE)
