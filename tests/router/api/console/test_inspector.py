@@ -7,11 +7,21 @@ import pytest
 from playwright.async_api import expect
 
 from cluster.contract import Capability
+from tests.models import small_gguf
 from tests.router.api.conftest import small_tokenizer
 from tests.router.api.console.conftest import send, visit
 from tests.scripted import ScriptedEngine
+from worker.llamacpp.engine import LlamaCppEngine
 
 QUESTION = "What is the capital of France?"
+
+
+@pytest.fixture
+async def exact_server(serve):
+    """Two runs of a quantized model differ by too much to be compared."""
+    engine = LlamaCppEngine(small_gguf("f32"), context_length=512, max_sequences=1, threads=1)
+    yield await serve(engine=engine, slots=1)
+    await engine.close()
 
 
 async def shares(locator, name):
@@ -19,7 +29,7 @@ async def shares(locator, name):
     return np.array(await locator.evaluate_all(read))
 
 
-async def test_a_token_shows_what_the_model_computed_for_it(page, real_server):
+async def test_a_token_shows_what_the_model_computed_for_it(page, exact_server):
     body = {
         "messages": [{"role": "user", "content": QUESTION}],
         "temperature": 0,
@@ -27,14 +37,14 @@ async def test_a_token_shows_what_the_model_computed_for_it(page, real_server):
         "outputs": ["confidence", "scores", "attention"],
         "top": 1,
     }
-    steps = (await real_server.http.post("/v1/inspect", json=body)).json()["tokens"]
-    await visit(page, real_server)
+    steps = (await exact_server.http.post("/v1/inspect", json=body)).json()["tokens"]
+    await visit(page, exact_server)
     await page.get_by_label("Temperature").fill("0")
     await page.get_by_label("Token limit").fill("6")
     tokens = (await send(page, QUESTION)).locator(".token")
     assert await tokens.all_text_contents() == [step["text"] for step in steps]
     doubt = [(1 - step["confidence"]) / 0.4 for step in steps]
-    assert await shares(tokens, "--heat") == pytest.approx(doubt, abs=0.05)
+    assert await shares(tokens, "--heat") == pytest.approx(doubt, abs=0.02)
 
     await tokens.first.focus()
     for key in "End", "ArrowLeft", "ArrowRight", "Enter":
@@ -43,7 +53,7 @@ async def test_a_token_shows_what_the_model_computed_for_it(page, real_server):
     assert step["text"] == " Paris"
     chosen = page.get_by_role("region", name="Alternatives").locator(".chosen")
     await expect(chosen).to_contain_text("␣Paris")
-    assert await shares(chosen, "--share") == pytest.approx([step["scores"][0]["value"]], abs=0.05)
+    assert await shares(chosen, "--share") == pytest.approx([step["scores"][0]["value"]], abs=0.02)
     lens = page.get_by_role("region", name="Logit lens").get_by_role("listitem")
     await expect(lens).to_have_count(30)
     await expect(lens.first).not_to_contain_text("Paris")
@@ -54,7 +64,7 @@ async def test_a_token_shows_what_the_model_computed_for_it(page, real_server):
 
     async def check_attention(weights):
         heats = await shares(attention.locator(".token"), "--heat")
-        assert heats[1:] == pytest.approx(weights[1:] / weights[1:].max(), abs=0.1)
+        assert heats[1:] == pytest.approx(weights[1:] / weights[1:].max(), abs=0.02)
 
     await check_attention(np.mean(step["attention"], axis=(0, 1)))
     await attention.get_by_label("Layer").select_option(label="20")
