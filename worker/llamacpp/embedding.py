@@ -16,7 +16,10 @@ from cluster.errors import EngineError, ModelError, TokenyardError, UnavailableE
 from cluster.vocabulary import fingerprint
 from worker.embedding import check_embedding
 from worker.llamacpp.engine import MAX_STEP_TOKENS, check_range
-from worker.llamacpp.native import MAX_SLOTS, MAX_THREADS, Model, Pooler, Shape
+from worker.llamacpp.native.model import Model
+from worker.llamacpp.native.pooler import Pooler
+from worker.llamacpp.native.shape import MAX_SLOTS, Shape
+from worker.llamacpp.native.threads import MAX_THREADS
 
 logger = logging.getLogger(__name__)
 

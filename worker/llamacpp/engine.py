@@ -15,20 +15,22 @@ from cluster.vocabulary import fingerprint
 from worker.embedding import ONLY_GENERATES
 from worker.llamacpp.adapters import Adapters
 from worker.llamacpp.checks import check_request
-from worker.llamacpp.context import Context
 from worker.llamacpp.convert.lora import ensure_lora
 from worker.llamacpp.generation import Generation
 from worker.llamacpp.grammar import GrammarMask
 from worker.llamacpp.inspection import Inspector
 from worker.llamacpp.loop import Errand, Loop
-from worker.llamacpp.native import MAX_SLOTS, MAX_THREADS, Model, Shape
+from worker.llamacpp.native.context import Context
+from worker.llamacpp.native.model import Model
+from worker.llamacpp.native.projector import Projector
+from worker.llamacpp.native.shape import MAX_SLOTS, Shape
+from worker.llamacpp.native.threads import MAX_THREADS
 from worker.llamacpp.output import Output
 from worker.llamacpp.planning import Mmproj, plan
 from worker.llamacpp.scheduler import Scheduler
 from worker.llamacpp.sizing import Sizes
 from worker.llamacpp.slots import Slots
 from worker.llamacpp.vision.layout import Layout, fit_context
-from worker.llamacpp.vision.native import Projector
 from worker.llamacpp.vision.senses import Senses
 from worker.stream import Stream
 

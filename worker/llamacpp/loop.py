@@ -10,8 +10,8 @@ from itertools import groupby
 
 from cluster.contract import TokenBatch
 from cluster.errors import EngineError, TokenyardError, UnavailableError
-from worker.llamacpp.context import Context
 from worker.llamacpp.generation import Generation
+from worker.llamacpp.native.context import Context
 from worker.llamacpp.scheduler import Chunk, Scheduler, Sequence
 from worker.stream import Outcome, Stream, deliver
 

@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from worker.llamacpp.native import Shape, measure
+from worker.llamacpp.native.shape import Shape, measure
 from worker.llamacpp.sizing import Sizes, available_memory, choose_sizes
 from worker.llamacpp.vision.senses import measure_projector
 

@@ -19,7 +19,8 @@ from router.model import Model
 from tests.models import embedding_folder, embedding_gguf
 from tests.tiny_models import tiny_tokenizer, update_json, write_model
 from worker.llamacpp.embedding import Job, schedule
-from worker.llamacpp.native import Pooler, Shape
+from worker.llamacpp.native.pooler import Pooler
+from worker.llamacpp.native.shape import Shape
 from worker.loading import ReplicaSpec, load_engine, prepare_files
 
 TEXTS = ["The quick brown Fox", "hello", "it's 2024 and there are things to say in the café"]

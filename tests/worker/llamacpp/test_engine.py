@@ -18,9 +18,10 @@ from cluster.errors import (
 )
 from tests.worker.llamacpp.answers import answer, request
 from tests.worker.llamacpp.tiny import CONTEXT, LAYERS, VOCABULARY, WIDTH, write_tiny
-from worker.llamacpp.context import Context
 from worker.llamacpp.engine import LlamaCppEngine
-from worker.llamacpp.native import Model, Shape, measure
+from worker.llamacpp.native.context import Context
+from worker.llamacpp.native.model import Model
+from worker.llamacpp.native.shape import Shape, measure
 from worker.llamacpp.scheduler import Chunk, Scheduler, Sequence
 
 

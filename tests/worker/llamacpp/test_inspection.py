@@ -19,8 +19,8 @@ from tests.tiny_adapters import write_adapter
 from tests.worker.llamacpp.tiny import WINDOW, write_tiny
 from worker.llamacpp.convert.lora import ensure_lora
 from worker.llamacpp.inspection import Inspector, inspector
-from worker.llamacpp.inspection.native import RUN
-from worker.llamacpp.native import Model
+from worker.llamacpp.native.model import Model
+from worker.llamacpp.native.watching import RUN
 from worker.llamacpp.output import Output
 
 TEXT = (

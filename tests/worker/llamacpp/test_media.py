@@ -26,11 +26,11 @@ from tests.worker.llamacpp.answers import answer, request
 from tests.worker.llamacpp.tiny import VOCABULARY, write_tiny
 from tests.worker.llamacpp.tiny_projectors import write_projector
 from worker.llamacpp.loop import Loop
-from worker.llamacpp.native import Model
+from worker.llamacpp.native.model import Model
+from worker.llamacpp.native.projector import Projector
 from worker.llamacpp.planning import Mmproj
 from worker.llamacpp.scheduler import Scheduler
 from worker.llamacpp.vision.cache import EmbeddingCache
-from worker.llamacpp.vision.native import Projector
 from worker.llamacpp.vision.shots import View
 
 MROPE, NON_CAUSAL, WINDOWED, HEARING = KINDS = (
@@ -106,7 +106,7 @@ def by_mtmd(folder, kind, asked, ids):
         params = llama.llama_context_default_params()
         params.n_ctx = params.n_batch = params.n_ubatch = 1024
         params.n_threads = params.n_threads_batch = 1
-        context = llama.llama_init_from_model(model._pointer, params)
+        context = llama.llama_init_from_model(model.pointer, params)
         position, length = llama.llama_pos(0), 0
 
         def read(tokens):

@@ -11,7 +11,6 @@ from cluster.contract import EngineInfo, Finish, Request, TokenBatch
 from cluster.errors import RequestError
 from cluster.inspection import HiddenState, Inspection, Values, insight_of, lens_row
 from cluster.inspection_limits import check_inspection
-from worker.llamacpp.inspection.native import RUN, Lens, Recorder, layers_of, width_of
 from worker.llamacpp.inspection.tensors import (
     Tensors,
     attention_name,
@@ -20,7 +19,8 @@ from worker.llamacpp.inspection.tensors import (
     wanted,
     weights,
 )
-from worker.llamacpp.native import Model
+from worker.llamacpp.native.model import Model
+from worker.llamacpp.native.watching import RUN, Lens, Recorder
 from worker.llamacpp.output import Output
 from worker.llamacpp.sizing import available_memory
 
@@ -36,7 +36,7 @@ class Inspector:
     def __init__(self, model: Model, threads: int) -> None:
         """Compute two tokens, to learn what this architecture's graph has to show."""
         self._model, self._threads = model, threads
-        self.layers, self.width = layers_of(model), width_of(model)
+        self.layers, self.width = model.layers, model.width
         layers = range(self.layers)
         everything = Inspection(frozenset({"attention", "hidden_states"}), hidden_states_as="all")
         with closing(Recorder(model, threads, 2, None, wanted(everything, layers))) as recorder:

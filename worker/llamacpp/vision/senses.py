@@ -9,11 +9,11 @@ from cluster.contract import Capability, Finish, Request, TokenBatch
 from cluster.errors import RequestError
 from cluster.media import Frame, Media
 from worker.llamacpp.loop import Errand
-from worker.llamacpp.native import Model
+from worker.llamacpp.native.model import Model
+from worker.llamacpp.native.projector import Pause, Projector
 from worker.llamacpp.positions import Span, Spans
 from worker.llamacpp.vision.cache import CACHE_BYTES, EmbeddingCache
 from worker.llamacpp.vision.layout import Layout
-from worker.llamacpp.vision.native import Pause, Projector
 from worker.llamacpp.vision.shots import Shot, cut
 
 

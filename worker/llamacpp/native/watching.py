@@ -1,4 +1,4 @@
-"""Contexts whose graphs are watched as they run. Raw pointers go no further than this file."""
+"""Contexts whose graphs are watched as they run."""
 
 import ctypes
 from collections.abc import Callable, Sequence
@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from llama_cpp import llama_cpp as llama
 
-from cluster.errors import EngineError
 from cluster.inspection import Values
-from worker.llamacpp.native import Model, _Batch, _function, _thread_pool
+from worker.llamacpp.native.model import Model
+from worker.llamacpp.native.runner import Runner
 
 RUN = 32  # The most tokens in one step, for which the replica's other streams wait.
 
@@ -49,14 +49,6 @@ class _Tensor(ctypes.Structure):
 _Watcher = Callable[[_Tensor, bool], bool]
 
 
-def layers_of(model: Model) -> int:
-    return int(llama.llama_model_n_layer(model._pointer))
-
-
-def width_of(model: Model) -> int:
-    return int(llama.llama_model_n_embd(model._pointer))
-
-
 class _Context:
     """One sequence, whose positions lie in order in the cache, as attention's columns then do."""
 
@@ -75,40 +67,24 @@ class _Context:
             params.cb_eval = self._callback = llama.ggml_backend_sched_eval_callback(
                 lambda node, asking, _: watcher(_Tensor.from_address(node), asking)
             )
-        self._vocabulary_size = model.vocabulary_size
         self._length = 0
         with ExitStack() as stack:
-            pool = stack.enter_context(_thread_pool(threads))
-            self._pointer, _ = model._start(params)
-            stack.callback(llama.llama_free, self._pointer)
-            _function("llama_attach_threadpool", None, 3)(self._pointer, pool, None)
-            if adapter:
-                self._apply(model.adapters[adapter])
-            self._batch = stack.enter_context(closing(_Batch(RUN)))
+            self._runner = stack.enter_context(closing(Runner(model, params, RUN)))
+            self._runner.use(adapter or 0)
             self.close = stack.pop_all().close
-
-    def _apply(self, pointer: Any) -> None:
-        adapters, scales = (llama.llama_adapter_lora_p_ctypes * 1)(pointer), (ctypes.c_float * 1)(1)
-        if llama.llama_set_adapters_lora(self._pointer, adapters, 1, scales):
-            raise EngineError("llama.cpp could not apply the adapter.")
 
     def feed(self, tokens: Sequence[int], rows: int) -> Values:
         """The logits of the last `rows` tokens: a view, which is valid until the next call."""
-        self._batch.compute(self._pointer, self._batch.fill(0, 0, self._length, tokens, rows))
+        self._runner.compute(self._runner.fill(0, 0, self._length, tokens, rows))
         self._length += len(tokens)
-        if not rows:
-            return np.empty((0, self._vocabulary_size), np.float32)
-        logits: Any = llama.llama_get_logits(self._pointer)
-        return np.ctypeslib.as_array(logits, (rows, self._vocabulary_size))
+        return self._runner.logits(rows)
 
     def clear(self) -> None:
-        memory = llama.llama_get_memory(self._pointer)
-        assert memory
-        llama.llama_memory_clear(memory, False)
+        self._runner.clear()
         self._length = 0
 
     def cached_bytes(self) -> int:
-        return int(llama.llama_state_seq_get_size(self._pointer, llama.llama_seq_id(0)))
+        return int(llama.llama_state_seq_get_size(self._runner.pointer, llama.llama_seq_id(0)))
 
 
 class Recorder:

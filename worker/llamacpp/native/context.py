@@ -1,14 +1,15 @@
-"""The llama.cpp context that generates, through the raw pointers of `native`."""
+"""The context that generates."""
 
 import ctypes
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from typing import Any
 
-import numpy as np
 from llama_cpp import llama_cpp as llama
 
 from cluster.errors import EngineError
-from worker.llamacpp.native import Model, Shape, _Batch, _function, _thread_pool
+from worker.llamacpp.native.model import Model
+from worker.llamacpp.native.runner import Runner
+from worker.llamacpp.native.shape import Shape, generation_params
 from worker.llamacpp.positions import Spans
 from worker.llamacpp.sampler import Floats
 from worker.llamacpp.scheduler import Chunk
@@ -21,22 +22,17 @@ class Context:
     """A KV cache, which is the `Memory` of `Slots`, and the means to compute a step in it."""
 
     def __init__(self, model: Model, shape: Shape, cells: int) -> None:
-        self.slots = model._slots(shape)
+        params = generation_params(model, shape, cells)
+        self.slots: int = params.n_seq_max
         self.adapter = 0
-        self._adapters = model.adapters
-        self._width = model.vocabulary_size
-        self._window: int = llama.llama_model_n_swa(model._pointer)
+        self._model = model
+        self._window: int = llama.llama_model_n_swa(model.pointer)
         # `Slots` counts tokens and llama.cpp positions, which media can set apart.
         self._spans = [Spans()] * self.slots
         with ExitStack() as stack:
-            pool = stack.enter_context(_thread_pool(shape.threads))
-            self._pointer, _ = model._new_context(shape, cells)
-            stack.callback(llama.llama_free, self._pointer)
-            _function("llama_attach_threadpool", None, 3)(self._pointer, pool, None)
-            memory = llama.llama_get_memory(self._pointer)
-            assert memory
-            self._memory = memory
-            self._batch = stack.enter_context(closing(_Batch(max(2, shape.step_tokens))))
+            runner = self._runner = Runner(model, params, max(2, shape.step_tokens))
+            stack.callback(runner.close)
+            self._pointer, self._memory = runner.pointer, runner.memory
             self._media_batch: Any = llama.llama_batch_ext_init(self._pointer)
             stack.callback(llama.llama_batch_ext_free, self._media_batch)
             self.divisible = self._warm_up()
@@ -44,7 +40,7 @@ class Context:
 
     def _warm_up(self) -> bool:
         """Page the weights in, and find out by trying whether a slot can lose its last token."""
-        self._batch.compute(self._pointer, self._batch.fill(0, 0, 0, [0, 0], 1))
+        self._runner.compute(self._runner.fill(0, 0, 0, [0, 0], 1))
         divisible = bool(llama.llama_memory_seq_rm(self._memory, 0, 1, -1))
         self.cut(0, 0)
         return divisible
@@ -56,17 +52,13 @@ class Context:
     def use(self, adapter: int) -> None:
         """Compute with this adapter from now on, or with none if it is 0."""
         if adapter != self.adapter:
-            pointers = [self._adapters[adapter]] if adapter else []
-            array = (llama.llama_adapter_lora_p_ctypes * len(pointers))(*pointers)
-            llama.llama_set_adapters_lora(
-                self._pointer, array, len(pointers), (ctypes.c_float * 1)(1)
-            )
+            self._runner.use(adapter)
             self.adapter = adapter
 
     def free_adapter(self, adapter: int) -> None:
         if adapter == self.adapter:
             self.use(0)
-        llama.llama_adapter_lora_free(self._adapters.pop(adapter, None))
+        self._model.free_adapter(adapter)
 
     def decode(self, chunks: list[Chunk]) -> Floats:
         """The chunks' rows of logits, in order: a view, which is valid until the next call."""
@@ -77,13 +69,11 @@ class Context:
                 self._decode_media(chunk)
                 continue
             position = spans.position(chunk.start)
-            size = self._batch.fill(size, chunk.slot, position, chunk.tokens, chunk.rows)
+            size = self._runner.fill(size, chunk.slot, position, chunk.tokens, chunk.rows)
             rows += chunk.rows
-        if not size:
-            return np.empty((0, self._width), np.float32)
-        self._batch.compute(self._pointer, size)
-        logits: Any = llama.llama_get_logits(self._pointer)
-        return np.ctypeslib.as_array(logits, (rows, self._width))
+        if size:
+            self._runner.compute(size)
+        return self._runner.logits(rows)
 
     def _decode_media(self, chunk: Chunk) -> None:
         """A batch of its own: not every model mixes ids with embeddings, and none two masks."""

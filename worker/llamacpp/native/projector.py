@@ -1,4 +1,4 @@
-"""mtmd's C API, as a projector. Its raw pointers go no further than this file."""
+"""mtmd's C API, as a projector."""
 
 import ctypes
 import os
@@ -15,7 +15,8 @@ from cluster.contract import Capability
 from cluster.errors import EngineError, ModelError, RequestError
 from cluster.gguf_header import read_header
 from cluster.media import SAMPLE_RATE
-from worker.llamacpp.native import _LOG_CALLBACK, Model, _allocated, _listening, _reason
+from worker.llamacpp.native.log import LOG_CALLBACK, listening
+from worker.llamacpp.native.model import Model
 from worker.llamacpp.positions import Span
 from worker.llamacpp.sampler import Floats
 from worker.llamacpp.vision.shots import Shot, Sound
@@ -40,17 +41,17 @@ class Projector:
         if header.get("clip.projector_type") == "idefics3":
             self.tile = header.get("clip.vision.image_size")
             params.image_max_tokens = 1  # The least that it makes: one tile, then the overview.
-        mtmd.mtmd_log_set(_LOG_CALLBACK, ctypes.c_void_p())
-        with _listening() as log:
-            pointer = mtmd.mtmd_init_from_file(os.fsencode(path), model._pointer, params)
+        mtmd.mtmd_log_set(LOG_CALLBACK, ctypes.c_void_p())
+        with listening() as log:
+            pointer = mtmd.mtmd_init_from_file(os.fsencode(path), model.pointer, params)
         if not pointer:
             raise ModelError(
-                f"llama.cpp cannot load the projector {path}: {_reason(log)}. "
+                f"llama.cpp cannot load the projector {path}: {log.reason}. "
                 "Set engine_args.mmproj to this model's own, or to none."
             )
         self._pointer = pointer
-        self._width: int = llama.llama_model_n_embd_inp(model._pointer)
-        self.size = path.stat().st_size + int(_allocated(log))
+        self._width: int = llama.llama_model_n_embd_inp(model.pointer)
+        self.size = path.stat().st_size + int(log.allocated_bytes)
         offered = {
             Capability.IMAGE: mtmd.mtmd_support_vision(pointer),
             Capability.AUDIO: mtmd.mtmd_get_audio_sample_rate(pointer) == SAMPLE_RATE,

@@ -1,0 +1,1 @@
+"""llama.cpp's C API. Raw pointers go no further than this package."""

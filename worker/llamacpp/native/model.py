@@ -1,0 +1,88 @@
+"""A model's weights, vocabulary and adapters."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from llama_cpp import llama_cpp as llama
+from llguidance import LLTokenizer
+from llguidance.llamacpp import lltokenizer_from_vocab
+
+from cluster.errors import ModelError
+from cluster.vocabulary import as_wordpiece
+from worker.llamacpp.native.log import Log, listening
+
+_ADDED = (
+    llama.LLAMA_TOKEN_ATTR_CONTROL
+    | llama.LLAMA_TOKEN_ATTR_UNKNOWN
+    | llama.LLAMA_TOKEN_ATTR_USER_DEFINED
+)
+
+
+class Model:
+    def __init__(self, path: Path, *, dry: bool = False) -> None:
+        """A dry model has no weights, and its contexts allocate nothing."""
+        params = llama.llama_model_default_params()
+        params.n_gpu_layers = 0
+        if dry:
+            params.no_alloc = True
+            params.load_mode = llama.LLAMA_LOAD_MODE_NONE
+        with listening() as log:
+            llama.llama_backend_init()
+            pointer = llama.llama_model_load_from_file(os.fsencode(path), params)
+        if not pointer:
+            raise ModelError(
+                f"llama.cpp cannot load {path}: {log.reason}. "
+                "Check that it is a complete GGUF file of a supported architecture."
+            )
+        vocabulary = llama.llama_model_get_vocab(pointer)
+        assert vocabulary
+        self._path, self.pointer, self._vocabulary = path, pointer, vocabulary
+        self.vocabulary_size: int = llama.llama_vocab_n_tokens(vocabulary)
+        self.adapters: dict[int, Any] = {}
+        self.trained_length: int = llama.llama_model_n_ctx_train(pointer)
+        self.layers: int = llama.llama_model_n_layer(pointer)
+        self.width: int = llama.llama_model_n_embd(pointer)
+        self.recurrent: bool = llama.llama_model_is_recurrent(
+            pointer
+        ) or llama.llama_model_is_hybrid(pointer)
+
+    def spellings(self) -> dict[int, str]:
+        vocabulary = self._vocabulary
+        spellings = {
+            token: llama.llama_vocab_get_text(vocabulary, token).decode(errors="replace")
+            for token in range(self.vocabulary_size)
+        }
+        if llama.llama_vocab_type(vocabulary) != llama.LLAMA_VOCAB_TYPE_WPM:
+            return spellings
+        return {
+            token: as_wordpiece(text, bool(llama.llama_vocab_get_attr(vocabulary, token) & _ADDED))
+            for token, text in spellings.items()
+        }
+
+    def guidance(self) -> LLTokenizer:
+        """A tokenizer as `GrammarMask` wants it, for use only while the model is open."""
+        end = self.vocabulary_size
+        return lltokenizer_from_vocab(self._vocabulary, n_vocab=end + 1, eos_token=end)
+
+    def load_adapter(self, handle: int, path: Path) -> None:
+        """Closing the model frees the adapters that it still has."""
+        with listening() as log:
+            pointer = llama.llama_adapter_lora_init(self.pointer, os.fsencode(path))
+        if not pointer:
+            raise ModelError(log.reason)
+        self.adapters[handle] = pointer
+
+    def free_adapter(self, handle: int) -> None:
+        """It need not have loaded. No context may be using it."""
+        llama.llama_adapter_lora_free(self.adapters.pop(handle, None))
+
+    def new_context(self, params: llama.llama_context_params) -> tuple[llama.llama_context_p, Log]:
+        with listening() as log:
+            context = llama.llama_init_from_model(self.pointer, params)
+        if not context:
+            raise ModelError(f"llama.cpp cannot run {self._path}: {log.reason}.")
+        return context, log
+
+    def close(self) -> None:
+        llama.llama_model_free(self.pointer)

@@ -1,0 +1,71 @@
+"""The parameters of the context that generates, and the memory that they come to."""
+
+import math
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from llama_cpp import llama_cpp as llama
+
+from cluster.errors import ModelError
+from worker.llamacpp.native.model import Model
+from worker.llamacpp.scheduler import SCORING_ROWS
+from worker.llamacpp.sizing import CELL_MULTIPLE, Footprint
+
+MAX_SLOTS = 256  # LLAMA_MAX_SEQ
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    """What a context is built for, apart from the size of its cache."""
+
+    max_sequences: int
+    step_tokens: int
+    threads: int
+    span_tokens: int = 0  # The most tokens of an image that must share one batch.
+
+
+def generation_params(model: Model, shape: Shape, cells: int) -> llama.llama_context_params:
+    # Spare slots keep prefixes for nothing, except where each has a recurrent state of its own.
+    spare = 0 if model.recurrent else max(8, shape.max_sequences)
+    params = llama.llama_context_default_params()
+    params.n_ctx = math.ceil(cells / CELL_MULTIPLE) * CELL_MULTIPLE
+    params.n_seq_max = min(MAX_SLOTS, shape.max_sequences + spare)
+    params.n_outputs_max = max(params.n_seq_max, shape.max_sequences + SCORING_ROWS)
+    params.n_batch = max(shape.step_tokens, shape.span_tokens, params.n_outputs_max)
+    params.n_ubatch = params.n_batch
+    params.n_threads = params.n_threads_batch = shape.threads
+    params.kv_unified = True
+    # Sliding-window layers get as many cells as the others, so one count holds for all.
+    params.swa_full = True
+    return params
+
+
+def measure(path: Path, shape: Shape) -> Footprint:
+    """Have llama.cpp lay out two contexts without allocating them: it knows every architecture.
+
+    This refuses a model that cannot generate.
+    """
+    few, many = 4096, 65536
+    with closing(Model(path, dry=True)) as model:
+
+        def size_with(cells: int) -> float:
+            context, log = model.new_context(generation_params(model, shape, cells))
+            has_cache = bool(llama.llama_get_memory(context))
+            llama.llama_free(context)
+            if not has_cache or llama.llama_model_has_encoder(model.pointer):
+                raise ModelError(
+                    f"{path} is not a decoder-only model, and names no pooling for embeddings: "
+                    "serve another."
+                )
+            return log.allocated_bytes
+
+        small, large = size_with(few), size_with(many)
+        per_token = (large - small) / (many - few)
+        logits = 4 * generation_params(model, shape, few).n_outputs_max * model.vocabulary_size
+        return Footprint(
+            trained_length=model.trained_length,
+            weights=llama.llama_model_size(model.pointer),
+            buffers=math.ceil(small - few * per_token) + logits,
+            per_token=math.ceil(per_token),
+        )
