@@ -49,6 +49,8 @@ def standalone(schema: Any, root: Any) -> dict[str, Any]:
 
 def _with_references(schema: Any, root: Any) -> tuple[dict[str, Any], list[str]]:
     references: list[str] = []
+    # By the part itself. A pointer has many spellings, and each would be one more copy.
+    numbers: dict[int, int] = {}
     depths: list[int] = []
 
     def definition(node: Any, path: str) -> Any:
@@ -69,15 +71,17 @@ def _with_references(schema: Any, root: Any) -> tuple[dict[str, Any], list[str]]
         result = _rebuilt(kept, lambda step, child: copy(child, f"{path}/{step}", depth + 1))
         if "$ref" in node:
             reference = node["$ref"]
-            if reference not in references:
-                if not isinstance(referent(root, reference), Mapping | bool):
+            target = referent(root, reference)
+            if id(target) not in numbers:
+                if not isinstance(target, Mapping | bool):
                     raise UnenforceableError(
                         f"at {path}, $ref {reference!r} is no pointer to a part of this schema"
                     )
                 if len(references) == MAX_TOTAL_DEPTH:
                     raise UnenforceableError(f"it refers to over {MAX_TOTAL_DEPTH} definitions")
+                numbers[id(target)] = len(references)
                 references.append(reference)
-            result["$ref"] = f"#/$defs/{references.index(reference)}"
+            result["$ref"] = f"#/$defs/{numbers[id(target)]}"
         return result
 
     top = definition(schema if isinstance(schema, Mapping) else {"allOf": [schema]}, "#")

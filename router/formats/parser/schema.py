@@ -1,10 +1,13 @@
 """What a tool's schema says about an argument's type, for dialects that write no quotes."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
 
 ALL_TYPES = frozenset({"string", "number", "boolean", "null", "array", "object"})
+
+_INDEX = re.compile("0|[1-9][0-9]{0,9}")
 
 
 def type_of(value: Any) -> str:
@@ -26,11 +29,12 @@ def referent(root: Any, reference: Any) -> Any:
         return None
     node = root
     for step in unquote(reference).split("/")[1:]:
-        if isinstance(node, list):
-            node = {str(index): item for index, item in enumerate(node)}
-        if not isinstance(node, Mapping):
+        if isinstance(node, Mapping):
+            node = node.get(step.replace("~1", "/").replace("~0", "~"))
+        elif isinstance(node, list) and _INDEX.fullmatch(step) and int(step) < len(node):
+            node = node[int(step)]
+        else:
             return None
-        node = node.get(step.replace("~1", "/").replace("~0", "~"))
     return node
 
 

@@ -89,6 +89,14 @@ def test_a_choice_or_an_escaped_pattern_is_only_itself(text):
         assert walk(grammar, "hermes", 0) == text
 
 
+def test_a_definition_is_written_once_however_its_pointer_is_spelled():
+    pointers = ["#/$defs/a", "#/%24defs/a", "#/$defs/%61"]
+    schema = {"anyOf": [{"$ref": p} for p in pointers], "$defs": {"a": {"const": "needle"}}}
+    grammar = constrained("json_schema", schema)
+    assert grammar.count("needle") == 1
+    assert allows(grammar, '"needle"')
+
+
 def chain(length):
     links = {str(i): {"items": {"$ref": f"#/$defs/{i + 1}"}} for i in range(length)}
     return {"$ref": "#/$defs/0", "$defs": links | {str(length): {}}}
