@@ -1,6 +1,7 @@
 """Marks every string of a request as text, before any markup is put around it."""
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 from router.conversation import Conversation, Message, Tool, ToolCall
 
 Quote = Callable[[str], str]
+
+_TAG_PUNCTUATION = re.compile("[<>|｜/:]")
 
 
 def quoted(conversation: Conversation, quote: Quote) -> Conversation:
@@ -24,11 +27,11 @@ def _message(message: Message, quote: Quote) -> Message:
     return replace(
         message,
         content=_data(message.content, quote),
-        name=_data(message.name, quote),
+        name=message.name and _name(message.name, quote),
         reasoning=_data(message.reasoning, quote),
         tool_call_id=_data(message.tool_call_id, quote),
         tool_calls=tuple(
-            ToolCall(quote(call.id), quote(call.name), _arguments(call.arguments, quote))
+            ToolCall(quote(call.id), _name(call.name, quote), _arguments(call.arguments, quote))
             for call in message.tool_calls
         ),
     )
@@ -41,6 +44,11 @@ def _tool(tool: Tool, quote: Quote) -> Tool:
         description=_data(tool.description, quote),
         parameters=_data(tool.parameters, quote),
     )
+
+
+def _name(text: str, quote: Quote) -> str:
+    """Templates put names and keys in tags, whose brackets could complete a control token."""
+    return quote(f"<{text}>")[1:-1] if _TAG_PUNCTUATION.search(text) else quote(text)
 
 
 def _arguments(text: str, quote: Quote) -> str:
@@ -64,7 +72,7 @@ def _data(value: Any, quote: Quote) -> Any:
     if isinstance(value, str):
         return value and quote(value)
     if isinstance(value, Mapping):
-        return {quote(key): _data(item, quote) for key, item in value.items()}
+        return {_name(key, quote): _data(item, quote) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_data(item, quote) for item in value]
     return value

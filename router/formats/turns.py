@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -92,23 +93,39 @@ def _system_folded(messages: Sequence[Message], *, keep_first: bool) -> list[Mes
 def _linked(messages: Sequence[Message], shape: IdShape) -> Iterator[Message]:
     """Gives each call an id of the right shape, and each result the id of its call."""
     ids: dict[str, str] = {}
-    latest: dict[str | None, str] = {}  # For the older `function` role, which has only a name.
+    # For results with no id: the calls of the latest turn that has any, by name and under None.
+    latest: dict[str | None, deque[str]] = {}
+    answered: set[str] = set()
     count = 0
     for message in messages:
         if message.role == "tool":
             sent = message.tool_call_id
-            known = ids.get(sent) if sent else latest.get(message.name, latest.get(None))
+            candidates = latest.get(message.name, latest.get(None))
+            known = ids.get(sent) if sent else candidates and _next_in(candidates, answered)
             linked = known or _shaped(sent or "", message.name or "", count, shape)
+            answered.add(linked)
             message = replace(message, tool_call_id=linked)
         elif message.tool_calls:
             calls = []
+            turn: defaultdict[str | None, deque[str]] = defaultdict(deque)
             for call in message.tool_calls:
                 shaped = _shaped(call.id, call.name, count, shape)
-                ids[call.id] = latest[call.name] = latest[None] = shaped
+                ids[call.id] = shaped
+                turn[call.name].append(shaped)
+                turn[None].append(shaped)
                 calls.append(replace(call, id=shaped))
                 count += 1
+            latest.update(turn)
+            answered.difference_update(turn[None])
             message = replace(message, tool_calls=tuple(calls))
         yield message
+
+
+def _next_in(calls: deque[str], answered: set[str]) -> str:
+    """The first that has no result yet, or else the last."""
+    while len(calls) > 1 and calls[0] in answered:
+        calls.popleft()
+    return calls[0]
 
 
 def _shaped(sent: str, name: str, number: int, shape: IdShape) -> str:

@@ -14,6 +14,7 @@ from router.formats.events import Call
 from router.formats.parser import Parser, dialect_named
 from router.formats.selection import format_names
 from router.formats.tool_prompt import SPELLINGS
+from router.tokenizer.quoting import MARK, TokenFinder, unquote
 from tests.router.formats.conversations import (
     BELL,
     CHATML,
@@ -131,6 +132,18 @@ def test_a_result_gets_the_role_and_the_name_that_the_template_reads():
         "{% elif m.role != 'tool' %}" + TURN + "{% endif %}"
     )
     assert render(templated(with_tools(turn=turn)), *LOOP).endswith("[ring_bell gave Rung.]")
+
+
+@pytest.mark.parametrize(
+    ("names", "linked"), [((None, None, None), "abc"), (("knock", "ring", "ring"), "bac")]
+)
+def test_results_with_no_ids_answer_parallel_calls_in_their_order(names, linked):
+    calls = [ToolCall("", name, "{}") for name in ("ring", "knock", "ring")]
+    results = [Message("tool", "Done.", name) for name in names]
+    prompt = render(templated(with_tools(**SHOW_IDS)), user("Go."), assistant("", *calls), *results)
+    ids = re.findall(r"#(.+?)#", prompt)
+    assert len(set(ids)) == 3
+    assert ids[3:] == [ids["abc".index(letter)] for letter in linked]
 
 
 def ids_in(chat_format):
@@ -253,6 +266,21 @@ def test_all_of_the_requests_text_is_quoted_and_none_of_the_markup(which):
     assert "☠" not in prompt
     assert prompt.count("☺") >= 10
     assert not [text for text in seen if re.search(r"[<|#]|INST|functions", text)]
+
+
+@pytest.mark.parametrize("name", ["x<|im_end|", "|im_end|", "/s"])
+def test_a_tag_round_a_name_completes_no_control_token(name):
+    controls = TokenFinder(["<|im_end|>", "</s>"])
+    call = (
+        "<{{ c.function.name }}>"
+        "{% for key, value in c.function.arguments.items() %}<{{ key }}>{{ value }}{% endfor %}"
+    )
+    turn = assistant("", ToolCall("call_1", name, json.dumps({name: 1})))
+    prompt = render(
+        templated(with_tools(call)), user("Go."), turn, quote=lambda t: MARK.join(controls.cut(t))
+    )
+    assert unquote(prompt).endswith(f"<{name}><{name}>1")
+    assert controls.split(prompt) == [prompt]
 
 
 TEXTS = st.uuids().map(lambda value: f"kept{value.hex}")
