@@ -4,6 +4,7 @@ import secrets
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from cluster.errors import RequestError
 from cluster.media import Placed
@@ -14,7 +15,6 @@ from router.grammar import build_grammar
 from router.model import Model
 from router.reader import Parsing
 from router.task import Prompt, Task
-from router.tokenizer import Tokenizer
 
 _OPENING_TOKENS = 64
 
@@ -29,7 +29,8 @@ class Prepared:
     stop_strings: tuple[str, ...]  # The format's own.
     hidden_ids: frozenset[int]
     parsing: Callable[[], Parsing | None]  # Each choice needs a parser of its own.
-    cache_salt: str = ""
+    cache_salt: str = ""  # The request's own, to which failover adds the caller's.
+    history_salt: str | None = None  # Under which the tokenizer remembers its turns, if at all.
     dropped_messages: int = 0
     spots: tuple[Spot, ...] = ()  # Where in the ids the attachments go.
     media: tuple[Placed, ...] = ()  # The same, once they are loaded.
@@ -42,9 +43,9 @@ class Encoded:
     spots: tuple[Spot, ...]
 
 
-def prepare(model: Model, task: Task, prompt: Prompt) -> Prepared:
+def prepare(model: Model, task: Task, prompt: Prompt, callers_salt: str | None = None) -> Prepared:
     if isinstance(prompt, Conversation):
-        prepared = _prepare_chat(model, task, prompt)
+        prepared = _prepare_chat(model, task, prompt, callers_salt if task.cache_prompt else None)
     else:
         prepared = _prepare_completion(model, task, prompt)
     if not prepared.ids:
@@ -60,33 +61,37 @@ def prepare(model: Model, task: Task, prompt: Prompt) -> Prepared:
     )
 
 
-def encode(model: Model, conversation: Conversation, choice: ToolChoice) -> Encoded:
+def encode(
+    model: Model, conversation: Conversation, choice: ToolChoice, salt: str | None = None
+) -> Encoded:
     if choice.mode == "none":
         # A model that is shown tools will call them, and the call would come back as content.
         conversation = replace(conversation, tools=())
     text, spots = model.chat_format.render_with_media(conversation, model.tokenizer.quote)
-    return _tokenized(model.tokenizer, text, spots)
+    return _tokenized(partial(model.tokenizer.encode_rendered, cache_salt=salt), text, spots)
 
 
-def _tokenized(tokenizer: Tokenizer, text: str, spots: Sequence[Spot]) -> Encoded:
+def _tokenized(ids_of: Callable[[str], list[int]], text: str, spots: Sequence[Spot]) -> Encoded:
     """No token reaches across the edge of a placeholder, even one that is spelled in letters."""
     starts = [*(spot.start for spot in spots), len(text)]
-    ids, placed = tokenizer.encode_rendered(text[: starts[0]]), []
+    ids, placed = ids_of(text[: starts[0]]), []
     for spot, following in zip(spots, starts[1:], strict=True):
-        own = tokenizer.encode_rendered(text[spot.start : spot.end])
+        own = ids_of(text[spot.start : spot.end])
         placed.append(Spot(spot.attachment, len(ids), len(ids) + len(own)))
         # Alone, the text after it could get the space that SentencePiece puts at a start.
-        run = tokenizer.encode_rendered(text[spot.start : following])
+        run = ids_of(text[spot.start : following])
         if run[: len(own)] != own:
-            run = own + tokenizer.encode_rendered(text[spot.end : following])
+            run = own + ids_of(text[spot.end : following])
         ids += run
     return Encoded(text, tuple(ids), tuple(placed))
 
 
-def _prepare_chat(model: Model, task: Task, conversation: Conversation) -> Prepared:
+def _prepare_chat(
+    model: Model, task: Task, conversation: Conversation, salt: str | None
+) -> Prepared:
     choice, dialect = task.tool_choice, model.chat_format.dialect
     tools = () if choice.mode == "none" else conversation.tools
-    prompt = encode(model, conversation, choice)
+    prompt = encode(model, conversation, choice, salt)
     reasoning_open = reasoning_is_open(dialect, prompt.text) or _continues_reasoning(
         model, conversation
     )
@@ -121,6 +126,7 @@ def _prepare_chat(model: Model, task: Task, conversation: Conversation) -> Prepa
         stop_strings=() if bound else model.chat_stop_strings,
         hidden_ids=model.chat_hidden_ids,
         parsing=parsing,
+        history_salt=salt,
         spots=prompt.spots,
     )
 

@@ -42,7 +42,7 @@ def shortened(
 
     def encoded(cut: int) -> Encoded:
         rest = replace(prompt, messages=kept(prompt.messages, cut))
-        return encode(model, rest, task.tool_choice)
+        return encode(model, rest, task.tool_choice, prepared.history_salt)
 
     # Only the template knows what a turn costs, so each try is rendered whole. Hence few tries.
     cut = places[bisect_left(places, True, hi=len(places) - 1, key=lambda c: fits(encoded(c)))]

@@ -68,6 +68,7 @@ class GgufTokenizer(BaseTokenizer):
             control_ids=frozenset(
                 i for text, i in added.items() if is_control(text, bool(self._flags[i] & _FLAGGED))
             ),
+            verbatim=self._added,
             leading_ids=[bos] if llama.llama_vocab_get_add_bos(vocab) and bos >= 0 else [],
             trailing_ids=[last] if ends and last >= 0 else [],
         )
@@ -110,7 +111,10 @@ class GgufTokenizer(BaseTokenizer):
             for token in spellings
         }
 
-    def _encode(self, prompt: str) -> list[int]:
+    def _encode(self, prompts: list[str]) -> list[list[int]]:
+        return list(map(self._encode_prompt, prompts))
+
+    def _encode_prompt(self, prompt: str) -> list[int]:
         pieces = self._added.split(prompt)
         tokens = [self.added[text] for text in pieces[1::2]]
         ids: list[int] = []

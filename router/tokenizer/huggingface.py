@@ -11,7 +11,7 @@ from tokenizers import normalizers
 from cluster.checkpoint import is_control, leading_ids, trailing_ids
 from cluster.errors import ModelError
 from router.tokenizer.base import BaseTokenizer
-from router.tokenizer.quoting import MARK, QUOTING, unquote
+from router.tokenizer.quoting import MARK, QUOTING, TokenFinder, unquote
 
 _BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -42,16 +42,20 @@ class HuggingFaceTokenizer(BaseTokenizer):
             pieces=pieces | {i: token.content.encode() for i, token in literal.items()},
             added={token.content: i for i, token in added.items()},
             control_ids=frozenset(controls),
+            verbatim=_verbatim(backend),
             leading_ids=leading_ids(backend),
             trailing_ids=trailing_ids(backend),
         )
 
-    def _encode(self, prompt: str) -> list[int]:
+    def _encode(self, prompts: list[str]) -> list[list[int]]:
         # Only the batch calls release the GIL. The fast one keeps no offsets.
-        if MARK not in prompt:
-            (encoding,) = self._backend.encode_batch_fast([prompt], add_special_tokens=False)
-            return list(encoding.ids)
-        (encoding,) = self._backend.encode_batch([prompt], add_special_tokens=False)
+        if not any(MARK in prompt for prompt in prompts):
+            encodings = self._backend.encode_batch_fast(prompts, add_special_tokens=False)
+            return [encoding.ids for encoding in encodings]
+        encodings = self._backend.encode_batch(prompts, add_special_tokens=False)
+        return list(map(self._with_quoted_as_text, prompts, encodings))
+
+    def _with_quoted_as_text(self, prompt: str, encoding: tokenizers.Encoding) -> list[int]:
         ids: list[int] = []
         for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
             # Some vocabularies also reach a control token by merging its letters.
@@ -91,6 +95,14 @@ def _drop_marks_after_matching(
     )
     steps = [normalizers.Replace(tokenizers.Regex(QUOTING), ""), backend.normalizer]
     backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
+
+
+def _verbatim(backend: tokenizers.Tokenizer) -> TokenFinder:
+    tokens = [t for t in backend.get_added_tokens_decoder().values() if not t.normalized]
+    # Such a token counts only between words, which a finder does not tell. So none is certain.
+    if any(token.single_word for token in tokens):
+        return TokenFinder(())
+    return TokenFinder(token.content for token in tokens)
 
 
 def _piece_decoder(backend: tokenizers.Tokenizer) -> Callable[[str], bytes]:

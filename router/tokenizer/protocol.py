@@ -26,8 +26,11 @@ class Tokenizer(Protocol):
     def unquote(self, text: str) -> str:
         """The text without the marks, for display."""
 
-    def encode_rendered(self, prompt: str) -> list[int]:
-        """A template's output, with quoted parts in it. Adds no BOS."""
+    def encode_rendered(self, prompt: str, cache_salt: str | None = None) -> list[int]:
+        """A template's output, with quoted parts in it. Adds no BOS.
+
+        With a salt, the turns that came under the same one before are not encoded again.
+        """
 
     def encode(self, text: str) -> list[int]:
         """A raw prompt: control tokens are parsed, and the tokenizer's BOS is there once."""

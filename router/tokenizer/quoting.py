@@ -6,7 +6,7 @@ reserved for a program's own use. One that a user types is escaped, so it too su
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 
 MARK = "\ufdd0"
@@ -31,11 +31,15 @@ class TokenFinder:
     def __init__(self, tokens: Iterable[str]) -> None:
         self._pattern = re.compile(_trie(sorted(set(tokens) - {""})) or "(?!)")
 
+    def matches(self, text: str) -> Iterator[re.Match[str]]:
+        """From the left. The longest token wins."""
+        return self._pattern.finditer(text)
+
     def split(self, text: str) -> list[str]:
-        """Text and tokens by turns, text first and last. The longest token wins."""
+        """Text and tokens by turns, text first and last."""
         pieces: list[str] = []
         start = 0
-        for match in self._pattern.finditer(text):
+        for match in self.matches(text):
             pieces += text[start : match.start()], match[0]
             start = match.end()
         return [*pieces, text[start:]]

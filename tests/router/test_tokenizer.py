@@ -5,6 +5,7 @@ import sys
 import unicodedata
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from unittest.mock import patch
 
 import pytest
 import tokenizers
@@ -17,7 +18,7 @@ from cluster.errors import RequestError
 from cluster.model_files import ModelFiles
 from router.api.huggingface.spans import tokenized
 from router.model_text import read_text_side
-from router.tokenizer import Detokenizer, Tokenizer
+from router.tokenizer import Detokenizer, Tokenizer, base
 from router.tokenizer.quoting import TokenFinder
 from tests.models import small_folder, small_gguf
 from tests.tiny_models import KINDS, ROWS, tiny_tokenizer, write_model, write_text_side
@@ -61,8 +62,8 @@ def model(request, tmp_path_factory):
         folder, gguf = small_folder(), small_gguf()
     else:
         folder = write_model(tmp_path_factory.mktemp("model"), kind=request.param)
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("TOKENYARD_CACHE", str(tmp_path_factory.mktemp("cache")))
+        with pytest.MonkeyPatch.context() as patches:
+            patches.setenv("TOKENYARD_CACHE", str(tmp_path_factory.mktemp("cache")))
             gguf = ensure_gguf(ModelFiles("tiny", folder))
     return Model(request.param, AutoTokenizer.from_pretrained(folder), load(folder), load(gguf))
 
@@ -134,6 +135,42 @@ def test_a_long_text_tokenizes_as_a_whole(model):
     text = "".join(random.Random(0).choices(WORDS, k=20_000))
     for tokenizer in model.both:
         assert tokenizer.encode_rendered(text) == model.expected(text)
+
+
+def check_remembered(tokenizer, turns):
+    """Each turn comes as markup or quoted, and the prompt is cut wherever it can be."""
+    prompt = ""
+    with patch.object(base, "MIN_STRETCH", 1):
+        for text, is_quoted in turns:
+            prompt += tokenizer.quote(text) if is_quoted else text
+            assert tokenizer.encode_rendered(prompt, "salt") == tokenizer.encode_rendered(prompt)
+
+
+histories = st.lists(st.tuples(hostile, st.sampled_from([False, False, True])), max_size=6)
+
+
+@given(turns=histories)
+def test_a_remembered_history_tokenizes_as_a_whole(model, turns):
+    for tokenizer in model.both:
+        check_remembered(tokenizer, turns)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("flag", ["lstrip", "rstrip", "normalized", "single_word"])
+def test_a_remembered_history_with_tokens_that_have_flags_or_overlap(tmp_path, kind, flag):
+    backend = tiny_tokenizer(kind)
+    size = backend.get_vocab_size()
+    declared = {
+        backend.token_to_id("</s>"): {"content": "</s>", "special": True, flag: True},
+        size: {"content": "a<", "normalized": False} | {flag: True},
+        size + 1: {"content": "s><", "normalized": False},
+        size + 2: {"content": "\n\n", "normalized": False},
+    }
+    tokenizer = load(write_text_side(tmp_path, kind, added_tokens_decoder=declared))
+    pieces, rng = ["</s>", "</s>", "<s>", "s>", "<", "a", "the", " ", " ", "\n"], random.Random(0)
+    for _ in range(60):
+        turns = [("".join(rng.choices(pieces, k=6)), rng.random() < 0.3) for _ in range(3)]
+        check_remembered(tokenizer, turns)
 
 
 def test_a_continuation_keeps_its_space(model):
