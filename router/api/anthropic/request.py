@@ -1,6 +1,5 @@
 """A Messages request, and the task that it stands for."""
 
-from collections import Counter
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -8,8 +7,8 @@ from pydantic import BeforeValidator, Field
 from cluster.errors import RequestError
 from router.api.anthropic.turns import Texts, Turn, joined, messages_of
 from router.api.body import Body
-from router.api.openai.chat_request import MAX_TOOLS
-from router.api.openai.options import MAX_STOPS, Probability, Stop
+from router.api.openai.chat_request import MAX_TOOLS, ToolName, distinct_tools
+from router.api.openai.options import MAX_STOPS, Probability, Stop, in_plain_terms
 from router.conversation import Constraint, Conversation, Message, Tool, ToolChoice
 from router.task import Task
 
@@ -22,11 +21,14 @@ def _own_tool(tool: Any) -> Any:
 
 class ToolParam(Body):
     type: Literal["custom"] = "custom"
-    name: str = Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")
+    name: ToolName
     description: str | None = None
     input_schema: dict[str, Any]
     strict: bool = False
     eager_input_streaming: bool | None = None
+
+    def tool(self) -> Tool:
+        return Tool(self.name, self.description, self.input_schema, self.strict)
 
 
 class ToolChoiceParam(Body):
@@ -76,7 +78,7 @@ class CountTokensRequest(Body):
         thinks, effort = self.thinking.type != "disabled", self.output_config.effort
         return Conversation(
             tuple(messages),
-            self._tools(),
+            distinct_tools(tool.tool() for tool in self.tools),
             thinking=thinks,
             template_kwargs={"reasoning_effort": effort} if thinks and effort else {},
             continues=messages[-1].role == "assistant",
@@ -97,12 +99,6 @@ class CountTokensRequest(Body):
             raise RequestError(message, "tool_choice.name")
         return ToolChoice("required", given.name, parallel)
 
-    def _tools(self) -> tuple[Tool, ...]:
-        for name, count in Counter(tool.name for tool in self.tools).items():
-            if count > 1:
-                raise RequestError(f"Two tools are called {name!r}.", "tools")
-        return tuple(Tool(t.name, t.description, t.input_schema, t.strict) for t in self.tools)
-
 
 class MessagesRequest(CountTokensRequest):
     max_tokens: int = Field(ge=0)
@@ -120,12 +116,10 @@ class MessagesRequest(CountTokensRequest):
             if getattr(self, name):
                 raise RequestError(f"{name} is not supported by this server. Leave it out.", name)
         sampling = self.model_dump(include={"temperature", "top_p", "top_k"}, exclude_none=True)
-        if self.top_p == 0:  # The smallest nucleus is the likeliest token alone.
-            sampling |= {"top_p": 1.0, "top_k": 1}
         return Task(
             (self.conversation(),),
             max_tokens=self.max_tokens,
-            sampling=sampling,
+            sampling=in_plain_terms(sampling),
             stop=tuple(self.stop_sequences),
             constraint=self._constraint(),
             tool_choice=self.choice(),

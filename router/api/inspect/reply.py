@@ -18,12 +18,19 @@ from router.tokenizer import Tokenizer
 
 class InspectReply:
     def __init__(
-        self, generation: Generation, model: str, tokenizer: Tokenizer, outputs: list[Output]
+        self,
+        generation: Generation,
+        model: str,
+        tokenizer: Tokenizer,
+        outputs: list[Output],
+        targets: int,
     ) -> None:
+        """`targets` is how many of them a reply has if none is cut off."""
         self._generation = generation
         self._model = model
         self._tokenizer = tokenizer
         self._outputs = dict.fromkeys(outputs)
+        self._targets = targets
         self._losses: list[float] = []
         self._finish: FinishReason | None = None
 
@@ -76,9 +83,11 @@ class InspectReply:
             mean = fmean(self._losses)
             with np.errstate(over="ignore"):
                 summary = {"mean_loss": mean, "perplexity": float(np.exp(mean))}
+        # To an engine the last target is a length like any other, and a cut would look the same.
+        fed_all = 0 < self._targets == usage.completion
         return {
             **summary,
-            "finish_reason": self._finish,
+            "finish_reason": "stop" if fed_all else self._finish,
             "usage": {
                 "prompt_tokens": usage.prompt,
                 "completion_tokens": usage.completion,

@@ -1,14 +1,16 @@
 """An inspection request: a chat's or a completion's fields, and what to show."""
 
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated
 
-from pydantic import Field, PlainValidator, StrictInt
+from pydantic import Field, StrictInt
 
 from cluster.errors import RequestError
 from cluster.inspection import HiddenForm, Inspection, Output
 from router.api.openai.chat_request import ChatMessage, ChatRequest
+from router.api.prompts import RawPrompt
 from router.task import Task
+from router.truncation import ANSWER_TOKENS
 
 DEFAULT_MAX_TOKENS = 16
 MAX_TOP = 1000
@@ -16,21 +18,8 @@ MAX_TOP = 1000
 _Selection = Annotated[tuple[StrictInt, ...], Field(min_length=1, max_length=1024)]
 
 
-def _prompt(value: Any) -> str | tuple[int, ...]:
-    if isinstance(value, list) and all(type(token) is int for token in value):
-        return tuple(value)
-    if not isinstance(value, str):
-        raise ValueError("expected text or a list of token ids")
-    return value
-
-
-_Prompt = Annotated[
-    str | tuple[int, ...], PlainValidator(_prompt, json_schema_input_type=str | list[int])
-]
-
-
 class InspectRequest(ChatRequest):
-    prompt: _Prompt | None = None
+    prompt: RawPrompt | None = None
     messages: list[ChatMessage] = []
     outputs: list[Output] = []
     targets: tuple[StrictInt, ...] = Field((), min_length=1)
@@ -57,7 +46,7 @@ class InspectRequest(ChatRequest):
         )
         task = replace(
             task,
-            max_tokens=len(targets) or most or DEFAULT_MAX_TOKENS,
+            max_tokens=most or DEFAULT_MAX_TOKENS,
             logprobs=None,
             confidence=False,
             every_token=True,
@@ -66,9 +55,12 @@ class InspectRequest(ChatRequest):
         )
         if not targets:
             return task
+        # The targets set the length. This is the room that truncation leaves, which must be that of
+        # the chat whose answer they are, or another prompt would be inspected.
+        room = most or (len(targets) if len(targets) > ANSWER_TOKENS else None)
         # Nothing may end the sequence before its targets do.
         choice = replace(task.tool_choice, parallel=True)
-        return replace(task, ignore_eos=True, stop=(), tool_choice=choice)
+        return replace(task, max_tokens=room, ignore_eos=True, stop=(), tool_choice=choice)
 
     def _check(self) -> None:
         if (self.prompt is not None) == bool(self.messages):

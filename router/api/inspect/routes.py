@@ -27,9 +27,10 @@ def routes(service: Service) -> APIRouter:
         served = await service.catalog.open(body.model, caller.key)
         task = body.inspection_task(service.config.limits.max_inspection_bytes)
         start = service.generate(served, caller, task)
+        tokenizer, targets = served.model.tokenizer, len(body.targets) - len(task.lead_in)
 
         def reply(generation: Generation) -> InspectReply:
-            return InspectReply(generation, served.name, served.model.tokenizer, body.outputs)
+            return InspectReply(generation, served.name, tokenizer, body.outputs, targets)
 
         if body.stream:
             return await respond(start, lambda generation: reply(generation).events())

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field
@@ -16,6 +17,8 @@ from router.task import Task
 
 MAX_TOOLS = 512
 
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
+
 _ROLES: dict[str, Role] = {
     "system": "system",
     "developer": "system",
@@ -24,6 +27,25 @@ _ROLES: dict[str, Role] = {
     "tool": "tool",
     "function": "tool",
 }
+
+
+def distinct_tools(offered: Iterable[Tool]) -> tuple[Tool, ...]:
+    tools = tuple(offered)
+    for name, count in Counter(tool.name for tool in tools).items():
+        if count > 1:
+            raise RequestError(f"Two tools are called {name!r}.", "tools")
+    return tools
+
+
+def thinking_of(effort: str | None, kwargs: dict[str, Any]) -> tuple[bool | None, dict[str, Any]]:
+    """Whether to think, and the template's arguments. A switch among those outranks the effort."""
+    thinking = None if effort is None else effort != "none"
+    if thinking:
+        kwargs = {"reasoning_effort": effort, **kwargs}
+    for switch in ("thinking", "enable_thinking"):
+        if isinstance(kwargs.get(switch), bool):
+            thinking = kwargs[switch]
+    return thinking, kwargs
 
 
 def _parts(content: Any) -> Any:
@@ -98,7 +120,7 @@ class ChatMessage(Body):
 
 
 class Function(Body):
-    name: str = Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")
+    name: ToolName
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool = False
@@ -163,14 +185,7 @@ class ChatRequest(Options):
         )
 
     def conversation(self) -> Conversation:
-        kwargs, thinking = self.chat_template_kwargs, None
-        if self.reasoning_effort is not None:
-            thinking = self.reasoning_effort != "none"
-            if thinking:
-                kwargs = {"reasoning_effort": self.reasoning_effort, **kwargs}
-        for switch in ("thinking", "enable_thinking"):
-            if isinstance(kwargs.get(switch), bool):
-                thinking = kwargs[switch]
+        thinking, kwargs = thinking_of(self.reasoning_effort, self.chat_template_kwargs)
         messages, continues = self._messages(), self.continue_final_message
         if continues and (messages[-1].role != "assistant" or messages[-1].tool_calls):
             raise RequestError(
@@ -206,10 +221,7 @@ class ChatRequest(Options):
         if self.tools and self.functions:
             raise RequestError("Send tools or the older functions, not both.", "functions")
         functions = self.functions or [tool.function for tool in self.tools]
-        for name, count in Counter(function.name for function in functions).items():
-            if count > 1:
-                raise RequestError(f"Two tools are called {name!r}.", "tools")
-        return tuple(function.tool() for function in functions)
+        return distinct_tools(function.tool() for function in functions)
 
     def _tool_choice(self, tools: tuple[Tool, ...]) -> ToolChoice:
         given = self.tool_choice or self.function_call or Choice(mode="auto")

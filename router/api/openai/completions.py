@@ -1,38 +1,24 @@
 """The text completion request and its reply."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar
+from typing import Any, ClassVar
 
-from pydantic import Field, PlainValidator
+from pydantic import Field
 
 from cluster.contract import MAX_TOP_LOGPROBS
 from cluster.errors import RequestError
 from router.answer import Choice, Delta, Token, text_of
 from router.api.openai.options import Options
 from router.api.openai.reply import Json, logprob_of, text_of_token
+from router.api.prompts import RawPrompts
 from router.formats.events import Content
 from router.task import MAX_SEQUENCES, Task
-
-
-def _prompts(value: Any) -> tuple[str | tuple[int, ...], ...]:
-    def is_prompt(item: Any) -> bool:
-        return isinstance(item, str) or (
-            isinstance(item, list) and all(type(token) is int for token in item)
-        )
-
-    prompts = [value] if is_prompt(value) else value
-    if not isinstance(prompts, list) or not all(map(is_prompt, prompts)):
-        raise ValueError("expected text, a list of token ids, or a list of either")
-    return tuple(prompt if isinstance(prompt, str) else tuple(prompt) for prompt in prompts)
 
 
 class CompletionRequest(Options):
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {"suffix": ("",)}
 
-    prompt: Annotated[
-        tuple[str | tuple[int, ...], ...],
-        PlainValidator(_prompts, json_schema_input_type=str | list[int] | list[str | list[int]]),
-    ]
+    prompt: RawPrompts
     max_tokens: int = Field(16, ge=0)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)

@@ -2,40 +2,30 @@
 
 import asyncio
 import base64
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, Request, Response
-from pydantic import Field, PlainValidator
+from pydantic import AfterValidator, Field
 from pydantic_core import to_json
 from typing_extensions import TypedDict
 
 from router.api.access import POOL_HEADER, REPLICA_HEADER, caller_of
 from router.api.body import Body, parse_body
 from router.api.openapi import documented
+from router.api.prompts import RawPrompts
 from router.embedding import MAX_INPUTS, Embeddings, Input
 from router.service import Service
 
 
-def _inputs(value: Any) -> tuple[Input, ...]:
-    def is_input(item: Any) -> bool:
-        return isinstance(item, str) or (
-            isinstance(item, list) and all(type(token) is int for token in item)
-        )
-
-    inputs = [value] if is_input(value) else value
-    if isinstance(inputs, list) and len(inputs) > MAX_INPUTS:
+def _not_too_many(inputs: tuple[Input, ...]) -> tuple[Input, ...]:
+    if len(inputs) > MAX_INPUTS:
         raise ValueError(f"it has {len(inputs)} inputs: send at most {MAX_INPUTS} in a request")
-    if not isinstance(inputs, list) or not all(map(is_input, inputs)):
-        raise ValueError("expected text, a list of token ids, or a list of either")
-    return tuple(each if isinstance(each, str) else tuple(each) for each in inputs)
+    return inputs
 
 
 class EmbeddingRequest(Body):
     model: str | None = None
-    input: Annotated[
-        tuple[Input, ...],
-        PlainValidator(_inputs, json_schema_input_type=str | list[int] | list[str | list[int]]),
-    ]
+    input: Annotated[RawPrompts, AfterValidator(_not_too_many)]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, ge=1, strict=True)
 
@@ -68,7 +58,7 @@ def routes(service: Service) -> APIRouter:
         served = await service.catalog.open(body.model, caller.key)
         result = await service.embed(served, caller, body.input, body.dimensions)
         # Writing out millions of numbers must not stall the router's streams.
-        return await asyncio.to_thread(_reply, result, served.model.config.name, body)
+        return await asyncio.to_thread(_reply, result, served.name, body)
 
     return api
 

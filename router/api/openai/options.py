@@ -43,6 +43,13 @@ _StopList = Annotated[list[Stop], Field(max_length=MAX_STOPS)]
 Stops = Annotated[_StopList, BeforeValidator(_listed, json_schema_input_type=Stop | _StopList)]
 
 
+def in_plain_terms(sampling: dict[str, float]) -> dict[str, float]:
+    """Without the two values that APIs allow and engines do not."""
+    if sampling.get("top_p") == 0:  # The smallest nucleus is the likeliest token alone.
+        return sampling | {"top_p": 1.0, "top_k": 1}
+    return sampling | {"top_k": 0} if sampling.get("top_k") == -1 else sampling
+
+
 class JsonSchemaFormat(Body):
     schema_: dict[str, Any] | None = Field(default=None, alias="schema")
 
@@ -172,11 +179,7 @@ class Options(Body):
                 message = "repeat_penalty is another name for repetition_penalty. Send one."
                 raise RequestError(message, "repeat_penalty")
             sampling["repetition_penalty"] = self.repeat_penalty
-        if self.top_k == -1:  # Another way to say "off".
-            sampling["top_k"] = 0
-        if self.top_p == 0:  # The smallest nucleus is the likeliest token alone.
-            sampling |= {"top_p": 1.0, "top_k": 1}
-        return sampling
+        return in_plain_terms(sampling)
 
     def _constraint(self) -> Constraint | None:
         nested, prefix = self.structured_outputs, "structured_outputs"

@@ -1,6 +1,5 @@
 """A request for a response, and the task that it stands for."""
 
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
@@ -10,7 +9,7 @@ from pydantic import Field, field_validator
 from cluster.contract import MAX_TOP_LOGPROBS
 from cluster.errors import RequestError
 from router.api.body import Body
-from router.api.openai.chat_request import MAX_TOOLS, Function
+from router.api.openai.chat_request import MAX_TOOLS, Function, distinct_tools, thinking_of
 from router.api.openai.options import Options
 from router.api.responses.items import Items, messages_of
 from router.conversation import Constraint, Conversation, Message, Tool, ToolChoice
@@ -133,8 +132,9 @@ class ResponseRequest(Options):
         if not messages:
             raise RequestError("input is required.", "input")
         tools, choice = self._tools()
+        thinking, kwargs = thinking_of(self.reasoning.effort, self.chat_template_kwargs)
         task = self._task(
-            (Conversation(tuple(messages), tools, *self._thinking()),),
+            (Conversation(tuple(messages), tools, thinking, kwargs),),
             max_tokens=self.max_output_tokens,
             logprobs=self.top_logprobs if self.top_logprobs or _LOGPROBS in self.include else None,
             tool_choice=choice,
@@ -162,21 +162,10 @@ class ResponseRequest(Options):
             "text": text,
         }
 
-    def _thinking(self) -> tuple[bool | None, dict[str, Any]]:
-        effort, kwargs = self.reasoning.effort, self.chat_template_kwargs
-        thinking = None if effort is None else effort != "none"
-        if thinking:
-            kwargs = {"reasoning_effort": effort, **kwargs}
-        for switch in ("thinking", "enable_thinking"):
-            if isinstance(kwargs.get(switch), bool):
-                thinking = kwargs[switch]
-        return thinking, kwargs
-
     def _tools(self) -> tuple[tuple[Tool, ...], ToolChoice]:
-        names = Counter(tool.name for tool in self.tools)
-        for name in (name for name, count in names.items() if count > 1):
-            raise RequestError(f"Two tools are called {name!r}.", "tools")
-        given, parallel, allowed = self.tool_choice, self.parallel_tool_calls, set(names)
+        tools = distinct_tools(tool.tool() for tool in self.tools)
+        names = {tool.name for tool in tools}
+        given, parallel, allowed = self.tool_choice, self.parallel_tool_calls, names
         if isinstance(given, FunctionName):
             choice, named = ToolChoice("required", given.name, parallel), {given.name}
         elif isinstance(given, AllowedTools):
@@ -184,12 +173,12 @@ class ResponseRequest(Options):
             allowed = named = {tool.name for tool in given.tools}
         else:
             choice, named = ToolChoice(given, None, parallel), set()
-        for name in sorted(named - names.keys()):
+        for name in sorted(named - names):
             message = f"tool_choice names {name[:200]!r}, which is not among the tools."
             raise RequestError(message, "tool_choice")
         if choice.mode == "required" and not allowed:
             raise RequestError("tool_choice asks for a call, but allows no tool.", "tool_choice")
-        return tuple(tool.tool() for tool in self.tools if tool.name in allowed), choice
+        return tuple(tool for tool in tools if tool.name in allowed), choice
 
     def _shape(self) -> Constraint | None:
         wanted = self.text.format

@@ -13,6 +13,7 @@ from cluster.errors import EngineError
 from cluster.inspection import Insight
 from router.api.inspect.encoding import encode
 from tests.router.api.conftest import END_OF_TURN, HELLO, small_tokenizer
+from tests.router.api.test_controls import history
 from tests.router.api.test_openapi import check_reply
 from tests.scripted import ScriptedEngine
 
@@ -78,6 +79,26 @@ async def test_targets_are_fed_past_every_stop_and_scored(real_server):
     assert column(reply, "loss") == pytest.approx(-np.log(column(reply, "score")), abs=1e-5)
     assert reply["mean_loss"] == pytest.approx(np.mean(column(reply, "loss")))
     assert reply["perplexity"] == pytest.approx(math.exp(reply["mean_loss"]))
+
+
+async def test_targets_that_are_cut_short_say_so(real_server):
+    for fields, fed, finish in [
+        ({}, 3, "stop"),
+        ({"max_tokens": 3, "last": 2}, 2, "stop"),
+        ({"max_tokens": 2}, 2, "length"),
+        ({"max_tokens": 2, "last": 1}, 1, "length"),
+    ]:
+        reply = await inspect(real_server, prompt="Hi", targets=[5, 6, 7], **fields)
+        assert (len(reply["tokens"]), reply["finish_reason"]) == (fed, finish)
+
+
+@pytest.mark.parametrize("max_tokens", [None, 500])
+async def test_a_shortened_chat_is_looked_into_with_the_same_turns(server, max_tokens):
+    body = {"messages": history(200), "truncation": "auto", "max_tokens": max_tokens}
+    assert (await server.post(**body)).json()["dropped_messages"]
+    chat = server.request
+    await inspect(server, **body, targets=[5, 6], last=1)
+    assert (server.request.prompt, server.request.max_tokens) == ((*chat.prompt, 5), 1)
 
 
 async def test_stops_and_grammars_end_an_inspection_with_all_of_its_tokens(real_server):
