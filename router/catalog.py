@@ -83,11 +83,7 @@ class Catalog:
     def names(self, key: Key) -> list[str]:
         return [name for name in self._routes if self._allows(key, name)]
 
-    def resolve(self, name: str | None, key: Key) -> Entry:
-        if not name or (name == _NO_NAME and name not in self._routes):
-            if len(self.entries) > 1:
-                raise RequestError(f"model is required: one of {self._list(key)}.", "model")
-            name = next(iter(self.entries))
+    def resolve(self, name: str, key: Key) -> Entry:
         if name not in self._routes:
             message = f"There is no model {name[:200]!r}. There is: {self._list(key)}."
             raise UnknownModelError(message, "model")
@@ -98,10 +94,12 @@ class Catalog:
 
     async def open(self, name: str | None, key: Key, adapter: str | None = None) -> Served:
         """`name` may be an adapter's. Or `adapter` is, and `name` is then its model's, if given."""
-        entry = self._with_adapter(name, adapter, key) if adapter else self.resolve(name, key)
-        current_record().model = entry.config.name
-        chosen = adapter or name or ""
-        lora = self._adapters.get(chosen)
+        if adapter:
+            self._check_adapter(name, adapter, key)
+        chosen = adapter or self._meant(name, key)
+        entry, lora = self.resolve(chosen, key), self._adapters.get(chosen)
+        record = current_record()
+        record.model, record.adapter = entry.config.name, chosen if lora else None
         if entry.failure and entry.loading is None and time.monotonic() >= entry.retry_at:
             entry.loading = asyncio.create_task(self._load(entry))
         if entry.loading:
@@ -111,7 +109,14 @@ class Catalog:
             raise UnavailableError(f"{entry.config.name} {state}")
         return replace(entry.served, name=chosen, adapter=lora) if lora else entry.served
 
-    def _with_adapter(self, name: str | None, adapter: str, key: Key) -> Entry:
+    def _meant(self, name: str | None, key: Key) -> str:
+        if name and (name != _NO_NAME or name in self._routes):
+            return name
+        if len(self.entries) > 1:
+            raise RequestError(f"model is required: one of {self._list(key)}.", "model")
+        return next(iter(self.entries))
+
+    def _check_adapter(self, name: str | None, adapter: str, key: Key) -> None:
         offered = [
             each
             for each in self._adapters
@@ -124,7 +129,6 @@ class Catalog:
                 f"There is: {', '.join(offered) or 'none'}.",
                 "adapter_id",
             )
-        return self.resolve(adapter, key)
 
     async def _load(self, entry: Entry) -> None:
         config = entry.config

@@ -1,3 +1,6 @@
+import json
+import logging
+
 import anthropic
 import openai
 import pytest
@@ -6,7 +9,7 @@ from huggingface_hub import AsyncInferenceClient
 from cluster.config import Config
 from cluster.contract import Adapter
 from tests.models import small_folder, small_gguf
-from tests.router.api.conftest import HELLO
+from tests.router.api.conftest import HELLO, until
 from tests.tiny_adapters import write_adapter
 from worker.llamacpp.engine import LlamaCppEngine
 
@@ -63,3 +66,13 @@ async def test_an_adapter_is_added_to_a_running_model(serve, tmp_path):
     with pytest.raises(openai.InternalServerError, match="did not load: No file or folder"):
         await server.chat(model="lost")
     await engine.close()
+
+
+@pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/render", "/v1/inspect"])
+async def test_the_log_names_the_adapter_of_a_request_that_reaches_no_engine(server, caplog, route):
+    caplog.set_level(logging.INFO, "tokenyard.requests")
+    body = {"model": "sql", "messages": HELLO, "tool_choice": "required"}
+    assert (await server.http.post(route, json=body)).status_code == 400
+    await until(lambda: caplog.messages)
+    line = json.loads(caplog.messages[-1])
+    assert (line["model"], line["adapter"]) == ("chat", "sql")

@@ -68,6 +68,8 @@ async def test_models_and_aliases(serve):
     assert (await server.chat(model="acme/default")).model == "chat"
     with pytest.raises(openai.NotFoundError, match="There is: chat, acme/default"):
         await server.chat(model="chta")
+    for placeholder in "", "dummy":  # In a body they stand for the only model, but name none.
+        assert (await server.http.get(f"/v1/models/{placeholder}")).status_code == 404
 
 
 def two_models(second_source):
