@@ -52,6 +52,8 @@ def _parsed(content: bytes, path: Path) -> object:
         raise ConfigError(f"{path}{line}: {error.problem}.{hint}") from None
     except yaml.reader.ReaderError as error:
         raise ConfigError(f"{path}: {error.reason}. Save the file as UTF-8.") from None
+    except ValueError as error:  # As for 2026-02-30, which YAML takes for a date.
+        raise ConfigError(f"{path} has a bad date or number ({error}): put it in quotes.") from None
     except RecursionError:
         raise ConfigError(f"{path} is nested too deeply to be a configuration.") from None
 

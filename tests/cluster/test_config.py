@@ -41,6 +41,7 @@ def test_a_file_as_people_save_it(read, text, encoding):
         (CLEAN + "\taliases: []", "line 4.*not tabs"),
         (CLEAN.replace(": ", ":\xa0"), "no-break spaces"),
         (CLEAN + "    revision: 0123", "put it in quotes"),
+        (CLEAN + "    revision: 2026-02-30", "bad date or number.*quotes"),
         (CLEAN + "    context_length: yes", "reads this value as true"),
         (CLEAN + "    aliases: [chat]", "'chat' is the name of two"),
         (CLEAN.replace("chat", "my chat"), "is not a name"),
