@@ -14,7 +14,7 @@ Output = Literal[
 HiddenForm = Literal["embedding", "logits", "softmax", "all"]
 Values = NDArray[np.float32]
 
-_GREEDY_BELOW = 1e-5
+GREEDY_BELOW = 1e-5  # Dividing by a lower temperature could overflow, and would pick the same.
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,7 +113,7 @@ def cross_entropy(logits: Values, token: int) -> float:
 
 def _shifted(logits: Values, temperature: float) -> Values:
     shifted: Values = logits - logits.max()
-    if temperature >= _GREEDY_BELOW:
+    if temperature >= GREEDY_BELOW:
         shifted /= temperature
     return shifted
 

@@ -17,7 +17,7 @@ from tests.models import small_folder
 from worker.vllm.engine import VllmEngine
 from worker.vllm.launch import explain_failure
 from worker.vllm.masks import Masks, Rules
-from worker.vllm.sequence import MAX_LOGIT_BIAS, Model, check_request
+from worker.vllm.sequence import MAX_LOGIT_BIAS, check_request
 from worker.vllm.settings import engine_arguments
 
 SETTINGS = {"context_length": 256, "max_sequences": 2, "trust_remote_code": False}
@@ -101,7 +101,7 @@ def test_the_first_fatal_exception_is_the_cause():
 @pytest.mark.parametrize("bias", [dict.fromkeys(range(MAX_LOGIT_BIAS + 1), 1), {1: float("nan")}])
 def test_a_bias_that_would_end_the_engine_is_refused(bias):
     with pytest.raises(RequestError, match="logit_bias"):
-        check_request(Request("a", (1,), 1, Sampling(logit_bias=bias)), Model(8, 2048, EOS))
+        check_request(Request("a", (1,), 1, Sampling(logit_bias=bias)))
 
 
 @pytest.fixture(scope="module")

@@ -14,12 +14,12 @@ from cluster.contract import EngineInfo, Finish, Load, Request, TokenBatch
 from cluster.embedder import Embedder
 from cluster.errors import EngineError, ModelError, TokenyardError, UnavailableError
 from cluster.vocabulary import fingerprint
-from worker.embedding import check_embedding
-from worker.llamacpp.engine import MAX_STEP_TOKENS, check_range
+from worker.checks import check_embedding
 from worker.llamacpp.native.model import Model
 from worker.llamacpp.native.pooler import Pooler
 from worker.llamacpp.native.shape import MAX_SLOTS, Shape
 from worker.llamacpp.native.threads import MAX_THREADS
+from worker.llamacpp.planning import MAX_STEP_TOKENS, check_range
 
 logger = logging.getLogger(__name__)
 

@@ -4,11 +4,16 @@ import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from worker.llamacpp.native.shape import Shape, measure
+from cluster.errors import ConfigError
+from worker.llamacpp.native.shape import MAX_SLOTS, Shape, measure
+from worker.llamacpp.native.threads import MAX_THREADS
 from worker.llamacpp.sizing import Sizes, available_memory, choose_sizes
 from worker.llamacpp.vision.senses import measure_projector
 
 logger = logging.getLogger(__name__)
+
+MAX_STEP_TOKENS = 4096
+_MAX_CELLS = 2**31 - 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,13 +22,35 @@ class Mmproj:
     max_image_side: int
 
 
+@dataclass(frozen=True, slots=True)
+class Plan:
+    path: Path
+    mmproj: Mmproj | None
+    shape: Shape
+    sizes: Sizes
+
+
+def check_range(name: str, value: int | None, low: int, high: int) -> None:
+    if value is not None and not low <= value <= high:
+        raise ConfigError(f"{name} is {value}: with llama.cpp it must be from {low} to {high}.")
+
+
+def choose_shape(max_sequences: int, step_tokens: int | None, threads: int) -> Shape:
+    check_range("max_sequences", max_sequences, 1, MAX_SLOTS)
+    check_range("threads", threads, 1, MAX_THREADS)
+    check_range("step_tokens", step_tokens, max_sequences, MAX_STEP_TOKENS)
+    return Shape(max_sequences, step_tokens or max(128, 2 * max_sequences), threads)
+
+
 def plan(
     path: Path,
     mmproj: Mmproj | None,
     shape: Shape,
     context_length: int | None,
     kv_tokens: int | None,
-) -> tuple[Shape, Sizes]:
+) -> Plan:
+    check_range("context_length", context_length, 2, _MAX_CELLS)
+    check_range("kv_tokens", kv_tokens, 2, _MAX_CELLS)
     extra = 0
     if mmproj:
         extra, span_tokens = measure_projector(path, mmproj.path, mmproj.max_image_side)
@@ -47,4 +74,4 @@ def plan(
         )
     megabytes = sizes.kv_tokens * footprint.per_token / 2**20
     logger.info("The KV cache holds %d tokens in %.0f MiB.", sizes.kv_tokens, megabytes)
-    return shape, sizes
+    return Plan(path, mmproj, shape, sizes)

@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from cluster import watermark
 from cluster.contract import Sampling
 from cluster.errors import EngineError
+from cluster.inspection import GREEDY_BELOW
 from worker.llamacpp import cuts
 from worker.llamacpp.mirostat import Mirostat
 
 Floats = NDArray[np.float32]
 Mask = NDArray[np.bool_]
 
-_GREEDY_BELOW = 1e-5  # Dividing by less could overflow, and would pick the same token.
 _BLOCK = 256
 
 
@@ -84,7 +84,7 @@ class Sampler:
                 f"No token can be sampled, as the best score is {scores[best]}: "
                 "check the penalties, the logit bias and the model's file."
             )
-        if sampling.temperature < _GREEDY_BELOW:
+        if sampling.temperature < GREEDY_BELOW:
             return best
         logs = scores - scores[best]
         logs /= sampling.temperature

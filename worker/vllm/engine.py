@@ -9,14 +9,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
 
-from cluster.capability import refusal
 from cluster.contract import Capability, EngineInfo, Finish, Load, Request, TokenBatch
 from cluster.errors import EngineError, ModelError, RequestError, TokenyardError, UnavailableError
 from cluster.inspection_limits import check_inspection
 from cluster.model_files import ModelFiles
 from cluster.vocabulary import fingerprint
-from worker.embedding import ONLY_GENERATES, check_embedding
-from worker.vllm.adapters import SHUT_DOWN, Adapters
+from worker.adapters import SHUT_DOWN, Adapters
+from worker.checks import check_embedding, check_generation
+from worker.vllm.adapters import LoraLoader
 from worker.vllm.launch import launch, one_line
 from worker.vllm.media import Processor
 from worker.vllm.sequence import Model, Sequence, check_request, fitted
@@ -41,7 +41,7 @@ class VllmEngine:
         self._embeds = llm.model_config.runner_type == "pooling"
         self._processor = Processor(llm)
         self._can_tap = can_tap(llm.vllm_config)
-        self._adapters = Adapters(llm, max_adapters)
+        self._adapters = Adapters(LoraLoader(llm, self._has_stopped), max_adapters)
         capabilities = {Capability.PROMPT_LOGPROBS, Capability.EXACT_RESUME}
         capabilities |= self._processor.senses
         capabilities |= OFFERS if self._can_tap else set()
@@ -101,14 +101,11 @@ class VllmEngine:
     async def generate(self, request: Request) -> AsyncGenerator[TokenBatch, None]:
         if self._closed:
             raise UnavailableError(SHUT_DOWN)
-        if lacking := request.needs - self._info.capabilities:
-            raise refusal(lacking)
         if self._embeds:
             yield await self._embed(request)
             return
-        if request.embed:
-            raise RequestError(ONLY_GENERATES, "model")
-        check_request(request, self._model)
+        check_generation(request, self._info, self._model.vocabulary_size)
+        check_request(request)
         if request.inspection:
             check_inspection(request, self._info, self._model.vocabulary_size)
         with self._translated():
@@ -190,10 +187,13 @@ class VllmEngine:
             raise self._translate(error) from error
 
     def load(self) -> Load:
-        return replace(self._gauge(), preparing=self._adapters.downloading)
+        return replace(self._gauge(), preparing=self._adapters.preparing)
+
+    def _has_stopped(self) -> bool:
+        return self._closed or bool(self._llm.errored)
 
     async def check_health(self) -> None:
-        if self._closed or self._llm.errored:
+        if self._has_stopped():
             raise EngineError("vLLM's engine has stopped. See the replica's log.")
 
     async def close(self) -> None:
@@ -208,7 +208,7 @@ class VllmEngine:
     def _translate(self, error: Exception) -> TokenyardError:
         from vllm.exceptions import VLLMValidationError
 
-        if self._closed or self._llm.errored:
+        if self._has_stopped():
             return UnavailableError("vLLM's engine stopped before the answer was complete.")
         # Older releases of vLLM refuse a request with a plain ValueError.
         if isinstance(error, VLLMValidationError | ValueError):

@@ -152,30 +152,10 @@ def fitted(request: Request, prompt: list[int], model: Model) -> Request:
     return replace(request, prompt=tuple(prompt), max_tokens=min(request.max_tokens, room))
 
 
-def check_request(request: Request, model: Model) -> None:
-    """Refuse what vLLM would cut short in silence, or what would take its whole batch down."""
-    if request.media and request.prompt_logprobs is not None:
-        raise RequestError("A prompt with media has no logprobs.", "prompt_logprobs")
-    if not request.media and len(request.prompt) + request.max_tokens > model.context_length:
-        raise ContextLengthError(
-            f"A prompt of {len(request.prompt)} tokens and max_tokens of {request.max_tokens} "
-            f"exceed the context of {model.context_length}. Shorten one of them.",
-            "max_tokens",
-        )
-    if not request.prompt:
-        raise RequestError("The prompt is empty.", "prompt")
+def check_request(request: Request) -> None:
+    """What vLLM cannot take, beyond what `worker.checks` refuses."""
     if request.max_tokens <= len(request.generated):
         raise RequestError("max_tokens leaves no room for another token.", "max_tokens")
     bias = request.sampling.logit_bias
-    for name, ids in (
-        ("prompt", request.prompt),
-        ("generated", request.generated),
-        ("stop_ids", request.stop_ids),
-        ("logit_bias", bias),
-    ):
-        if ids and (min(ids) < 0 or max(ids) >= model.vocabulary_size):
-            raise RequestError(
-                f"{name} has a token id outside 0 to {model.vocabulary_size - 1}.", name
-            )
     if len(bias) > MAX_LOGIT_BIAS or not all(map(math.isfinite, bias.values())):
         raise RequestError(f"logit_bias takes up to {MAX_LOGIT_BIAS} finite values.", "logit_bias")

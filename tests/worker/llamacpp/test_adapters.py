@@ -1,4 +1,4 @@
-"""LoRA adapters on the real engine, against PEFT, and the bound on those in memory."""
+"""LoRA adapters on the real engine, against PEFT."""
 
 import asyncio
 import json
@@ -12,7 +12,6 @@ from cluster.errors import EngineError
 from tests.models import small_folder, small_gguf
 from tests.tiny_adapters import write_adapter
 from tests.worker.llamacpp.answers import answer, request
-from worker.llamacpp.adapters import Adapters
 from worker.llamacpp.convert.lora import ensure_lora
 from worker.llamacpp.engine import LlamaCppEngine
 
@@ -89,26 +88,3 @@ async def test_a_bad_adapter_fails_alone_and_says_why(engine, tmp_path):
         with pytest.raises(EngineError, match=f"did not load: .*{reason}"):
             await scores(engine, adapter)
     assert len(await scores(engine, None)) == len(PROMPT) - 1
-
-
-async def test_a_busy_adapter_stays_and_cannot_keep_another_out():
-    events = []
-
-    async def load(handle, path):
-        events.append(f"load {path}")
-
-    adapters = Adapters(1, lambda a: a.source, load, lambda handle: events.append(f"free {handle}"))
-
-    async def use(name):
-        async with adapters.lease(Adapter(name)):
-            events.append(f"use {name}")
-
-    async with adapters.lease(Adapter("a")):
-        waiting = asyncio.create_task(use("b"))
-        while not adapters._turn.locked():  # noqa: ASYNC110
-            await asyncio.sleep(0.001)
-        later = asyncio.create_task(use("a"))
-        await asyncio.sleep(0.01)
-        assert events == ["load a"]
-    await asyncio.gather(waiting, later)
-    assert events[1:] == ["free 1", "load b", "use b", "free 2", "load a", "use a"]

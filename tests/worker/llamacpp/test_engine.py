@@ -150,7 +150,7 @@ async def test_closing_the_engine_ends_running_and_waiting_streams(start, steps)
 async def test_a_failed_step_ends_every_stream_and_the_health_check(start):
     engine = start(max_sequences=1)
     await engine.check_health()
-    engine._vocabulary_size += 1  # Lets through an id that llama_decode refuses.
+    engine._parts.model.vocabulary_size += 1  # Lets through an id that llama_decode refuses.
     asked = [request([VOCABULARY]), request([1])]
     for error in await asyncio.gather(*(answer(engine, r) for r in asked), return_exceptions=True):
         assert isinstance(error, EngineError)

@@ -16,6 +16,7 @@ from cluster.errors import RequestError
 from cluster.inspection import Inspection
 from tests.models import small_folder, small_gguf
 from tests.tiny_adapters import write_adapter
+from tests.worker.llamacpp.answers import answer
 from tests.worker.llamacpp.tiny import WINDOW, write_tiny
 from worker.llamacpp.convert.lora import ensure_lora
 from worker.llamacpp.inspection import Inspector, inspector
@@ -263,11 +264,25 @@ async def test_a_seed_gives_the_tokens_of_ordinary_traffic(start):
     assert await tokens_of(engine, request) == await tokens_of(engine, ordinary)
 
 
+async def test_long_rope_follows_the_context_length_and_not_the_size_of_a_cache(start):
+    async def losses(engine):
+        inspected = await answer(engine, request_for(LONG[:-8], "loss", targets=LONG[-8:]))
+        scored = await answer(engine, Request("id", LONG, 1, prompt_logprobs=0))
+        ordinary = [-each.chosen for each in scored.prompt_logprobs[-8:]]
+        close([insight.loss for insight in inspected.insights], ordinary, 0.02)
+        return np.array(ordinary)
+
+    short = await losses(start(long_rope_after=256, context_length=256, kv_tokens=1024))
+    long = await losses(start(long_rope_after=256, context_length=1024))
+    close(short, await losses(start()), 0.02)
+    assert abs(long - short).max() > 0.1
+
+
 async def test_other_streams_go_on_during_an_inspection(start):
     engine = start(context_length=1024)
     requests = request_for((1,), "attention", max_tokens=1000), Request("other", (1, 2), 5)
     running = [asyncio.create_task(tokens_of(engine, request)) for request in requests]
-    assert [len(await answer) for answer in asyncio.as_completed(running)] == [5, 1000]
+    assert [len(await done) for done in asyncio.as_completed(running)] == [5, 1000]
 
 
 async def test_inspections_wait_their_turn_and_abandoned_ones_give_it_up(start):
@@ -277,4 +292,4 @@ async def test_inspections_wait_their_turn_and_abandoned_ones_give_it_up(start):
             await anext(batches)
     requests = [request_for((n,), "score") for n in range(5)]
     answers = await asyncio.gather(*(tokens_of(engine, request) for request in requests))
-    assert [len(answer) for answer in answers] == [3] * 5
+    assert list(map(len, answers)) == [3] * 5

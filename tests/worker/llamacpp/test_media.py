@@ -20,6 +20,7 @@ from cluster.errors import (
     RequestError,
     UnavailableError,
 )
+from cluster.inspection import Inspection
 from cluster.media import Placed
 from tests.pictures import audio_media, image_media, video_media
 from tests.worker.llamacpp.answers import answer, request
@@ -304,6 +305,7 @@ async def test_what_cannot_be_done_is_refused(sensing, start):
     for refused, reason in (
         (showing(audio_media()), "takes audio input"),
         (replace(asked, prompt_logprobs=0), "cannot be scored"),
+        (replace(asked, inspection=Inspection(frozenset({"loss"}))), "cannot inspect"),
         (replace(asked, media=asked.media * 2), "not placed in order"),
         (replace(asked, media=(Placed(picture(0), 7, 9),)), "not placed in order"),
     ):

@@ -33,7 +33,7 @@ LAYERS = {
 }
 
 
-def write_tiny(path, architecture):
+def write_tiny(path, architecture, long_rope_after=None):
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_tokenizer_model("llama")
     words = [f"<0x{byte:02X}>" for byte in range(256)]
@@ -58,6 +58,11 @@ def write_tiny(path, architecture):
     for number, layer in enumerate(LAYERS.get(architecture, ())):
         for name, shape in {"attn_norm.weight": (WIDTH,), **layer}.items():
             shapes[f"blk.{number}.{name}"] = shape
+    if long_rope_after:
+        writer.add_rope_scaling_type(gguf.RopeScalingType.LONGROPE)
+        writer.add_rope_scaling_orig_ctx_len(long_rope_after)
+        for name, factor in ("short", 1), ("long", 8):
+            writer.add_tensor(f"rope_factors_{name}.weight", np.full(WIDTH // 4, factor, "f4"))
     random = np.random.default_rng(0)
     for name, shape in shapes.items():
         values = random.normal(0, shape[-1] ** -0.5, shape)

@@ -79,8 +79,6 @@ class Inspector:
             yield from _Walk(request, output, recorder, lens, layers).batches()
 
     def _check(self, request: Request) -> None:
-        if request.media:
-            raise RequestError("An inspection takes text alone: leave the media out.", "messages")
         if lacking := request.needs & (_FROM_TENSORS - self.capabilities):
             raise refusal(lacking)
         shape = EngineInfo(

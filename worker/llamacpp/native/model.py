@@ -9,6 +9,7 @@ from llguidance import LLTokenizer
 from llguidance.llamacpp import lltokenizer_from_vocab
 
 from cluster.errors import ModelError
+from cluster.gguf_header import read_header
 from cluster.vocabulary import as_wordpiece
 from worker.llamacpp.native.log import Log, listening
 
@@ -20,10 +21,15 @@ _ADDED = (
 
 
 class Model:
-    def __init__(self, path: Path, *, dry: bool = False) -> None:
-        """A dry model has no weights, and its contexts allocate nothing."""
+    def __init__(self, path: Path, *, dry: bool = False, context_length: int | None = None) -> None:
+        """A dry model has no weights, and its contexts allocate nothing.
+
+        Given a `context_length`, every context has the rotary factors for that length.
+        """
         params = llama.llama_model_default_params()
         params.n_gpu_layers = 0
+        if context_length and (overrides := _fixed_long_rope(path, context_length)):
+            params.kv_overrides = overrides
         if dry:
             params.no_alloc = True
             params.load_mode = llama.LLAMA_LOAD_MODE_NONE
@@ -37,7 +43,7 @@ class Model:
             )
         vocabulary = llama.llama_model_get_vocab(pointer)
         assert vocabulary
-        self._path, self.pointer, self._vocabulary = path, pointer, vocabulary
+        self.path, self.pointer, self._vocabulary = path, pointer, vocabulary
         self.vocabulary_size: int = llama.llama_vocab_n_tokens(vocabulary)
         self.adapters: dict[int, Any] = {}
         self.trained_length: int = llama.llama_model_n_ctx_train(pointer)
@@ -74,15 +80,34 @@ class Model:
         self.adapters[handle] = pointer
 
     def free_adapter(self, handle: int) -> None:
-        """It need not have loaded. No context may be using it."""
-        llama.llama_adapter_lora_free(self.adapters.pop(handle, None))
+        """No context may be using it."""
+        llama.llama_adapter_lora_free(self.adapters.pop(handle))
 
     def new_context(self, params: llama.llama_context_params) -> tuple[llama.llama_context_p, Log]:
         with listening() as log:
             context = llama.llama_init_from_model(self.pointer, params)
         if not context:
-            raise ModelError(f"llama.cpp cannot run {self._path}: {log.reason}.")
+            raise ModelError(f"llama.cpp cannot run {self.path}: {log.reason}.")
         return context, log
 
     def close(self) -> None:
         llama.llama_model_free(self.pointer)
+
+
+def _fixed_long_rope(path: Path, context_length: int) -> Any:
+    """Overrides for the header of a LongRoPE model, and None for any other.
+
+    llama.cpp takes the long factors where a KV cache has more cells than the original context. But
+    a cache's size follows from the memory and the number of sequences, and an inspection's is
+    small. So the original context is set below every size, or above.
+    """
+    header = read_header(path)
+    name = header.get("general.architecture")
+    key = f"{name}.rope.scaling.original_context_length"
+    unnamed = "longrope" if name in ("phi3", "phimoe") else None
+    if key not in header or header.get(f"{name}.rope.scaling.type", unnamed) != "longrope":
+        return None
+    overrides: Any = (llama.llama_model_kv_override * 2)()  # An empty key ends the list.
+    overrides[0].tag, overrides[0].key = llama.LLAMA_KV_OVERRIDE_TYPE_INT, key.encode()
+    overrides[0].value.val_i64 = 1 if context_length > header[key] else 2**31 - 1
+    return overrides

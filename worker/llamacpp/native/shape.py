@@ -28,7 +28,7 @@ class Shape:
 def generation_params(model: Model, shape: Shape, cells: int) -> llama.llama_context_params:
     # Spare slots keep prefixes for nothing, except where each has a recurrent state of its own.
     spare = 0 if model.recurrent else max(8, shape.max_sequences)
-    params = llama.llama_context_default_params()
+    params: llama.llama_context_params = llama.llama_context_default_params()
     params.n_ctx = math.ceil(cells / CELL_MULTIPLE) * CELL_MULTIPLE
     params.n_seq_max = min(MAX_SLOTS, shape.max_sequences + spare)
     params.n_outputs_max = max(params.n_seq_max, shape.max_sequences + SCORING_ROWS)

@@ -1,0 +1,59 @@
+"""Refuses what either engine would cut short, or what would take its whole batch down."""
+
+from cluster.capability import refusal
+from cluster.contract import EngineInfo, Request
+from cluster.errors import ContextLengthError, RequestError
+
+
+def check_generation(request: Request, info: EngineInfo, vocabulary_size: int) -> None:
+    if request.embed:
+        raise RequestError("This replica's model generates text, and gives no embeddings.", "model")
+    if lacking := request.needs - info.capabilities:
+        raise refusal(lacking)
+    if not request.prompt:
+        raise RequestError("The prompt is empty: give it at least one token.", "prompt")
+    if request.media:
+        _check_media(request)
+    elif request.length > info.context_length:
+        raise ContextLengthError(
+            f"The prompt's {len(request.prompt)} tokens and max_tokens of {request.max_tokens} "
+            f"exceed the context of {info.context_length}: shorten one of them.",
+            "max_tokens",
+        )
+    for param, ids in (
+        ("prompt", request.prompt),
+        ("generated", request.generated),
+        ("stop_ids", request.stop_ids),
+        ("logit_bias", request.sampling.logit_bias),
+    ):
+        if ids and not 0 <= min(ids) <= max(ids) < vocabulary_size:
+            raise RequestError(
+                f"{param} has a token id that the model lacks: use 0 to {vocabulary_size - 1}.",
+                param,
+            )
+
+
+def _check_media(request: Request) -> None:
+    """How long it is shows only when the engine has put it in."""
+    if request.prompt_logprobs is not None:
+        raise RequestError(
+            "A prompt with media cannot be scored: ask for no logprobs of it.", "messages"
+        )
+    edges = [0, *(edge for at in request.media for edge in (at.start, at.end)), len(request.prompt)]
+    if edges != sorted(edges):
+        raise RequestError("The media is not placed in order within the prompt.", "messages")
+
+
+def check_embedding(request: Request, vocabulary_size: int, context_length: int) -> None:
+    if not request.embed:
+        raise RequestError("This replica's model gives embeddings, and generates no text.", "model")
+    if request.needs:
+        raise refusal(request.needs)
+    if min(request.embed) < 1 or sum(request.embed) != len(request.prompt):
+        raise RequestError("An input is empty, or the lengths do not add up.", "input")
+    if request.length > context_length:
+        raise ContextLengthError(
+            f"An input of {request.length} tokens exceeds the context of {context_length}.", "input"
+        )
+    if min(request.prompt) < 0 or max(request.prompt) >= vocabulary_size:
+        raise RequestError(f"An input has a token id outside 0 to {vocabulary_size - 1}.", "input")
