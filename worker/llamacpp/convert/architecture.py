@@ -49,22 +49,35 @@ def language_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
     return _LLAMA_DEFAULTS | (config.get("text_config") or {}) | outer
 
 
-@dataclass(frozen=True, slots=True)
-class Architecture:
-    # Some checkpoints store what can be derived: a tied head, or the rotary frequencies.
-    # A vision tower goes in a file of its own.
-    spare: ClassVar[str] = r"lm_head\.weight|.*rotary_emb\.inv_freq|(vision_model|connector)\..*"
+@dataclass(frozen=True)
+class Transformer:
+    """The sizes that a decoder and an encoder both have."""
 
-    name: str
     vocabulary: int
     context: int
     layers: int
     width: int
     feed_forward: int
     heads: int
+    norm_epsilon: float
+
+    def describe(self, writer: gguf.GGUFWriter) -> None:
+        writer.add_context_length(self.context)
+        writer.add_block_count(self.layers)
+        writer.add_embedding_length(self.width)
+        writer.add_feed_forward_length(self.feed_forward)
+        writer.add_head_count(self.heads)
+
+
+@dataclass(frozen=True)
+class Architecture(Transformer):
+    # Some checkpoints store what can be derived: a tied head, or the rotary frequencies.
+    # A vision tower goes in a file of its own.
+    spare: ClassVar[str] = r"lm_head\.weight|.*rotary_emb\.inv_freq|(vision_model|connector)\..*"
+
+    name: str
     kv_heads: int
     head_width: int
-    norm_epsilon: float
     tied: bool
     attention_bias: bool
     mlp_bias: bool
@@ -84,7 +97,7 @@ class Architecture:
             heads=heads,
             kv_heads=size_in(config, "num_key_value_heads", heads),
             head_width=size_in(config, "head_dim", 128 if kind == "qwen3" else width // heads),
-            norm_epsilon=config.get("rms_norm_eps", 1e-6),
+            norm_epsilon=number_in(config, "rms_norm_eps", 1e-6),
             tied=bool(config.get("tie_word_embeddings")),
             attention_bias=kind == "llama" and bool(config.get("attention_bias")),
             mlp_bias=kind == "llama" and bool(config.get("mlp_bias")),
@@ -95,11 +108,7 @@ class Architecture:
 
     def describe(self, writer: gguf.GGUFWriter) -> None:
         writer.add_vocab_size(self.vocabulary)
-        writer.add_context_length(self.context)
-        writer.add_block_count(self.layers)
-        writer.add_embedding_length(self.width)
-        writer.add_feed_forward_length(self.feed_forward)
-        writer.add_head_count(self.heads)
+        super().describe(writer)
         writer.add_head_count_kv(self.kv_heads)
         writer.add_key_length(self.head_width)
         writer.add_value_length(self.head_width)
@@ -148,8 +157,6 @@ def _check_supported(config: Mapping[str, Any]) -> None:
         raise UnsupportedError("its attention is not causal")
     if config.get("quantization_config") or config.get("quantization"):
         raise UnsupportedError("it is already quantized")
-    if not isinstance(config.get("rms_norm_eps", 0), int | float):
-        raise UnsupportedError("its config.json has no valid rms_norm_eps")
     if (activation := config.get("hidden_act", "silu")) not in ("silu", "swish"):
         raise UnsupportedError(f"its activation is {activation!r}, not 'silu'")
 
@@ -157,6 +164,12 @@ def _check_supported(config: Mapping[str, Any]) -> None:
 def size_in(config: Mapping[str, Any], key: str, default: int | None = None) -> int:
     value = config.get(key) or default
     if not isinstance(value, int) or not 0 < value < 2**31:
+        raise UnsupportedError(f"its config.json has no valid {key}")
+    return value
+
+
+def number_in(config: Mapping[str, Any], key: str, default: float) -> float:
+    if not isinstance(value := config.get(key, default), int | float):
         raise UnsupportedError(f"its config.json has no valid {key}")
     return value
 

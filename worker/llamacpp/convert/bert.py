@@ -6,23 +6,23 @@ from typing import Any, ClassVar, Self
 
 import gguf
 
-from worker.llamacpp.convert.architecture import UnsupportedError, Weight, size_in, with_bias
+from worker.llamacpp.convert.architecture import (
+    Transformer,
+    UnsupportedError,
+    Weight,
+    number_in,
+    size_in,
+    with_bias,
+)
 
 
-@dataclass(frozen=True, slots=True)
-class Bert:
+@dataclass(frozen=True)
+class Bert(Transformer):
     name: ClassVar[str] = "bert"
     # The heads of pre-training, and a buffer.
     spare: ClassVar[str] = r"(pooler|cls)\..*|embeddings\.position_ids"
 
-    vocabulary: int
-    context: int
-    layers: int
-    width: int
-    feed_forward: int
-    heads: int
     segments: int
-    norm_epsilon: float
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Self:
@@ -30,8 +30,6 @@ class Bert:
         for key, value in assumed.items():
             if config.get(key, value) != value:
                 raise UnsupportedError(f"its {key} is {config[key]!r}, not {value!r}")
-        if not isinstance(epsilon := config.get("layer_norm_eps", 1e-12), int | float):
-            raise UnsupportedError("its config.json has no valid layer_norm_eps")
         return cls(
             vocabulary=size_in(config, "vocab_size"),
             context=size_in(config, "max_position_embeddings"),
@@ -40,15 +38,11 @@ class Bert:
             feed_forward=size_in(config, "intermediate_size"),
             heads=size_in(config, "num_attention_heads"),
             segments=size_in(config, "type_vocab_size", 2),
-            norm_epsilon=epsilon,
+            norm_epsilon=number_in(config, "layer_norm_eps", 1e-12),
         )
 
     def describe(self, writer: gguf.GGUFWriter) -> None:
-        writer.add_context_length(self.context)
-        writer.add_block_count(self.layers)
-        writer.add_embedding_length(self.width)
-        writer.add_feed_forward_length(self.feed_forward)
-        writer.add_head_count(self.heads)
+        super().describe(writer)
         writer.add_layer_norm_eps(self.norm_epsilon)
         writer.add_token_type_count(self.segments)
         writer.add_causal_attention(False)

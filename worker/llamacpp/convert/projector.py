@@ -12,6 +12,7 @@ from worker.llamacpp.convert.architecture import (
     UnsupportedError,
     Weight,
     language_config,
+    number_in,
     size_in,
     with_bias,
 )
@@ -40,8 +41,6 @@ class VisionTower:
         config = checkpoint.config.get("vision_config") or {}
         if (activation := config.get("hidden_act", "gelu_pytorch_tanh")) != "gelu_pytorch_tanh":
             raise UnsupportedError(f"its vision activation is {activation!r}")
-        if not isinstance(epsilon := config.get("layer_norm_eps", 1e-6), int | float):
-            raise UnsupportedError("its config.json has no valid layer_norm_eps")
         processor = read_json(checkpoint.folder / "preprocessor_config.json")
         processor = processor or read_json(checkpoint.folder / "processor_config.json")
         processor = processor.get("image_processor", processor)
@@ -54,7 +53,7 @@ class VisionTower:
             feed_forward=size_in(config, "intermediate_size", 3072),
             heads=size_in(config, "num_attention_heads", 16),
             text_width=size_in(language_config(checkpoint.config), "hidden_size"),
-            norm_epsilon=epsilon,
+            norm_epsilon=number_in(config, "layer_norm_eps", 1e-6),
             mean=_per_channel(processor.get("image_mean", [0.5] * 3)),
             deviation=_per_channel(processor.get("image_std", [0.5] * 3)),
         )
