@@ -82,7 +82,9 @@ def _load(resources: ExitStack, plan: Plan, drafts: bool) -> Parts:
     context = resources.enter_context(closing(Context(model, shape, sizes.kv_tokens)))
     slots = Slots(context, context.slots, sizes.kv_tokens)
     drafts = drafts and context.takes_drafts
-    loop = Loop(context, Scheduler(slots, shape.max_sequences, shape.step_tokens, drafts))
+    loop = Loop(
+        context, Scheduler(slots, shape.max_sequences, shape.step_tokens, drafts, context.deep)
+    )
     inspector = Inspector(model, shape.threads)
     capabilities, senses = _CAPABILITIES | inspector.capabilities, None
     if mmproj := plan.mmproj:

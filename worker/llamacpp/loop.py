@@ -10,6 +10,7 @@ from itertools import groupby
 
 from cluster.contract import TokenBatch
 from cluster.errors import EngineError, TokenyardError, UnavailableError
+from worker.llamacpp.batching import divide
 from worker.llamacpp.generation import Generation
 from worker.llamacpp.native.context import Context
 from worker.llamacpp.scheduler import Chunk, Scheduler, Sequence
@@ -147,12 +148,13 @@ class Loop:
             self._scheduler.schedule(),
             key=lambda chunk: (chunk.sequence.adapter != current, chunk.sequence.adapter),
         )
-        for adapter, batch in groupby(chunks, lambda chunk: chunk.sequence.adapter):
+        for adapter, group in groupby(chunks, lambda chunk: chunk.sequence.adapter):
             self._context.use(adapter)
-            self._compute(list(batch))
+            for batch in divide(list(group), self._scheduler.deep, self._scheduler.distinct):
+                self._compute(batch.chunks, batch.filler)
 
-    def _compute(self, chunks: list[Chunk]) -> None:
-        logits = self._context.decode(chunks)
+    def _compute(self, chunks: list[Chunk], filler: int) -> None:
+        logits = self._context.decode(chunks, filler)
         self.steps += 1
         outcomes: list[tuple[Stream, Outcome]] = []
         ended = []

@@ -5,6 +5,7 @@ on closing the gap. A new prompt, a stream's next token and a preempted sequence
 how wide their gap is.
 """
 
+import math
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -17,8 +18,12 @@ from worker.llamacpp.slots import Prefix, Slot, Slots, common_length
 SCORING_ROWS = 64
 # A shared prefix this long takes more time to compute again than to wait a step for.
 _WORTH_WAITING = 16
-# Reading the weights costs a step about as much as computing this many tokens does.
-_STEP_OVERHEAD = 4
+# Reading the weights costs a call of llama.cpp about as much as computing this many tokens does.
+CALL_COST = 4
+TILE = 64  # See `batching`.
+
+# llama.cpp is at its fastest with one token for each sequence, and drafts must make up for that.
+_LEAST_GAIN = 1
 
 
 @dataclass(eq=False, slots=True)
@@ -70,6 +75,7 @@ class _Budget:
     """What is left of a step, once each running sequence has had one token and one row."""
 
     tokens: int
+    deep: float
     rows: int = SCORING_ROWS
 
     def spend(self, sequence: Sequence, slot: Slot) -> Chunk:
@@ -83,40 +89,65 @@ class _Budget:
             end = sequence.spans.fit(start, end)
         # A span that cannot be divided overdraws the step.
         self.tokens = max(0, self.tokens - (end - start - 1))
+        if (
+            start > self.deep
+            and start + TILE < end < len(sequence.tokens)
+            and not sequence.embeddings
+        ):
+            # Deep in a prompt, whole tiles cost least, and a shorter step keeps streams going.
+            end -= (end - start) % TILE
         rows = end - start if sequence.scoring else int(end == len(sequence.tokens))
         return Chunk(sequence, slot.id, start, sequence.tokens[start:end], rows)
 
-    def add_draft(self, chunk: Chunk, least_chance: float) -> Chunk:
-        """As much of the draft as is likely enough, if the chunk reaches it."""
-        sequence, chance, length = chunk.sequence, 1.0, 0
-        if not sequence.draft or chunk.end < len(sequence.tokens):
-            return chunk
-        while length < min(len(sequence.draft), self.tokens, self.rows):
-            # The longer a passage has been repeated, the likelier it is to go on.
-            matched = sequence.matched + length
-            chance *= matched / (matched + 2)
-            if chance < least_chance:
-                break
-            length += 1
-        self.tokens -= length
-        self.rows -= length
-        tokens = chunk.tokens + sequence.draft[:length]
-        return replace(chunk, tokens=tokens, rows=chunk.rows + length)
+    def add_drafts(self, chunks: list[Chunk]) -> list[Chunk]:
+        """A guess pays if it is likelier than its cost's share of what a sure token costs."""
+        overhead = CALL_COST / sum(len(chunk.tokens) for chunk in chunks)
+        gain, drafted = 0.0, []
+        for chunk in chunks:
+            cost = 1 + chunk.end / self.deep
+            sequence, chance, length = chunk.sequence, 1.0, 0
+            most = min(len(sequence.draft), self.tokens, self.rows)
+            while chunk.end == len(sequence.tokens) and length < most:
+                # The longer a passage has been repeated, the likelier it is to go on.
+                chance *= 1 - 1 / (sequence.matched + length - 1)
+                if (profit := chance * (cost + overhead) - cost) <= 0:
+                    break
+                gain, length = gain + profit, length + 1
+            self.tokens -= length
+            self.rows -= length
+            tokens = chunk.tokens + sequence.draft[:length]
+            drafted.append(replace(chunk, tokens=tokens, rows=chunk.rows + length))
+        return drafted if gain > _LEAST_GAIN else chunks
 
 
 class Scheduler:
     """First come, first served. Any one sequence must fit the cache by itself."""
 
     def __init__(
-        self, slots: Slots, max_sequences: int, step_tokens: int, drafts: bool = False
+        self,
+        slots: Slots,
+        max_sequences: int,
+        step_tokens: int,
+        drafts: bool = False,
+        deep: float = math.inf,
     ) -> None:
-        """With `drafts`, the cache must be able to take back any slot's last tokens."""
+        """With `drafts`, the cache must be able to take back any slot's last tokens.
+
+        `deep` is the length at which a token's attention costs as much as its weights.
+        """
+        self.deep = deep
         self._slots = slots
         self._drafts = drafts
         self._max_sequences = max_sequences
         self._step_tokens = step_tokens
         self._waiting: deque[Sequence] = deque()
         self._running: dict[Sequence, Slot] = {}  # Oldest first.
+
+    @property
+    def distinct(self) -> float:
+        """The part of the running sequences' tokens that have a cell of their own."""
+        held = sum(len(slot.tokens) for slot in self._running.values())
+        return self._slots.pinned / held if held else 1
 
     def add(self, sequence: Sequence) -> None:
         self._waiting.append(sequence)
@@ -131,7 +162,7 @@ class Scheduler:
         """Plan a step, and clear the cells for it. Every running sequence advances."""
         while self._owed() > self._slots.room:
             self._preempt()
-        budget = _Budget(self._step_tokens - len(self._running))
+        budget = _Budget(self._step_tokens - len(self._running), self.deep)
         chunks = [budget.spend(sequence, slot) for sequence, slot in self._running.items()]
         while self._waiting and budget.tokens and len(self._running) < self._max_sequences:
             slot = self._admit(self._waiting[0])
@@ -139,11 +170,9 @@ class Scheduler:
                 break
             budget.tokens -= 1
             chunks.append(budget.spend(self._waiting.popleft(), slot))
-        if self._drafts:
-            # A guess pays if it is likelier than what it costs, as a share of a real token's cost.
-            size = self._step_tokens - budget.tokens
+        if self._drafts and any(chunk.sequence.draft for chunk in chunks):
             budget.tokens = min(budget.tokens, self._slots.room - self._owed())
-            chunks = [budget.add_draft(chunk, size / (size + _STEP_OVERHEAD)) for chunk in chunks]
+            chunks = budget.add_drafts(chunks)
         self._slots.evict(sum(len(chunk.tokens) for chunk in chunks))
         return chunks
 

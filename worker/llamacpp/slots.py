@@ -66,14 +66,19 @@ class Slots:
         return self._memory.divisible
 
     @property
+    def pinned(self) -> int:
+        """The cells that running sequences hold."""
+        return len(self._pinned)
+
+    @property
     def room(self) -> int:
         """The cells that are free, or that eviction can free."""
-        return self._capacity - len(self._pinned)
+        return self._capacity - self.pinned
 
     @property
     def usage(self) -> float:
         """The part of the cache that running sequences hold."""
-        return len(self._pinned) / self._capacity
+        return self.pinned / self._capacity
 
     def longest_prefix(self, tokens: list[int], salt: str = "") -> Prefix:
         """The most of `tokens` that need not be computed again. Some slot must be idle."""

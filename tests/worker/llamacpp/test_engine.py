@@ -39,9 +39,9 @@ def steps(monkeypatch):
     gate = threading.Semaphore(0)
     decode = Context.decode
 
-    def gated(context, chunks):
+    def gated(context, *batch):
         assert gate.acquire(timeout=60)
-        return decode(context, chunks)
+        return decode(context, *batch)
 
     monkeypatch.setattr(Context, "decode", gated)
     return gate

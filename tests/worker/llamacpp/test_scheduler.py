@@ -1,5 +1,6 @@
 """The scheduler and the slots, against a cache that checks every move as llama.cpp would."""
 
+import math
 from dataclasses import dataclass
 
 from hypothesis import given, settings
@@ -53,13 +54,20 @@ class Cache:
 
 class Rig:
     def __init__(
-        self, max_sequences=4, spare=4, cells=1000, step_tokens=32, kind="full", drafts=False
+        self,
+        max_sequences=4,
+        spare=4,
+        cells=1000,
+        step_tokens=32,
+        kind="full",
+        drafts=False,
+        deep=math.inf,
     ):
         self.max_sequences, self.cells, self.step_tokens = max_sequences, cells, step_tokens
         self.cache = Cache(max_sequences + spare, kind)
         self.slots = Slots(self.cache, max_sequences + spare, cells)
         self.scheduler = Scheduler(
-            self.slots, max_sequences, step_tokens, drafts and kind == "full"
+            self.slots, max_sequences, step_tokens, drafts and kind == "full", deep
         )
         self.left = {}  # Tokens still to generate, the oldest sequence first.
         self.scored = {}
@@ -140,6 +148,7 @@ rigs = st.builds(
     step_tokens=st.integers(5, 100),
     kind=st.sampled_from(["full", "window", "recurrent"]),
     drafts=st.booleans(),
+    deep=st.sampled_from([5, math.inf]),
 )
 
 
@@ -170,6 +179,14 @@ def test_a_long_prompt_does_not_stall_a_stream():
     for _ in range(10):
         assert [len(chunk.tokens) for chunk in rig.step()] == [1, 31]
     assert len(stream.tokens) == 12
+
+
+def test_deep_in_a_prompt_a_step_takes_whole_tiles():
+    rig = Rig(step_tokens=128, deep=100)
+    rig.add([1], output=50)
+    rig.step()
+    rig.add([2] * 400)
+    assert [len(rig.step()[1].tokens) for _ in range(5)] == [127, 64, 64, 64, 81]
 
 
 def test_identical_prompts_that_arrive_together_are_computed_once():

@@ -1,6 +1,7 @@
 """The context that generates."""
 
 import ctypes
+import math
 from contextlib import ExitStack
 from typing import Any
 
@@ -9,11 +10,13 @@ from llama_cpp import llama_cpp as llama
 from cluster.errors import EngineError
 from worker.llamacpp.native.model import Model
 from worker.llamacpp.native.runner import Runner
-from worker.llamacpp.native.shape import Shape, generation_params
+from worker.llamacpp.native.shape import Shape, generation_params, takes_back
 from worker.llamacpp.positions import Spans
 from worker.llamacpp.sampler import Floats
 from worker.llamacpp.scheduler import Chunk
 
+# Measured: attention to one cell costs as much as this many weights, for each dimension of a layer.
+_WEIGHTS_PER_CELL = 21
 _FLOATS = ctypes.POINTER(ctypes.c_float)
 _POSITIONS = ctypes.POINTER(llama.llama_pos)
 
@@ -30,7 +33,7 @@ class Context:
         # `Slots` counts tokens and llama.cpp positions, which media can set apart.
         self._spans = [Spans()] * self.slots
         with ExitStack() as stack:
-            runner = self._runner = Runner(model, params, max(2, shape.step_tokens))
+            runner = self._runner = Runner(model, params, params.n_batch)
             stack.callback(runner.close)
             self._pointer, self._memory = runner.pointer, runner.memory
             self._media_batch: Any = llama.llama_batch_ext_init(self._pointer)
@@ -47,7 +50,16 @@ class Context:
 
     @property
     def takes_drafts(self) -> bool:
-        return self.divisible and not self._window
+        return self.divisible and takes_back(self._model)
+
+    @property
+    def deep(self) -> float:
+        """The length at which a token's attention costs as much as its weights, if that is known."""
+        model = self._model
+        weights: int = llama.llama_model_n_params(model.pointer)
+        if not self.takes_drafts:
+            return math.inf
+        return weights / (_WEIGHTS_PER_CELL * model.layers * model.width)
 
     def use(self, adapter: int) -> None:
         """Compute with this adapter from now on, or with none if it is 0."""
@@ -60,7 +72,7 @@ class Context:
             self.use(0)
         self._model.free_adapter(adapter)
 
-    def decode(self, chunks: list[Chunk]) -> Floats:
+    def decode(self, chunks: list[Chunk], filler: int = 0) -> Floats:
         """The chunks' rows of logits, in order: a view, which is valid until the next call."""
         size = rows = 0
         for chunk in chunks:
@@ -71,8 +83,13 @@ class Context:
             position = spans.position(chunk.start)
             size = self._runner.fill(size, chunk.slot, position, chunk.tokens, chunk.rows)
             rows += chunk.rows
+        last = chunks[-1]
+        if filler:
+            size = self._runner.fill(size, last.slot, spans.position(last.end), [0] * filler, 0)
         if size:
             self._runner.compute(size)
+        if filler:
+            self.cut(last.slot, last.end)
         return self._runner.logits(rows)
 
     def _decode_media(self, chunk: Chunk) -> None:

@@ -9,7 +9,7 @@ from llama_cpp import llama_cpp as llama
 
 from cluster.errors import ModelError
 from worker.llamacpp.native.model import Model
-from worker.llamacpp.scheduler import SCORING_ROWS
+from worker.llamacpp.scheduler import SCORING_ROWS, TILE
 from worker.llamacpp.sizing import CELL_MULTIPLE, Footprint
 
 MAX_SLOTS = 256  # LLAMA_MAX_SEQ
@@ -25,14 +25,20 @@ class Shape:
     span_tokens: int = 0  # The most tokens of an image that must share one batch.
 
 
+def takes_back(model: Model) -> bool:
+    """Whether tokens that were computed on trial can always be removed again."""
+    return not (model.recurrent or llama.llama_model_n_swa(model.pointer))
+
+
 def generation_params(model: Model, shape: Shape, cells: int) -> llama.llama_context_params:
     # Spare slots keep prefixes for nothing, except where each has a recurrent state of its own.
     spare = 0 if model.recurrent else max(8, shape.max_sequences)
+    filler = TILE if takes_back(model) else 0
     params: llama.llama_context_params = llama.llama_context_default_params()
-    params.n_ctx = math.ceil(cells / CELL_MULTIPLE) * CELL_MULTIPLE
+    params.n_ctx = math.ceil((cells + filler) / CELL_MULTIPLE) * CELL_MULTIPLE
     params.n_seq_max = min(MAX_SLOTS, shape.max_sequences + spare)
     params.n_outputs_max = max(params.n_seq_max, shape.max_sequences + SCORING_ROWS)
-    params.n_batch = max(shape.step_tokens, shape.span_tokens, params.n_outputs_max)
+    params.n_batch = max(shape.step_tokens + 1, shape.span_tokens, params.n_outputs_max)
     params.n_ubatch = params.n_batch
     params.n_threads = params.n_threads_batch = shape.threads
     params.kv_unified = True
