@@ -21,14 +21,16 @@ from router.truncation import shortened
 
 @asynccontextmanager
 async def generate(
-    model: Model, engine: Engine, task: Task, media: MediaConfig
+    model: Model, engine: Engine, task: Task, media: MediaConfig, cache_salt: str
 ) -> AsyncIterator[Generation]:
     """Start a task. Leaving the block cancels whatever still runs.
 
     The block is entered at the first token, so a refusal comes before any of a reply is sent.
     """
     # Rendering and tokenizing a long prompt must not stall the router's other streams.
-    prompts = await asyncio.to_thread(lambda: [prepare(model, task, p) for p in task.prompts])
+    prompts = await asyncio.to_thread(
+        lambda: [prepare(model, task, p, cache_salt) for p in task.prompts]
+    )
     check_ids(model, tuple(task.logit_bias), "logit_bias")
 
     info = await engine.info()

@@ -68,7 +68,9 @@ class Service:
         served.model.check_generates()
         engine = self._admit(served, caller)
         run = run or Run()
-        start = pipeline.generate(served.model, Stoppable(engine, run), task, self.config.media)
+        start = pipeline.generate(
+            served.model, Stoppable(engine, run), task, self.config.media, caller.cache_salt
+        )
         return self._running_as(served, caller, run, record, start)
 
     async def embed(
