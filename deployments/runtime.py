@@ -62,7 +62,12 @@ def private_machine() -> Iterator[Path]:
 
 def start_embedded() -> None:
     import ray
+    from ray._private.node import Node
 
+    # One machine has no use for the autoscaler, the log forwarder or the dashboard's head, and
+    # `ray.init` has no switch for them. They cost seconds at the start, and 170 MB.
+    for needless in "start_monitor", "start_log_monitor", "start_api_server":
+        setattr(Node, needless, lambda *_, **__: None)
     ray.init(
         address="local",
         # No replica reserves CPUs here, and Ray would start an idle worker for each.
@@ -93,11 +98,18 @@ def join(address: str) -> None:
         raise ConfigError(f"Cannot join Ray at {address} ({cause}). {remedy}") from None
 
 
-def start_serve(host: str, port: int) -> None:
+def start_serve(host: str, port: int, embedded: bool) -> None:
     from ray import serve
+    from ray.serve._private.api import _create_controller_and_proxy_refs
+    from ray.serve.config import ControllerOptions
 
     logging.getLogger("ray.serve").disabled = True
-    serve.start(proxy_location="EveryNode", http_options={"host": host, "port": port})
+    http = {"host": host, "port": port}
+    if not embedded:
+        serve.start(proxy_location="EveryNode", http_options=http)
+        return
+    # The same, but that it does not wait for the proxies: models get ready meanwhile.
+    _create_controller_and_proxy_refs(http, None, None, None, ControllerOptions(), "EveryNode")
 
 
 def spans_machines() -> bool:

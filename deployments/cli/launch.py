@@ -53,7 +53,7 @@ class Launch:
                     )
             # Ray installs a handler of its own, which would exit without cleaning up.
             signal.signal(signal.SIGTERM, signal.default_int_handler)
-            runtime.start_serve(self._host, self._port)
+            runtime.start_serve(self._host, self._port, embedded=self._address is None)
             if self._address and not detach:
                 from deployments.serve.applications import remove
 

@@ -77,13 +77,13 @@ def serve(pool):
         switches = {"RAY_SERVE_THROUGHPUT_OPTIMIZED": "0", "RAY_SERVE_ENABLE_HA_PROXY": "0"}
         return embedded(folder) | switches
 
-    def start_with_engine(*address):
+    def start_with_engine(*address, **settings):
         # Not sooner: Ray reads its environment when it is imported.
         from deployments.serve import applications
         from tests.drills import router
 
         applications.load_engine = router.load
-        start(*address)
+        start(*address, **settings)
 
     if pool == "defaults":
         environment.embedded = on_defaults
