@@ -53,6 +53,8 @@ class Carrier:
         # Before quoting, as two harmless halves of a text can join into a control token.
         if order := self._placement.order:
             pieces.sort(key=lambda p: order.index("text" if isinstance(p, str) else self._kind(p)))
+        elif self._placement.text_last and sum(isinstance(p, str) for p in pieces) == 1:
+            pieces.sort(key=lambda p: isinstance(p, str))
         return message.holding(p if isinstance(p, str) else self._carry(p) for p in pieces)
 
     def quote(self, text: str) -> str:

@@ -20,6 +20,8 @@ class Placement:
     # If set, a user's turn goes to the format as parts, and the format writes the placeholders.
     text_key: str | None = None
     bare: bool = False  # The prompt is the last message alone, with no template.
+    # With the client's order: a turn's only text goes after its media all the same.
+    text_last: bool = False
 
     def kind_for(self, kind: Kind) -> Kind:
         return "image" if kind == "video" and kind not in self.placeholders else kind

@@ -73,7 +73,9 @@ def select_format(
     try:
         chosen = _chosen(metadata, chat_format, bos, configured, wanted)
         if chosen.placement:
-            return chosen
+            # These families learnt with the image first, and their templates do not see to it.
+            text_last = known == "parts-images-first"
+            return replace(chosen, placement=replace(chosen.placement, text_last=text_last))
     except NoFormatError:
         if not bare:
             raise

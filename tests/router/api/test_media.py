@@ -98,7 +98,7 @@ async def test_images_reach_the_replica_in_their_turns(seeing):
     )
     assert server.prompt == (
         "<|im_start|>User:<image>A?<end_of_utterance>\nAssistant: Red.<end_of_utterance>\n"
-        "User: B?<image><end_of_utterance>\nAssistant:"
+        "User:<image>B?<end_of_utterance>\nAssistant:"
     )
     assert list(server.request.prompt) == server.tokenizer.encode_rendered(server.prompt)
     assert pictures(server) == [RED.tobytes(), BLUE.tobytes()]
@@ -281,4 +281,4 @@ async def test_anthropics_images_come_in_turns_and_in_results(seeing):
         await client.messages.create(model="chat", max_tokens=9, messages=[*turns, user(result)])
     assert pictures(server) == [RED.tobytes(), BLUE.tobytes()]
     assert "User:<image>\n\nWhat?" in server.prompt
-    assert "<tool_response>\nSee<image>\n</tool_response>" in server.prompt
+    assert "<tool_response>\n<image>See\n</tool_response>" in server.prompt

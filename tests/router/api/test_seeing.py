@@ -34,6 +34,7 @@ async def test_each_api_answers_about_a_picture(server):
     _, without = await chat(server, text(COLOUR))
     assert "red" in red
     assert "blue" in blue
+    assert "triangle" in (await chat(server, text("What is in this picture?"), image(TRIANGLE)))[0]
     assert length > without + 64
 
     create = server.client.responses.create
