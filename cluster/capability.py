@@ -21,8 +21,9 @@ class Capability(StrEnum):
     MIROSTAT = "mirostat"
     WATERMARK = "watermark"
 
-    # An inspection's `targets`, and each of its outputs under the same name.
+    # An inspection with `targets`, one with media, and each of its outputs under the same name.
     TARGETS = "targets"
+    MEDIA_INSPECTION = "media_inspection"
     LOGITS = "logits"
     SCORES = "scores"
     SCORE = "score"
@@ -37,16 +38,17 @@ _IN_WORDS = {
     Capability.PROMPT_LOGPROBS: "logprobs for a prompt",
     Capability.IMAGE: "image or video input",
     Capability.AUDIO: "audio input",
+    Capability.MEDIA_INSPECTION: "an inspection of a prompt with media",
     Capability.ADAPTERS: "LoRA adapters",
     Capability.GGUF_ADAPTERS: "GGUF adapters",
 }
-_OF_THE_MODEL = {Capability.IMAGE, Capability.AUDIO}
+_OF_MEDIA = {Capability.IMAGE, Capability.AUDIO, Capability.MEDIA_INSPECTION}
 
 
 def refusal(lacking: Set[Capability]) -> RequestError:
     names = sorted(lacking)
     wanted = ", ".join(_IN_WORDS.get(name, name) for name in names)
-    if lacking & _OF_THE_MODEL:
+    if lacking & _OF_MEDIA:
         return RequestError(f"No pool of this model takes {wanted}. Send text alone.", "messages")
     return RequestError(
         f"No pool of this model offers {wanted}. Leave that out, or use a llamacpp pool.",

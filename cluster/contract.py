@@ -104,6 +104,7 @@ class Request:
             Capability.WATERMARK: sampling.watermark,
             Capability.CONFIDENCE: self.confidence,
             Capability.TARGETS: inspection and inspection.targets,
+            Capability.MEDIA_INSPECTION: inspection and self.media,
         }
         names: list[str] = [placed.media.sense for placed in self.media]
         names += inspection.outputs if inspection else ()

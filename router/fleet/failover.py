@@ -109,8 +109,10 @@ class Failover:
                         raise UnavailableError(f"A replica was silent for {silence:g} s.") from None
                     raise UnavailableError(str(error) or "A replica left mid-answer.") from None
                 replica = batch.origin.replica if batch.origin else replica
-                self._admission.charge(ticket, len(batch.ids))
-                self._spend(len(batch.ids))
+                # Only the engine knows how many tokens the prompt's media came to.
+                tokens = len(batch.ids) + (0 if request.generated else batch.media_tokens)
+                self._admission.charge(ticket, tokens)
+                self._spend(tokens)
                 if batch.ids or batch.finish:
                     yield replace(batch, cached_tokens=0) if request.generated else batch
                 if batch.finish:

@@ -5,10 +5,6 @@ from cluster.errors import RequestError
 
 
 def check_request(request: Request) -> None:
-    if request.media and request.inspection:
-        raise RequestError(
-            "llama.cpp cannot inspect a prompt with media: send text alone.", "messages"
-        )
     sampling = request.sampling
     for param, value, low, high in (
         ("max_tokens", request.max_tokens, max(1, len(request.generated)), 2**31 - 1),

@@ -44,7 +44,7 @@ class VllmEngine:
         self._adapters = Adapters(LoraLoader(llm, self._has_stopped), max_adapters)
         capabilities = {Capability.PROMPT_LOGPROBS, Capability.EXACT_RESUME}
         capabilities |= self._processor.senses
-        capabilities |= OFFERS if self._can_tap else set()
+        capabilities |= {*OFFERS, Capability.MEDIA_INSPECTION} if self._can_tap else set()
         capabilities |= {Capability.ADAPTERS} if max_adapters else set()
         tokenizer = llm.get_tokenizer()
         self._model = Model(

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from cluster.contract import Adapter, Capability, Sampling
+from cluster.contract import Adapter, Capability, Finish, Sampling, TokenBatch
 from cluster.errors import RequestError
 from cluster.inspection import Inspection
 from cluster.media import Media, Placed
@@ -43,6 +43,18 @@ async def test_a_pool_that_wakes_unable_is_passed_over():
     cpu.add("cpu", ScriptedEngine())
     assert (await answer)[0].origin.pool == "cpu"
     assert not unable.requests
+
+
+async def test_media_counts_against_a_keys_rate():
+    class Seeing(ScriptedEngine):
+        async def generate(self, request):
+            yield TokenBatch((1,), finish=Finish.LENGTH, media_tokens=64)
+
+    seeing = LocalPool()
+    seeing.add("replica", Seeing())
+    fleet = Fleet(seeing)
+    await fleet.batches(asking(1, **SPECIAL["image"]))
+    assert sum(fleet.spent) == 3 + 64 + 1
 
 
 def test_an_adapters_conversations_gather_on_one_replica_and_spill_to_one_more():
