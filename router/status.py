@@ -71,6 +71,7 @@ def _model(entry: Entry, survey: Survey) -> dict[str, Any]:
         "source": config.source,
         "revision": config.revision,
         "aliases": config.aliases,
+        "adapters": list(config.adapters or ()),
         "state": best["state"],
         "error": best["error"],
         "pools": pools,

@@ -17,7 +17,8 @@ Json = dict[str, Any]
 
 def options_of(task: Task) -> Json:
     """Those that the client set. Of those that hold text, only how many there are, or the kind."""
-    tools = sum(len(prompt.tools) for prompt in task.prompts if isinstance(prompt, Conversation))
+    chats = [prompt for prompt in task.prompts if isinstance(prompt, Conversation)]
+    tools = sum(len(chat.tools) for chat in chats)
     exact = {"max_tokens": task.max_tokens, "seed": task.seed, "logprobs": task.logprobs}
     if_any = {
         "prompts": len(task.prompts) > 1 and len(task.prompts),
@@ -30,6 +31,8 @@ def options_of(task: Task) -> Json:
         "constraint": task.constraint and task.constraint.kind,
         "ignore_eos": task.ignore_eos,
         "echo": task.echo,
+        "confidence": task.confidence,
+        "media": sum(len(message.media) for chat in chats for message in chat.messages),
         "inspect": task.inspection and sorted(task.inspection.outputs),
     }
     return {**task.sampling, **present(exact), **{k: v for k, v in if_any.items() if v}}

@@ -20,7 +20,7 @@ const stateBadge = (state) => el("span.state", { "data-state": state }, state);
 const facts = (...parts) => hint(parts.filter(Boolean).join(" · "));
 
 function modelCard(model, replicas) {
-  const { name, source, aliases, format, dialect } = model;
+  const { name, source, aliases, adapters, format, dialect } = model;
   const own = replicas.filter((replica) => replica.model === name);
   return el(
     "article.card",
@@ -29,6 +29,7 @@ function modelCard(model, replicas) {
     hint(source),
     facts(
       aliases.length > 0 && `also ${aliases.join(", ")}`,
+      adapters.length > 0 && `adapters ${adapters.join(", ")}`,
       format && `format ${format}`,
       dialect && `tools ${dialect}`,
     ),

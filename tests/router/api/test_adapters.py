@@ -32,6 +32,7 @@ async def test_an_adapter_is_listed_and_chosen_as_a_model_on_every_api(server):
         ]
     assert [reply.model for reply in replies] == ["law"] * 4
     assert {request.adapter for request in server.engine.requests} == {Adapter("acme/law", "v2")}
+    assert (await server.http.get("/status")).json()["models"][0]["adapters"] == ["sql", "law"]
     assert ((await server.chat()).model, server.request.adapter) == ("chat", None)
 
 

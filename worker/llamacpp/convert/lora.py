@@ -102,9 +102,12 @@ def _tensors(
 
 
 def _scale(config: Mapping[str, Any], module: str, rank: int) -> float:
-    patterns = (config.get("alpha_pattern") or {}).items()
-    special = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
-    alpha = next(special, config.get("lora_alpha", 8))
+    try:
+        patterns = dict(config.get("alpha_pattern") or {}).items()
+        special = [alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", module)]
+    except (TypeError, ValueError, re.error) as error:
+        raise UnsupportedError(f"its {CONFIG} has no valid alpha_pattern") from error
+    alpha = special[0] if special else config.get("lora_alpha", 8)
     if not isinstance(alpha, int | float):
         raise UnsupportedError(f"its {CONFIG} has no valid lora_alpha")
     return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
