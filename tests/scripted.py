@@ -1,14 +1,13 @@
 """An engine that writes what a test tells it to. It tests the router, and stands for no engine."""
 
 import asyncio
-import math
 import struct
 from contextlib import aclosing
 
 from cluster.contract import Capability, EngineInfo, Finish, Load, Logprobs, Origin, TokenBatch
 from cluster.errors import EngineError
 from router.fleet.pool import Replica
-from worker.supervision import Supervised
+from worker.supervision import Pace, Supervised
 
 
 def counting(request):
@@ -98,7 +97,7 @@ class LocalPool:
 
     def add(self, replica, engine, info=None):
         self.engines[replica] = Supervised(
-            engine, Origin(self.name, replica), math.inf, self._stall_timeout_s
+            engine, Origin(self.name, replica), Pace(), self._stall_timeout_s
         )
         card = Replica(replica, info or engine.card, self._slots, self._lineage)
         self._set((*self.replicas, card))

@@ -10,6 +10,7 @@ from cluster.embedder import embedder_of_gguf
 from cluster.errors import ConfigError
 from cluster.gguf_header import read_header
 from cluster.model_files import ModelFiles, Progress, fetch, fetch_projector, silent
+from worker.supervision import Pace
 
 DEFAULT_SEQUENCES = {"llamacpp": 16, "vllm": 256}
 
@@ -55,9 +56,9 @@ class ReplicaSpec:
         )
 
     @property
-    def messages_per_second(self) -> int:
+    def pace(self) -> Pace:
         """On a CPU, messages are paid for with the cores that compute the tokens."""
-        return 4000 if self.engine == "vllm" else 50 * self.threads
+        return Pace(4000) if self.engine == "vllm" else Pace(50 * self.threads, 0.04)
 
     def describe(self) -> str:
         if self.engine == "vllm":

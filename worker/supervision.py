@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from cluster.contract import LocalEngine, Origin, Request, TokenBatch
 from cluster.errors import EngineError, UnavailableError
@@ -13,19 +13,27 @@ from cluster.errors import EngineError, UnavailableError
 HEARTBEAT_S = 1.0
 
 
+@dataclass(frozen=True, slots=True)
+class Pace:
+    """A message costs far more than its tokens, so several share one."""
+
+    messages_per_second: float = math.inf  # Over all streams.
+    least_gap_s: float = 0.0  # Between two of one stream.
+
+
 class Supervised:
     def __init__(
         self,
         engine: LocalEngine,
         origin: Origin,
-        messages_per_second: float,
+        pace: Pace,
         stall_timeout_s: float = math.inf,
     ) -> None:
         self.engine = engine
         self.stall_timeout_s = stall_timeout_s
         self.streams = 0
         self._origin = origin
-        self._messages_per_second = messages_per_second
+        self._pace = pace
         self._progress = engine.load().progress
         self._progress_time = time.monotonic()
         self._stalled = False
@@ -78,5 +86,5 @@ class Supervised:
                 if batch.finish:
                     return
                 origin = None
-                # A message costs far more than its tokens, so under load several share one.
-                await asyncio.sleep(self.streams / self._messages_per_second)
+                pace = self._pace
+                await asyncio.sleep(max(pace.least_gap_s, self.streams / pace.messages_per_second))

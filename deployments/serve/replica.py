@@ -28,7 +28,7 @@ class ReplicaDeployment:
         log_with_serve()
         self._spec = spec
         self._origin = Origin(spec.pool, serve.get_replica_context().replica_id.unique_id)
-        self._supervised = Supervised(await load(spec), self._origin, spec.messages_per_second)
+        self._supervised = Supervised(await load(spec), self._origin, spec.pace)
         self._reporting = asyncio.create_task(self._report_kv_usage())
 
     async def reconfigure(self, settings: dict[str, Any]) -> None:

@@ -5,7 +5,6 @@ python -m tests.drills.router [--rounds N] [--output-tokens N] [--save RUN.json]
 
 import argparse
 import asyncio
-import math
 import random
 import secrets
 import sys
@@ -22,6 +21,7 @@ from deployments.bench.measure import measure
 from deployments.bench.workload import Workload
 from tests.conftest import SMALL_MODEL
 from tests.scripted import ScriptedEngine
+from worker.supervision import Pace
 
 STREAMS, STEP_S = 64, 0.005
 TOOL = {"type": "function", "function": {"name": "look_up", "parameters": {"type": "object"}}}
@@ -61,8 +61,8 @@ async def load(spec):
     ids = tuple(tokenizer.encode(texts.words(random.Random(0), 2048)))
     tuned = spec.pool == "tuned"
     # A step so short is a GPU's, so messages are paced as a GPU's replica paces them.
-    pace = replace(spec, engine="vllm").messages_per_second
-    type(spec).messages_per_second = pace if tuned else math.inf
+    pace = replace(spec, engine="vllm").pace
+    type(spec).pace = pace if tuned else Pace()
     return ClockedEngine(ids, len(ids) if tuned else 1, vocabulary=tokenizer.fingerprint)
 
 

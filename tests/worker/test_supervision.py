@@ -1,18 +1,17 @@
 import asyncio
-import math
 
 import pytest
 
 from cluster.contract import Load, Origin, Request
 from cluster.errors import UnavailableError
 from tests.scripted import ScriptedEngine
-from worker.supervision import Supervised
+from worker.supervision import Pace, Supervised
 
 
 async def test_a_stream_that_waits_for_its_adapter_is_no_hang():
     engine = ScriptedEngine()
     engine.hangs_after, engine.load = 0, lambda: Load(0, 0.0, preparing=1)
-    supervised = Supervised(engine, Origin("pool", "replica"), math.inf, stall_timeout_s=0)
+    supervised = Supervised(engine, Origin("pool", "replica"), Pace(), stall_timeout_s=0)
     batches = supervised.generate(Request("id", (1,), 1))
     reading = asyncio.ensure_future(anext(batches))
     await asyncio.sleep(0)
