@@ -54,7 +54,7 @@ class Context:
 
     @property
     def deep(self) -> float:
-        """The length at which a token's attention costs as much as its weights, if that is known."""
+        """The length at which a token's attention costs as much as its weights, if known."""
         model = self._model
         weights: int = llama.llama_model_n_params(model.pointer)
         if not self.takes_drafts:
