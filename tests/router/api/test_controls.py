@@ -182,9 +182,9 @@ async def test_an_agents_long_turn_loses_its_oldest_calls_and_keeps_its_question
 async def test_dropping_renders_the_conversation_only_a_few_times(server, monkeypatch):
     sizes, encode = [], truncation.encode
 
-    def counted(model, conversation, choice):
+    def counted(model, conversation, *rest):
         sizes.append(len(conversation.messages))
-        return encode(model, conversation, choice)
+        return encode(model, conversation, *rest)
 
     monkeypatch.setattr(truncation, "encode", counted)
     assert (await server.post(messages=history(2000), truncation="auto")).is_success

@@ -103,6 +103,8 @@ async def test_images_reach_the_replica_in_their_turns(seeing):
     assert list(server.request.prompt) == server.tokenizer.encode_rendered(server.prompt)
     assert pictures(server) == [RED.tobytes(), BLUE.tobytes()]
     assert spans(server) == ["<image>", "<image>"]
+    await server.chat(messages=[user(text("Is"), image(RED), text("like"), image(BLUE))])
+    assert "Is<image>like<image>" in server.prompt
 
 
 async def test_a_typed_placeholder_stays_text(seeing):
