@@ -305,7 +305,10 @@ async def test_what_cannot_be_done_is_refused(sensing, start):
     for refused, reason in (
         (showing(audio_media()), "takes audio input"),
         (replace(asked, prompt_logprobs=0), "cannot be scored"),
-        (replace(asked, inspection=Inspection(frozenset({"loss"}))), "cannot inspect"),
+        (
+            replace(asked, inspection=Inspection(frozenset({"loss"}))),
+            "inspection of a prompt with media",
+        ),
         (replace(asked, media=asked.media * 2), "not placed in order"),
         (replace(asked, media=(Placed(picture(0), 7, 9),)), "not placed in order"),
     ):
