@@ -1,6 +1,7 @@
 """Start a real engine for a test, and read its streams."""
 
 import os
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import pytest
@@ -9,11 +10,8 @@ from cluster.contract import Finish
 from cluster.model_files import ModelFiles
 
 
-async def start_vllm(folder, *, context_length, max_sequences, max_adapters=0, **engine_args):
-    import torch
-
-    from worker.vllm.engine import VllmEngine
-
+@contextmanager
+def on_this_machine():
     with pytest.MonkeyPatch.context() as patch:
         # Whatever the caller's shell says, vLLM stays on this machine.
         patch.setenv("VLLM_HOST_IP", "127.0.0.1")
@@ -21,6 +19,15 @@ async def start_vllm(folder, *, context_length, max_sequences, max_adapters=0, *
         patch.setenv("NCCL_SOCKET_IFNAME", "lo")
         patch.setenv("HF_HUB_OFFLINE", "1")
         patch.setenv("OMP_NUM_THREADS", os.environ.get("OMP_NUM_THREADS", "1"))
+        yield
+
+
+async def start_vllm(folder, *, context_length, max_sequences, max_adapters=0, **engine_args):
+    import torch
+
+    from worker.vllm.engine import VllmEngine
+
+    with on_this_machine():
         return await VllmEngine.start(
             ModelFiles(str(folder), folder),
             context_length=context_length,

@@ -4,7 +4,6 @@ transformers is the reference. Each engine starts once, so the test that closes 
 """
 
 import asyncio
-import os
 from importlib.util import find_spec
 from itertools import chain
 
@@ -17,6 +16,7 @@ from cluster.contract import Finish, Request
 from cluster.errors import ContextLengthError, EngineError, RequestError, UnavailableError
 from router.model import Model
 from tests.models import embedding_folder
+from tests.worker.engines import on_this_machine
 from worker.loading import ReplicaSpec, load_engine
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -38,13 +38,7 @@ async def engine(request):
         pytest.skip(f"{PACKAGES[name]} is not installed")
     gpus = int(name == "vllm" and bool(torch.version.cuda))
     pool = PoolConfig(engine=name, gpus=gpus, max_sequences=16, engine_args=PRECISION[name])
-    with pytest.MonkeyPatch.context() as patch:
-        # Whatever the caller's shell says, vLLM stays on this machine.
-        patch.setenv("VLLM_HOST_IP", "127.0.0.1")
-        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
-        patch.setenv("NCCL_SOCKET_IFNAME", "lo")
-        patch.setenv("HF_HUB_OFFLINE", "1")
-        patch.setenv("OMP_NUM_THREADS", os.environ.get("OMP_NUM_THREADS", "1"))
+    with on_this_machine():
         started = await load_engine(ReplicaSpec.of(config(), pool))
     yield started
     await started.close()
