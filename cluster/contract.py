@@ -164,6 +164,9 @@ class EngineInfo:
     heads: int = 0
     width: int = 0  # Of a hidden state.
     block_values: int = 0  # In all named tensors of one block, for one token.
+    # What the engine settled on as it started. 0 where it does not say.
+    max_sequences: int = 0  # How many sequences it runs at once.
+    kv_tokens: int = 0  # How many tokens its KV cache holds.
 
 
 @dataclass(frozen=True, slots=True)
@@ -171,6 +174,11 @@ class Load:
     progress: int  # Rises with every step that the engine computes, also in a long prefill.
     kv_usage: float  # The part of the KV cache that running sequences hold, from 0 to 1.
     preparing: int = 0  # Streams that wait for an adapter to download, and so see no progress.
+    waiting: int = 0  # Sequences that the engine has accepted and does not run yet.
+    # These count from the engine's start.
+    preemptions: int = 0  # Running sequences put back to wait, for lack of KV cache.
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
 
 
 class Engine(Protocol):
