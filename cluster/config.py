@@ -39,6 +39,13 @@ def _host(entry: str) -> str:
     return entry
 
 
+def _origin(entry: str) -> str:
+    origin = entry.lower().removesuffix("/")
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*\s]+", origin):
+        raise ValueError(f"{entry!r} is not an origin: write it as in https://chat.example.com")
+    return origin
+
+
 def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
@@ -46,6 +53,8 @@ def _as_list(value: Any) -> Any:
 Name = Annotated[str, AfterValidator(_printable)]
 Names = Annotated[tuple[Name, ...], BeforeValidator(_as_list)]
 Host = Annotated[str, AfterValidator(_host)]
+Origin = Annotated[str, AfterValidator(_origin)]
+Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 Count = Annotated[PositiveInt, BeforeValidator(_no_boolean)]
 CountOrZero = Annotated[NonNegativeInt, BeforeValidator(_no_boolean)]
 Seconds = Annotated[NonNegativeFloat, BeforeValidator(_no_boolean)]
@@ -233,14 +242,32 @@ class Config(Section):
     # For each alias, the models that share its traffic, by weight.
     splits: dict[Name, dict[Name, Weight]] = {}
     routers: Bounds = Bounds()
-    keys_file: str | None = None
+    # Left out of a dump when unset, as a blank one is refused.
+    keys_file: str | None = Field(default=None, exclude_if=lambda path: path is None)
+    api_key_digests: Annotated[tuple[Sha256, ...], BeforeValidator(_as_list)] = ()  # Operators'.
+    no_auth: bool = False  # Open on purpose, as a gateway in front checks the callers.
+    allowed_origins: Annotated[tuple[Origin, ...], BeforeValidator(_as_list)] = ()
     limits: Limits = Limits()
     responses: Responses = Responses()
     media: MediaConfig = MediaConfig()
     telemetry: Telemetry = Telemetry()
 
+    @property
+    def has_keys(self) -> bool:
+        return bool(self.keys_file or self.api_key_digests)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keys_file_is_not_blank(cls, data: Any) -> Any:
+        """An unset variable in a templated file must not open the server."""
+        if isinstance(data, dict) and not str(data.get("keys_file", "unset") or "").strip():
+            raise ValueError("keys_file is blank: name the file of API keys, or remove the line")
+        return data
+
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
+        if self.no_auth and self.has_keys:
+            raise ValueError("no_auth is set beside API keys: remove one of them")
         names = [name for model in self.models for name in model.names]
         for name in _repeated([*names, *self.splits]):
             raise ValueError(f"{name!r} is the name of two models, aliases, adapters or splits")

@@ -47,7 +47,8 @@ def anchored(config: Config, folder: Path) -> Config:
         return absolute(name) if local else name
 
     data = config.model_dump()
-    data["keys_file"] = config.keys_file and absolute(config.keys_file)
+    if config.keys_file:
+        data["keys_file"] = absolute(config.keys_file)
     if config.responses.store and not config.responses.in_redis:
         data["responses"]["store"] = absolute(config.responses.store)
     for model in data["models"]:
