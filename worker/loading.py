@@ -13,6 +13,7 @@ from cluster.model_files import ModelFiles, Progress, fetch, fetch_projector, si
 from worker.supervision import Pace
 
 DEFAULT_SEQUENCES = {"llamacpp": 16, "vllm": 256}
+_MOST_VLLM_CHOOSES = 1024  # On a GPU with 70 GiB or more.
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +55,11 @@ class ReplicaSpec:
             if pool.engine == "vllm" and model.adapters is None
             else pool.max_adapters,
         )
+
+    @property
+    def sequence_limit(self) -> int:
+        """The most that a replica may run at once. Its `EngineInfo` has the real number."""
+        return self.max_sequences or _MOST_VLLM_CHOOSES
 
     @property
     def pace(self) -> Pace:
