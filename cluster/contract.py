@@ -167,6 +167,8 @@ class EngineInfo:
     # What the engine settled on as it started. 0 where it does not say.
     max_sequences: int = 0  # How many sequences it runs at once.
     kv_tokens: int = 0  # How many tokens its KV cache holds.
+    # The type of the weights as loaded: "q8_0", "q4_k_m", "bf16", "awq" and so on.
+    quantization: str = ""
 
 
 @dataclass(frozen=True, slots=True)

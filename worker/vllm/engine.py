@@ -57,6 +57,7 @@ class VllmEngine:
             context_length=self._model.context_length,
             vocabulary=fingerprint({id_: token for token, id_ in tokenizer.get_vocab().items()}),
             capabilities=frozenset(() if self._embeds else capabilities),
+            quantization=llm.model_config.quantization or _short_name(llm.model_config.dtype),
         )
 
     @classmethod
@@ -226,3 +227,8 @@ def _parameters(sequence: Sequence) -> Any:
         output_kind=RequestOutputKind.DELTA,
         skip_clone=True,
     )
+
+
+def _short_name(dtype: object) -> str:
+    """A torch type as GGUF names it: torch.bfloat16 is bf16."""
+    return str(dtype).removeprefix("torch.").replace("float", "f")
