@@ -7,6 +7,11 @@ SAMPLE_RATE = 16_000
 
 Kind = Literal["image", "audio", "video"]
 Sense = Literal["image", "audio"]
+Detail = Literal["auto", "low", "high"]
+
+# The router scales a larger picture down to a square of this side's area. It is as much as most
+# models look at, and a camera's full frame would cost more to send to a replica than to decode.
+MAX_SENT_SIDE = 2048
 
 
 def sense_of(kind: Kind) -> Sense:
@@ -24,10 +29,11 @@ class Frame:
 @dataclass(frozen=True, slots=True)
 class Media:
     kind: Kind
-    digest: str  # SHA-256, in hex. Media with the same digest has the same content.
+    digest: str  # SHA-256, in hex. Media with the same digest has the same content and detail.
     frames: tuple[Frame, ...] = ()  # An image has one. Those of a video are all of one size.
     fps: float = 0.0  # At which a video's frames were sampled.
     samples: bytes = field(default=b"", repr=False)  # Mono, at `SAMPLE_RATE`, as "<f4".
+    detail: Detail = "auto"  # Of an image. A low one has been scaled down already.
 
     @property
     def sense(self) -> Sense:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from cluster.media import Kind
+from cluster.media import Detail, Kind
 
 Role = Literal["system", "user", "assistant", "tool"]
 
@@ -20,6 +20,7 @@ class Attachment:
     url: str = field(repr=False)
     fps: float = VIDEO_FPS
     max_pixels: int = VIDEO_PIXELS  # Of each frame of a video.
+    detail: Detail = "auto"  # Of an image.
 
 
 Piece = str | Attachment

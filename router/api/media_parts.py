@@ -26,18 +26,31 @@ class MediaUrl(Body):
         return {"url": data} if isinstance(data, str) else data
 
 
-class ImageUrlPart(Body):
+class ImageDetail(Body):
+    detail: Literal["auto", "low", "high", "original"] | None = None
+
+    def image(self, url: str) -> Attachment:
+        detail = "high" if self.detail == "original" else self.detail
+        return Attachment("image", url, detail=detail or "auto")
+
+
+class ImageUrl(MediaUrl, ImageDetail):
+    pass
+
+
+class ImageUrlPart(ImageDetail):
+    """Clients put `detail` either beside the URL or on the part."""
+
     type: Literal["image_url"]
-    image_url: MediaUrl
+    image_url: ImageUrl
 
     def attachment(self) -> Attachment:
-        return Attachment("image", self.image_url.url)
+        return (self.image_url if self.image_url.detail else self).image(self.image_url.url)
 
 
-class InputImagePart(Body):
+class InputImagePart(ImageDetail):
     type: Literal["input_image"]
     image_url: str
-    detail: Literal["auto", "low", "high", "original"] = "auto"  # The model's processor decides.
 
     @model_validator(mode="before")
     @classmethod
@@ -47,7 +60,7 @@ class InputImagePart(Body):
         return data
 
     def attachment(self) -> Attachment:
-        return Attachment("image", self.image_url)
+        return self.image(self.image_url)
 
 
 class AudioData(Body):

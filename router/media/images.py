@@ -8,11 +8,10 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from cluster.config import MediaConfig
 from cluster.errors import RequestError
-from cluster.media import Frame
+from cluster.media import MAX_SENT_SIDE, Detail, Frame
 
-# A larger picture is scaled down to this. It is as much as most models look at, and a camera's
-# full frame would cost more to send to a replica than to decode.
-MAX_SENT_PIXELS = 2048 * 2048
+MAX_SENT_PIXELS = MAX_SENT_SIDE**2
+_LOW_DETAIL_SIDE = 512  # As in OpenAI's API.
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 # By EXIF orientation. Pillow's `exif_transpose` also rewrites other tags, and fails on odd ones.
@@ -27,12 +26,13 @@ _TO_UPRIGHT = {
 }
 
 
-def decode_image(file: bytes, limits: MediaConfig) -> Frame:
+def decode_image(file: bytes, limits: MediaConfig, detail: Detail = "auto") -> Frame:
     """Of an animation, the first frame."""
     try:
         image: Image.Image = Image.open(io.BytesIO(file), formats=_FORMATS)
         check_pixels(*image.size, limits)
-        image.draft(None, fitted(*image.size, MAX_SENT_PIXELS))  # A JPEG decodes faster small.
+        size = _sent_size(*image.size, detail)
+        image.draft(None, size)  # A JPEG decodes faster small.
         turn = _TO_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
         image = _in_rgb(image)
     except UnidentifiedImageError:
@@ -41,8 +41,15 @@ def decode_image(file: bytes, limits: MediaConfig) -> Frame:
         raise RequestError("has more pixels than can be decoded. Scale it down.") from None
     except (OSError, SyntaxError, ValueError) as error:
         raise RequestError(f"is damaged or incomplete: {str(error).rstrip('.')}.") from None
-    image = image.resize(fitted(*image.size, MAX_SENT_PIXELS))
+    image = image.resize(size)
     return frame_of(image if turn is None else image.transpose(turn))
+
+
+def _sent_size(width: int, height: int, detail: Detail) -> tuple[int, int]:
+    if detail != "low":
+        return fitted(width, height, MAX_SENT_PIXELS)
+    scale = min(1, _LOW_DETAIL_SIDE / max(width, height))
+    return max(1, round(width * scale)), max(1, round(height * scale))
 
 
 def check_pixels(width: int, height: int, limits: MediaConfig) -> None:

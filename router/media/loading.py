@@ -92,7 +92,7 @@ def _decode(attachment: Attachment, file: bytes, limits: MediaConfig, room: int)
     fps, samples = 0.0, b""
     match attachment.kind:
         case "image":
-            frames = [decode_image(file, limits)]
+            frames = [decode_image(file, limits, attachment.detail)]
         case "video":
             fps = attachment.fps
             frames = decode_video(file, fps, attachment.max_pixels, limits)
@@ -100,7 +100,7 @@ def _decode(attachment: Attachment, file: bytes, limits: MediaConfig, room: int)
             samples = decode_audio(file, limits)
 
     # Of the content, so that a picture is the same in any file and from any URL.
-    digest = hashlib.sha256(f"{attachment.kind} {fps:g}:".encode())
+    digest = hashlib.sha256(f"{attachment.kind} {attachment.detail} {fps:g}:".encode())
     digest.update(samples)
     kept, room = [], _taken(room, samples)
     for frame in frames:
@@ -108,7 +108,7 @@ def _decode(attachment: Attachment, file: bytes, limits: MediaConfig, room: int)
         digest.update(f"{frame.width}x{frame.height}:".encode())
         digest.update(frame.rgb)
         kept.append(frame)
-    return Media(attachment.kind, digest.hexdigest(), tuple(kept), fps, samples)
+    return Media(attachment.kind, digest.hexdigest(), tuple(kept), fps, samples, attachment.detail)
 
 
 def _taken(room: int, content: bytes) -> int:

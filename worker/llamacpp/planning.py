@@ -19,7 +19,7 @@ _MAX_CELLS = 2**31 - 1
 @dataclass(frozen=True, slots=True)
 class Mmproj:
     path: Path
-    max_image_side: int
+    max_image_side: int | None
 
 
 @dataclass(frozen=True, slots=True)

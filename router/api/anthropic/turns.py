@@ -60,7 +60,9 @@ class ImageParam(Body):
 
     def attachment(self) -> Attachment:
         source = self.source
-        return Attachment("image", source.url if source.type == "url" else base64_url(source.data))
+        url = source.url if source.type == "url" else base64_url(source.data)
+        # This API has no way to ask for more, and its clients scale their own images.
+        return Attachment("image", url, detail="high")
 
 
 ResultBlock = Annotated[TextParam | ImageParam, Field(discriminator="type")]

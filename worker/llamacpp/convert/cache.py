@@ -8,6 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from cluster.embedder import embedder_of_folder
 from cluster.errors import ModelError
 from cluster.model_files import ModelFiles, Progress, read_json, silent, weight_files
 from worker.llamacpp.convert.architecture import VISION_TYPES
@@ -25,16 +26,18 @@ def cache_folder() -> Path:
 
 
 def ensure_gguf(
-    files: ModelFiles, quantization: Quantization = "q8_0", progress: Progress = silent
+    files: ModelFiles, quantization: Quantization | None = None, progress: Progress = silent
 ) -> Path:
     """The model as a GGUF file: its own if it is one, else a cached conversion."""
     if files.is_gguf:
         return files.path
+    # Vectors are stored, and compared with those that other servers made from the full weights.
+    quantization = quantization or ("f16" if embedder_of_folder(files.path) else "q8_0")
     return _ensure(plan_model, quantization, files, quantization, progress)
 
 
 def ensure_projector(
-    files: ModelFiles, quantization: Quantization = "q8_0", progress: Progress = silent
+    files: ModelFiles, quantization: Quantization | None = None, progress: Progress = silent
 ) -> Path | None:
     """A cached conversion of a checkpoint's vision tower, if it has one."""
     if files.is_gguf or read_json(files.path / "config.json").get("model_type") not in VISION_TYPES:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from cluster.contract import Capability, Finish, Request, TokenBatch
 from cluster.errors import RequestError
-from cluster.media import Frame, Media
+from cluster.media import MAX_SENT_SIDE, Frame, Media
 from worker.llamacpp.loop import Errand
 from worker.llamacpp.native.model import Model
 from worker.llamacpp.native.projector import Pause, Projector
@@ -18,7 +18,7 @@ from worker.llamacpp.vision.shots import Shot, cut
 
 
 class Senses:
-    def __init__(self, projector: Projector, max_side: int, span_tokens: int) -> None:
+    def __init__(self, projector: Projector, max_side: int | None, span_tokens: int) -> None:
         self._projector = projector
         self._max_side = max_side
         self._span_tokens = span_tokens
@@ -78,10 +78,11 @@ def _id(key: str, span: int) -> int:
     return -1 - int.from_bytes(hashlib.sha256(ascii((key, span)).encode()).digest())
 
 
-def measure_projector(model: Path, mmproj: Path, max_side: int) -> tuple[int, int]:
+def measure_projector(model: Path, mmproj: Path, max_side: int | None) -> tuple[int, int]:
     """The bytes that it needs, and the most tokens of an image that must share one batch."""
     with closing(Model(model, dry=True)) as dry, closing(Projector(mmproj, dry, 1)) as projector:
-        lengths = [len(span.positions) for span in _largest(projector, max_side) if not span.causal]
+        spans = list(_largest(projector, max_side or MAX_SENT_SIDE))
+        lengths = [len(span.positions) for span in spans if not span.causal]
         # Another shape of image can round to more tokens than the square does.
         return projector.size + CACHE_BYTES, 2 * max(lengths, default=0)
 

@@ -1,5 +1,6 @@
 """Cuts media into shots: the pieces that are encoded, and cached, one at a time."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -7,6 +8,7 @@ from PIL import Image
 
 from cluster.media import SAMPLE_RATE, Frame, Media
 
+_AUTO_SIDE = 1024  # Each doubling of it makes four times the work for the CPU.
 _MOST_TILES = 4  # A side. The models were trained with no more.
 _AROUND = "<fake_token_around_image>"
 # mtmd aborts the process on a sound of one sample.
@@ -35,13 +37,15 @@ class View:
 Shot = Sound | View
 
 
-def cut(media: Media, max_side: int, tile: int | None) -> Iterator[Shot | str]:
+def cut(media: Media, max_side: int | None, tile: int | None) -> Iterator[Shot | str]:
     """The shots, and any markup between them that mtmd does not add."""
     if media.kind == "audio":
         yield Sound(media.samples.ljust(_LEAST_SOUND_BYTES, b"\0"))
         return
     frames, moving = media.frames, media.kind == "video"
     width, height = frames[0].width, frames[0].height
+    # Without a side, the router's limit and the projector's own bound the work.
+    max_side = max_side or (max(width, height) if media.detail == "high" else _AUTO_SIDE)
     scale = min(1, max_side / max(width, height))
     size = max(1, round(width * scale)), max(1, round(height * scale))
     if tile is None:
@@ -49,7 +53,9 @@ def cut(media: Media, max_side: int, tile: int | None) -> Iterator[Shot | str]:
         for first in range(0, len(frames), 2):
             yield View(frames[first : first + 2], size, moving=moving)
         return
-    columns, rows = (min(_MOST_TILES, max(1, round(side / tile))) for side in size)
+    # With the nearest number of tiles, a picture may lose a third of each side.
+    count = math.ceil if media.detail == "high" else round
+    columns, rows = (min(_MOST_TILES, max(1, count(side / tile))) for side in size)
     for frame in frames:
         yield from _tiles(frame, tile, *((1, 1) if moving else (columns, rows)))
 
