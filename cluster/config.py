@@ -101,12 +101,14 @@ class Bounds(Section):
 class LlamaCppArgs(Section):
     """The `engine_args` of a llama.cpp pool."""
 
-    quantization: Literal["q8_0", "f16", "f32"] = "q8_0"
+    # Unset, it is q8_0, and f16 for an embedding model.
+    quantization: Literal["q8_0", "f16", "f32"] | None = None
     kv_tokens: Count | None = None
     step_tokens: Count | None = None
     drafts: bool = True
     mmproj: str | None = None
-    max_image_side: Count = 1024
+    # Unset, it is 1,024, and an image with `detail: high` is left to the model.
+    max_image_side: Count | None = None
 
 
 class PoolConfig(Section):
@@ -169,6 +171,7 @@ class ModelConfig(Section):
     routing: Literal["prefix", "load"] = "prefix"
     media_placement: str = "auto"
     max_images: Count | None = None
+    matryoshka: bool = False  # Trained for `dimensions`, though its files do not say so.
     # vLLM makes room for adapters when it starts, and does if this is set, even to nothing.
     adapters: dict[Name, AdapterConfig] | None = None
     pools: Annotated[tuple[PoolConfig, ...], Field(min_length=1)] = (PoolConfig(),)
@@ -191,6 +194,7 @@ class ModelConfig(Section):
 
 class Limits(Section):
     max_body_bytes: Count = 8 * 1024 * 1024
+    max_request_memory_bytes: Count = 1024**3  # For all of a router's bodies and prompts.
     max_queue: CountOrZero = 256
     queue_timeout_s: Amount = 60
     wake_timeout_s: Amount = 300
@@ -219,6 +223,8 @@ class Telemetry(Section):
 class Responses(Section):
     store: Annotated[str, Field(min_length=1)] | None = None  # A SQLite file, or Redis's URL.
     retention_days: Annotated[Amount, Field(le=36_500)] = 30
+    max_bytes: Count = 1024**3
+    max_tenant_bytes: Count = 512 * 1024**2
 
     @property
     def in_redis(self) -> bool:
