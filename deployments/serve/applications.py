@@ -99,7 +99,7 @@ def _routers(config: Config, choices: Mapping[str, Any], hardware: Hardware) -> 
         max_ongoing_requests=100_000,
         graceful_shutdown_timeout_s=config.limits.drain_timeout_s,
         **placement.of_routers(hardware),
-        **_scaling(config.routers, None, REQUESTS_PER_ROUTER, PoolConfig()),
+        **_scaling(config.routers or Bounds(), None, REQUESTS_PER_ROUTER, PoolConfig()),
         **_COMMON,
     )
     return serve.RunTarget(_versioned(deployment, "").bind(), names.ROUTER_APP, "/")
@@ -114,7 +114,7 @@ def _pool(
         name=names.REPLICA,
         user_config={"stall_timeout_s": config.limits.stall_timeout_s},
         # Routers keep to the slots. The margin covers what they do not yet know of each other.
-        max_ongoing_requests=2 * spec.max_sequences + 2,
+        max_ongoing_requests=2 * spec.sequence_limit + 2,
         graceful_shutdown_timeout_s=config.limits.drain_timeout_s,
         request_router_config=RequestRouterConfig.model_validate(
             {"request_router_class": ChosenReplicaRouter}
@@ -133,7 +133,9 @@ def _pool(
     return serve.RunTarget(application, names.pool_app(pool_id), route_prefix=None)
 
 
-def _scaling(bounds: Bounds, pool: PoolId | None, slots: int, pace: PoolConfig) -> dict[str, Any]:
+def _scaling(
+    bounds: Bounds, pool: PoolId | None, slots: int | None, pace: PoolConfig
+) -> dict[str, Any]:
     if bounds.min == bounds.max:
         return {"num_replicas": bounds.min}
     settings = {

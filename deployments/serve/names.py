@@ -23,6 +23,11 @@ def pool_app(pool: PoolId) -> str:
     return "=".join([ROUTER_APP, *(part.replace("/", "~") for part in pool)])
 
 
+def pool_of(app: str) -> PoolId:
+    _, model, pool = app.replace("~", "/").split("=")
+    return model, pool
+
+
 def worker_group(spec: ReplicaSpec) -> str:
     """The chart's group of pods that are sized for such a replica."""
     name = f"gpu-{spec.gpus}-{spec.accelerator or ''}" if spec.gpus else f"cpu-{spec.threads}"
