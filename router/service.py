@@ -111,7 +111,8 @@ class Service:
     async def stop(self, caller: Caller, request_id: str) -> bool:
         """Stop a request of the caller's tenant, and say whether any router was running it."""
         target = caller.key.tenant, request_id
-        return await self._running.stop(target, expect_peers=self.config.routers.max > 1)
+        routers = self.config.routers
+        return await self._running.stop(target, expect_peers=bool(routers and routers.max > 1))
 
     async def shelf(self, caller: Caller) -> Shelf:
         """The stored responses of the caller's tenant."""
