@@ -136,6 +136,14 @@ class Origin:
 
 
 @dataclass(frozen=True, slots=True)
+class KvReport:
+    """How much of a replica's KV cache is left for new sequences."""
+
+    serial: int  # Rises with each report, as a slow stream brings its reports late.
+    free_tokens: int  # Below 0 when the running sequences are about to outgrow the cache.
+
+
+@dataclass(frozen=True, slots=True)
 class TokenBatch:
     """Every token generated since the last batch was read."""
 
@@ -151,6 +159,7 @@ class TokenBatch:
     vectors: tuple[bytes, ...] = ()
     media_tokens: int = 0  # By how many tokens the prompt grew when its media was put in.
     insights: tuple[Insight, ...] = ()  # One per id, for an inspection.
+    kv: KvReport | None = None  # The replica adds it, if its engine tells the size of its cache.
 
 
 @dataclass(frozen=True, slots=True)
