@@ -8,6 +8,8 @@ from cluster.errors import RequestError
 
 class Capability(StrEnum):
     PROMPT_LOGPROBS = "prompt_logprobs"
+    GRAMMAR = "grammar"
+    GRAMMAR_LOGPROBS = "grammar_logprobs"
     # Continue from `generated` with the grammar's state and the penalties as they were.
     EXACT_RESUME = "exact_resume"
 
@@ -16,6 +18,8 @@ class Capability(StrEnum):
     ADAPTERS = "adapters"
     GGUF_ADAPTERS = "gguf_adapters"
 
+    MIN_P = "min_p"
+    LOGIT_BIAS = "logit_bias"
     TYPICAL_P = "typical_p"
     TFS_Z = "tfs_z"
     MIROSTAT = "mirostat"
@@ -36,6 +40,8 @@ class Capability(StrEnum):
 
 _IN_WORDS = {
     Capability.PROMPT_LOGPROBS: "logprobs for a prompt",
+    Capability.GRAMMAR: "constrained output (a schema, a grammar or a forced tool call)",
+    Capability.GRAMMAR_LOGPROBS: "logprobs for constrained output",
     Capability.IMAGE: "image or video input",
     Capability.AUDIO: "audio input",
     Capability.MEDIA_INSPECTION: "an inspection of a prompt with media",
@@ -43,6 +49,11 @@ _IN_WORDS = {
     Capability.GGUF_ADAPTERS: "GGUF adapters",
 }
 _OF_MEDIA = {Capability.IMAGE, Capability.AUDIO, Capability.MEDIA_INSPECTION}
+_PARAMS = {
+    Capability.PROMPT_LOGPROBS: "echo",
+    Capability.GRAMMAR: "response_format",
+    Capability.GRAMMAR_LOGPROBS: "logprobs",
+}
 
 
 def refusal(lacking: Set[Capability]) -> RequestError:
@@ -52,5 +63,5 @@ def refusal(lacking: Set[Capability]) -> RequestError:
         return RequestError(f"No pool of this model takes {wanted}. Send text alone.", "messages")
     return RequestError(
         f"No pool of this model offers {wanted}. Leave that out, or use a llamacpp pool.",
-        "echo" if names[0] is Capability.PROMPT_LOGPROBS else str(names[0]),
+        _PARAMS.get(names[0], str(names[0])),
     )
