@@ -1,14 +1,12 @@
 """Words an answer as Hugging Face's chat completion, which is OpenAI's with small differences."""
 
 from collections.abc import Iterator
-from importlib.metadata import version
 
+from cluster.version import VERSION
 from router.answer import Choice, Delta
 from router.api.huggingface.reply import finish_reason
 from router.api.openai.chat_reply import ChatWording
 from router.api.openai.reply import Json
-
-VERSION = version("tokenyard")
 
 
 class TgiChatWording(ChatWording):
