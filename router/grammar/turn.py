@@ -32,8 +32,12 @@ def build_grammar(
     may_reason: bool,
     reasoning_open: bool,
     tokenizer: Tokenizer,
+    only_if_asked: bool = False,
 ) -> str | None:
-    """Validated Lark text for `Request.grammar`, or None if the model may write anything."""
+    """Validated Lark text for `Request.grammar`, or None if the model may write anything.
+
+    With `only_if_asked`, it takes a constraint, a required call or a strict tool to get one.
+    """
     callable_tools = _callable(tools, choice)
     required = choice.mode == "required"
     if not (constraint or required or any(tool.strict for tool in callable_tools)):

@@ -15,6 +15,7 @@ class Parser:
     """Splits one turn into reasoning, content and calls.
 
     `constrained` says that a grammar shapes the answer. Once it has begun, all of it is content.
+    `begun` is the text of the message that the prompt already holds.
     """
 
     def __init__(
@@ -26,6 +27,7 @@ class Parser:
         dedupe: bool = False,
         stream_arguments: bool = False,
         constrained: bool = False,
+        begun: str = "",
     ) -> None:
         self.reasoning = reasoning_open  # Whether the output so far ends inside reasoning.
         self._dialect = dialect
