@@ -109,6 +109,7 @@ def _prepare_chat(
             constrained=task.constraint is not None,
             dedupe=model.config.dedupe_tool_calls,
             stream_arguments=stream_arguments,
+            begun=conversation.messages[-1].content if conversation.continues else "",
         )
         max_calls = None if choice.parallel else 1
         return Parsing(
@@ -142,6 +143,8 @@ def _chat_grammar(
         may_reason=model.chat_format.can_reason and conversation.thinking is not False,
         reasoning_open=reasoning_open,
         tokenizer=model.tokenizer,
+        # A grammar starts with its message, masks the end of a turn, and changes inspected scores.
+        only_if_asked=conversation.continues or task.ignore_eos or task.inspection is not None,
     )
     if grammar and conversation.continues:
         raise RequestError(

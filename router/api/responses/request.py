@@ -187,4 +187,4 @@ class ResponseRequest(Options):
         schema = wanted.schema_ if wanted.type == "json_schema" else {"type": "object"}
         if schema is None:
             raise RequestError("text.format.schema is required.", "text.format.schema")
-        return Constraint("json_schema", schema, "text.format")
+        return Constraint("json_schema", schema, "text.format", bool(wanted.strict))
