@@ -24,9 +24,13 @@ from worker.llamacpp.vision.senses import Senses
 _CAPABILITIES = frozenset(
     {
         Capability.PROMPT_LOGPROBS,
+        Capability.GRAMMAR,
+        Capability.GRAMMAR_LOGPROBS,
         Capability.EXACT_RESUME,
         Capability.ADAPTERS,
         Capability.GGUF_ADAPTERS,
+        Capability.MIN_P,
+        Capability.LOGIT_BIAS,
         Capability.TYPICAL_P,
         Capability.TFS_Z,
         Capability.MIROSTAT,
