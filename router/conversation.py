@@ -100,3 +100,4 @@ class Constraint:
     kind: Literal["json_schema", "regex", "choice", "grammar"]
     value: Any  # A schema, a pattern, a list of strings, or GBNF or Lark text.
     param: str  # The request's field, for error messages.
+    strict: bool = True  # If not, what cannot be enforced of a schema is left out, not refused.
