@@ -31,6 +31,7 @@ class Task:
     echo: bool = False
     skip_special_tokens: bool = True
     cache_prompt: bool = True
+    cache_salt: str | None = None  # Shares caches only with the tenant's requests that have it too.
     tokens_per_delta: int | None = None  # None passes on whatever the engine has ready.
     last_tokens: int | None = None  # Keep only so many of a raw prompt's tokens.
     truncate_turns: bool = False  # Drop a conversation's oldest turns until it fits the context.

@@ -8,7 +8,7 @@ from cluster.errors import RequestError
 from router.api.anthropic.turns import Texts, Turn, joined, messages_of
 from router.api.body import Body
 from router.api.openai.chat_request import MAX_TOOLS, ToolName, distinct_tools
-from router.api.openai.options import MAX_STOPS, Probability, Stop, in_plain_terms
+from router.api.openai.options import MAX_STOPS, CacheSalt, Probability, Stop, in_plain_terms
 from router.conversation import Constraint, Conversation, Message, Tool, ToolChoice
 from router.task import Task
 
@@ -63,6 +63,7 @@ class CountTokensRequest(Body):
     # Off unless asked for: this API's clients expect their first block to be the answer.
     thinking: ThinkingConfig = ThinkingConfig(type="disabled")
     output_config: OutputConfig = OutputConfig()
+    cache_salt: CacheSalt | None = None
 
     def conversation(self) -> Conversation:
         messages = list(messages_of(self.messages))
@@ -121,6 +122,7 @@ class MessagesRequest(CountTokensRequest):
             max_tokens=self.max_tokens,
             sampling=in_plain_terms(sampling),
             stop=tuple(self.stop_sequences),
+            cache_salt=self.cache_salt,
             constraint=self._constraint(),
             tool_choice=self.choice(),
             stream_tool_arguments=self.stream and self._eager(),

@@ -38,7 +38,7 @@ def routes(service: Service) -> APIRouter:
         if not conversation.attachments:
             prompt = await asyncio.to_thread(encode, served.model, conversation, choice)
             return {"input_tokens": len(prompt.ids)}
-        task = Task((conversation,), max_tokens=0, tool_choice=choice)
+        task = Task((conversation,), max_tokens=0, tool_choice=choice, cache_salt=body.cache_salt)
         async with service.generate(served, caller, task) as generation:
             async for _ in generation:
                 pass

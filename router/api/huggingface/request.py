@@ -7,7 +7,7 @@ from pydantic import AliasChoices, Field, RootModel
 from cluster.contract import MAX_TOP_LOGPROBS
 from cluster.errors import RequestError
 from router.api.body import Body
-from router.api.openai.options import Penalty, Repetition, ResponseFormat, Stops
+from router.api.openai.options import CacheSalt, Penalty, Repetition, ResponseFormat, Stops
 from router.conversation import Constraint
 from router.task import MAX_SEQUENCES, Task
 
@@ -26,6 +26,7 @@ class GrammarType(Body):
 class Parameters(Body):
     adapter_id: str | None = None
     best_of: int = Field(1, ge=1, le=MAX_SEQUENCES)
+    cache_salt: CacheSalt | None = None
     decoder_input_details: bool = False
     details: bool = False
     do_sample: bool = False
@@ -57,6 +58,7 @@ class Parameters(Body):
 class GenerateRequest(Body):
     inputs: str = Field(min_length=1)
     parameters: Parameters = Parameters.model_validate({})
+    cache_salt: CacheSalt | None = None
 
     def task(self, *, stream: bool) -> Task:
         self._check(stream)
@@ -74,6 +76,7 @@ class GenerateRequest(Body):
             logprobs=given.top_n_tokens if stream or given.wants_details else None,
             every_token=True,
             echo=given.decoder_input_details,
+            cache_salt=self.cache_salt or given.cache_salt,
             last_tokens=given.truncate,
             constraint=given.grammar.constraint() if given.grammar else None,
         )

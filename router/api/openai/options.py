@@ -33,6 +33,8 @@ Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Repetition = Annotated[float, Field(ge=0.01, le=100)]
 Probability = Annotated[float, Field(ge=0, le=1)]
+# An empty one, as from a gateway's unset variable, would put all its users in one cache.
+CacheSalt = Annotated[str, Field(min_length=1)]
 
 
 def _listed(value: Any) -> Any:
@@ -123,6 +125,7 @@ class Options(Body):
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     cache_prompt: bool = True
+    cache_salt: CacheSalt | None = None
     confidence: bool = False
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: Probability | None = None
@@ -165,6 +168,7 @@ class Options(Body):
             ignore_eos=self.ignore_eos,
             skip_special_tokens=self.skip_special_tokens,
             cache_prompt=self.cache_prompt,
+            cache_salt=self.cache_salt,
             logprobs=0 if logprobs is None and self.confidence else logprobs,
             confidence=self.confidence,
             tokens_per_delta=self.stream_interval if self.stream else None,
