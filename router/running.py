@@ -25,12 +25,24 @@ class Run:
         self.cut = False  # The stop came in time to end an answer.
         self.accepted = asyncio.Event()  # It has a slot, or a place in the queue.
         self._waits: set[asyncio.Timeout] = set()
+        self._error: Exception | None = None
 
     def stop(self) -> None:
         if not self.stopped:
             self.stopped = True
             for wait in self._waits:
                 wait.reschedule(0)
+
+    def fail(self, error: Exception) -> None:
+        """End it with an error, where `stop` ends it with the answer so far."""
+        self._error = error
+        self.stop()
+
+    async def complete(self, work: Callable[[], Awaitable[Result]]) -> Result:
+        """For work that is of no use unless it is whole."""
+        if (result := await self.unless_stopped(work)) is None:
+            raise RequestError("This request was stopped before its answer began.")
+        return result
 
     async def unless_stopped(self, step: Callable[[], Awaitable[Result]]) -> Result | None:
         if not self.stopped:
@@ -44,6 +56,8 @@ class Run:
             except TimeoutError:
                 if not wait.expired():
                     raise
+        if self._error:
+            raise self._error
         self.cut = True
         return None
 
@@ -57,10 +71,7 @@ class Stoppable:
 
     async def info(self) -> EngineInfo:
         with self._accepted_if_it_waits():
-            info = await self._run.unless_stopped(self._engine.info)
-        if info is None:
-            raise RequestError("This request was stopped before its answer began.")
-        return info
+            return await self._run.complete(self._engine.info)
 
     async def generate(self, request: Request) -> AsyncGenerator[TokenBatch, None]:
         async with aclosing(self._engine.generate(request)) as batches:

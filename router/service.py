@@ -4,8 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from cluster import metrics
 from cluster.board import Peers, Report
@@ -27,10 +26,13 @@ from router.telemetry.line import options_of, present, spelled
 from router.telemetry.record import Record, current_record
 from router.telemetry.tally import Tally
 from router.tenants.caller import Caller
-from router.tenants.keys import ANYONE, Key, KeyFile
+from router.tenants.key_file import KeyFile
+from router.tenants.keyring import Keyring
+from router.tenants.keys import ANYONE
 from router.tenants.rates import Rates
 
 ReadLedger = Callable[[Account], Awaitable[Reading]]
+Result = TypeVar("Result")
 
 
 class Service:
@@ -40,7 +42,7 @@ class Service:
         """Without a ledger to read, its metrics are those of this router alone."""
         self.name = name
         self.catalog = Catalog(connect)
-        self.key_file: KeyFile | None = None
+        self.keys = Keyring()
         self.tally = Tally()
         self._read_ledger = read_ledger
         self._rates = Rates()
@@ -50,20 +52,19 @@ class Service:
 
     def configure(self, config: Config) -> None:
         self.config = config
+        self.keys.configure(config)
         self.catalog.configure(config)
         for model in config.models:
-            open_series(self.tally, model.name, None if config.keys_file else ANYONE.tenant)
-        if config.keys_file is None:
-            self.key_file = None
-        elif self.key_file is None or self.key_file.path != Path(config.keys_file):
-            self.key_file = KeyFile(Path(config.keys_file))
+            open_series(self.tally, model.name, None if config.has_keys else ANYONE.tenant)
 
-    def authenticate(self, secret: str | None) -> Key:
-        return self.key_file.find(secret) if self.key_file else ANYONE
+    @property
+    def key_file(self) -> KeyFile | None:
+        return self.keys.file
 
     def generate(
         self, served: Served, caller: Caller, task: Task, run: Run | None = None
     ) -> AbstractAsyncContextManager[Generation]:
+        caller = caller.salted(task.cache_salt)
         record = self._note(served, caller, options_of(task))
         served.model.check_generates()
         engine = self._admit(served, caller)
@@ -78,7 +79,8 @@ class Service:
     ) -> Embeddings:
         options = present({"inputs": len(inputs), "dimensions": dimensions})
         record = self._note(served, caller, options)
-        result = await embed(served.model, self._admit(served, caller), inputs, dimensions)
+        work = partial(embed, served.model, self._admit(served, caller), inputs, dimensions)
+        result = await self._unless_revoked(caller, work)
         record.usage, record.unfinished = Usage(result.tokens, 0, 0, 0), False
         record.answered()
         if result.origin:
@@ -90,7 +92,15 @@ class Service:
 
     async def info(self, served: Served, caller: Caller) -> EngineInfo:
         """What the model's pools can do. It spends no rate, but wakes a model that never ran."""
-        return await Failover(served.admission, caller, lambda _: None, by_prefix=False).info()
+        engine = Failover(served.admission, caller, lambda _: None, by_prefix=False)
+        return await self._unless_revoked(caller, engine.info)
+
+    async def _unless_revoked(
+        self, caller: Caller, work: Callable[[], Awaitable[Result]]
+    ) -> Result:
+        run = Run()
+        with self.keys.on_revocation(caller.key, run.fail):
+            return await run.complete(work)
 
     def _note(self, served: Served, caller: Caller, options: dict[str, Any]) -> Record:
         record = current_record()
@@ -116,6 +126,7 @@ class Service:
 
     async def shelf(self, caller: Caller) -> Shelf:
         """The stored responses of the caller's tenant."""
+        self.keys.check(caller.key)
         return await self._store.open(self.config.responses, caller.key.tenant)
 
     def outlive_request(self, work: asyncio.Task[None]) -> None:
@@ -126,6 +137,7 @@ class Service:
         """Wait for background responses to end."""
         while self._background:
             await asyncio.wait(self._background)
+        self.keys.close()
         await self._store.close()
 
     def report(self) -> Report:
@@ -174,7 +186,11 @@ class Service:
         record: Record,
         start: AbstractAsyncContextManager[Generation],
     ) -> AsyncIterator[Generation]:
-        with record.held(), self._running.listed((caller.key.tenant, caller.request_id or ""), run):
+        with (
+            record.held(),
+            self.keys.on_revocation(caller.key, run.fail),
+            self._running.listed((caller.key.tenant, caller.request_id or ""), run),
+        ):
             try:
                 async with start as generation:
                     try:

@@ -1,10 +1,13 @@
 """Identifies the caller before anything else is done for a request."""
 
+import re
+
 from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from cluster.errors import ForbiddenError, RequestError
+from router.api.origins import check_origin
 from router.service import Service
 from router.telemetry.record import current_record
 from router.tenants.caller import Caller
@@ -13,7 +16,9 @@ POOL_HEADER = "x-tokenyard-pool"
 PRIORITY_HEADER = "x-tokenyard-priority"
 REPLICA_HEADER = "x-tokenyard-replica"
 
-OPEN_PATHS = {"/health", "/ready", "/console"}
+_PROBES = {"/health", "/ready"}
+OPEN_PATHS = {*_PROBES, "/console"}
+_CONSOLE_SCRIPT = re.compile(r"/console/\w+\.js")
 _OPERATORS_ONLY = {"/status", "/metrics"}
 
 
@@ -25,17 +30,20 @@ class Access:
         self._service = service
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and scope["path"] not in OPEN_PATHS:
+        if scope["type"] == "http" and (path := scope["path"]) not in _PROBES:
             headers = Headers(scope=scope)
-            key = self._service.authenticate(_secret(headers))
-            current_record().tenant = key.tenant
-            if scope["path"] in _OPERATORS_ONLY and not key.operator:
-                raise ForbiddenError(f"{scope['path']} needs an operator's key.")
-            request_id = headers.get("x-request-id")  # Serve gives one to a request that has none.
-            scope["caller"] = Caller(
-                key, _priority(headers), headers.get(POOL_HEADER), request_id=request_id
-            )
+            check_origin(self._service.config, headers)
+            if not (path in OPEN_PATHS or _CONSOLE_SCRIPT.fullmatch(path)):
+                scope["caller"] = self._identify(path, headers)
         await self._app(scope, receive, send)
+
+    def _identify(self, path: str, headers: Headers) -> Caller:
+        key = self._service.keys.find(_secret(headers))
+        current_record().tenant = key.tenant
+        if path in _OPERATORS_ONLY and not key.operator:
+            raise ForbiddenError(f"{path} needs an operator's key.")
+        request_id = headers.get("x-request-id")  # Serve gives one to a request that has none.
+        return Caller(key, _priority(headers), headers.get(POOL_HEADER), request_id=request_id)
 
 
 def caller_of(request: Request) -> Caller:

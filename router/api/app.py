@@ -26,6 +26,7 @@ from router.api.openai import errors as openai_errors
 from router.api.openai import routes as openai
 from router.api.openai.errors import OpenAIError
 from router.api.openapi import document
+from router.api.origins import Cors
 from router.api.protocol import Protocol, refusal
 from router.api.responses import errors as responses_errors
 from router.api.responses import routes as responses
@@ -87,4 +88,6 @@ def build_app(service: Service, survey: Callable[[], Awaitable[Survey]]) -> Fast
         Connection, max_body_bytes=lambda: service.config.limits.max_body_bytes, refusal=refuse
     )
     observe(app, service, survey)
+    # Outermost, so that a page can read refusals too.
+    app.add_middleware(Cors, config=lambda: service.config)
     return app

@@ -1,21 +1,12 @@
-"""API keys, from a file that is read again when it changes."""
+"""API keys, and what each allows."""
 
 import hashlib
-import logging
-import time
 from functools import cached_property
-from pathlib import Path
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
 from cluster.config import Amount, Name, Names, Section
-from cluster.errors import ConfigError, UnknownKeyError
-from cluster.yaml_file import read_yaml
-
-logger = logging.getLogger(__name__)
-
-_RECHECK_S = 1.0
 
 
 class Key(Section):
@@ -39,11 +30,11 @@ class Key(Section):
 
     @cached_property
     def digest(self) -> str:
-        return self.sha256.lower() if self.sha256 else _digest(self.key or "")
+        return self.sha256.lower() if self.sha256 else digest_of(self.key or "")
 
 
 class Keys(Section):
-    keys: tuple[Key, ...]  # Required, so that a file caught half-written locks no one out.
+    keys: tuple[Key, ...]
 
     @model_validator(mode="after")
     def _are_distinct(self) -> Self:
@@ -58,42 +49,5 @@ class Keys(Section):
 ANYONE = Key(key="anyone", tenant="default", operator=True, inspect=True)
 
 
-class KeyFile:
-    """A file that cannot be read leaves the last good keys in force: at first, none."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.problem: str | None = None
-        self._keys: dict[str, Key] = {}
-        self._stamp: object = object()
-        self._next_check = 0.0
-
-    def find(self, secret: str | None) -> Key:
-        if time.monotonic() >= self._next_check:
-            self._next_check = time.monotonic() + _RECHECK_S
-            self._reload()
-        if not secret:
-            raise UnknownKeyError("This server needs an API key: send Authorization: Bearer KEY.")
-        if key := self._keys.get(_digest(secret)):
-            return key
-        raise UnknownKeyError("This API key is not valid.")
-
-    def _reload(self) -> None:
-        try:
-            stat = self.path.stat()
-            stamp = stat.st_ino, stat.st_mtime_ns, stat.st_size
-        except OSError:
-            stamp = None
-        if stamp == self._stamp:
-            return
-        self._stamp = stamp
-        try:
-            self._keys = {key.digest: key for key in read_yaml(self.path, Keys).keys}
-            self.problem = None
-        except ConfigError as error:
-            self.problem = str(error)
-            logger.error("The API keys stay as they were. %s", error)
-
-
-def _digest(secret: str) -> str:
+def digest_of(secret: str) -> str:
     return hashlib.sha256(secret.encode()).hexdigest()

@@ -15,6 +15,7 @@ from router.api.app import build_app
 from router.model import Model
 from router.service import Service
 from router.status import Survey
+from router.tenants import key_file, keyring
 from tests.models import small_folder, small_gguf
 from tests.scripted import LocalPool, ScriptedEngine
 from worker.llamacpp.engine import LlamaCppEngine
@@ -80,6 +81,14 @@ async def until(condition):
     async with asyncio.timeout(20):
         while not condition():  # noqa: ASYNC110
             await asyncio.sleep(0.01)
+
+
+@pytest.fixture
+def quick_keys(monkeypatch):
+    """A change to the keys file counts without the seconds that it must otherwise last."""
+    monkeypatch.setattr(keyring, "POLL_S", 0.01)
+    monkeypatch.setattr(key_file, "SETTLE_S", 0)
+    monkeypatch.setattr(key_file, "UNFINISHED_S", 0)
 
 
 @pytest.fixture

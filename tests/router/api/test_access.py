@@ -4,8 +4,9 @@ import hashlib
 
 import pytest
 
-from router.tenants import keys
-from tests.router.api.conftest import HELLO
+from router.tenants.keys import digest_of
+from router.tokenizer.cache import IdCache
+from tests.router.api.conftest import HELLO, until
 
 KEYS = f"""
 keys:
@@ -21,8 +22,7 @@ keys:
 
 
 @pytest.fixture
-async def server(serve, tmp_path, monkeypatch):
-    monkeypatch.setattr(keys, "_RECHECK_S", 0)
+async def server(serve, tmp_path, quick_keys):
     (tmp_path / "keys.yaml").write_text(KEYS)
     return await serve({"keys_file": str(tmp_path / "keys.yaml")})
 
@@ -75,14 +75,75 @@ async def test_tenants_share_a_cache_only_in_a_group(server):
     assert left == right
 
 
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/chat/completions", {"messages": HELLO}),
+        ("/v1/completions", {"prompt": "Hi"}),
+        ("/v1/responses", {"input": "Hi"}),
+        ("/v1/messages", {"messages": HELLO, "max_tokens": 9}),
+        ("/generate", {"inputs": "Hi"}),
+        ("/", {"messages": HELLO}),
+    ],
+)
+async def test_a_cache_salt_narrows_the_tenants_cache(server, path, body):
+    async def send(name, salt):
+        return await server.http.post(path, json=body | {"cache_salt": salt}, headers=bearer(name))
+
+    long = "é" * 10_000
+    asks = [("red", None), ("red", "a"), ("red", long), ("blue", "a"), ("red", "tenant blue")]
+    for name, salt in [*asks, ("blue", None), ("red", "a")]:
+        (await send(name, salt)).raise_for_status()
+    *distinct, again = (request.cache_salt for request in server.engine.requests)
+    assert len(set(distinct)) == 6
+    assert again == distinct[1]
+    assert max(map(len, distinct)) < 128
+    refused = await send("red", "")
+    assert refused.is_client_error
+    assert "cache_salt" in refused.text
+
+
+async def test_a_cache_salt_narrows_the_tokenizers_cache(server, monkeypatch):
+    salts, encoded = [], IdCache.encoded
+
+    def spy(cache, texts, salt, encode):
+        salts.append(salt)
+        return encoded(cache, texts, salt, encode)
+
+    monkeypatch.setattr(IdCache, "encoded", spy)
+    for salt in None, "a", "b":
+        body = {"messages": [{"role": "user", "content": "Hello. " * 200}], "cache_salt": salt}
+        await server.http.post("/v1/chat/completions", json=body, headers=bearer("red"))
+    assert len(set(salts)) == 3
+
+
 async def test_the_file_is_read_again_and_a_broken_one_changes_nothing(server, tmp_path):
     assert (await ask(server, "red")).status_code == 200
     (tmp_path / "keys.yaml").write_text(KEYS.replace("red-secret", "newer-secret"))
+    await until(lambda: digest_of("newer-secret") in server.service.keys.file.keys)
     assert [(await ask(server, name)).status_code for name in ("red", "newer")] == [401, 200]
     (tmp_path / "keys.yaml").write_text(KEYS.replace("tenant: red", "tennant: red"))
+    await until(lambda: server.service.keys.problem)
     assert [(await ask(server, name)).status_code for name in ("red", "newer")] == [401, 200]
     (problem,) = (await server.http.get("/status", headers=bearer("ops"))).json()["problems"]
     assert "keys[0].tennant" in problem
+
+
+async def test_deleting_the_file_revokes_every_key_and_opens_nothing(server, tmp_path):
+    (tmp_path / "keys.yaml").unlink()
+    await until(lambda: server.service.keys.problem)
+    assert (await ask(server, "ops")).status_code == 401
+    assert (await server.http.get("/v1/models")).status_code == 401
+
+
+@pytest.mark.parametrize("with_file", [False, True])
+async def test_a_digest_in_the_configuration_is_an_operators_key(serve, tmp_path, with_file):
+    (tmp_path / "keys.yaml").write_text(KEYS)
+    file = {"keys_file": str(tmp_path / "keys.yaml")} if with_file else {}
+    server = await serve({"api_key_digests": digest_of("flag-secret")} | file)
+    callers = bearer("flag"), bearer("ops"), {"x-api-key": digest_of("flag-secret")}, {}
+    statuses = [(await server.http.get("/status", headers=h)).status_code for h in callers]
+    assert statuses == [200, 200 if with_file else 401, 401, 401]
 
 
 async def test_a_missing_file_opens_nothing(serve, tmp_path):
