@@ -1,6 +1,12 @@
 // One answer in the conversation, drawn as its chunks arrive.
 
-class Answer {
+import { counted, duration, el, facts, hint } from "./dom.js";
+import { inspectToken } from "./inspector.js";
+import { revealPrompt } from "./prompt.js";
+import { listsModel } from "./settings.js";
+import { confidenceLegend, TokenStrip } from "./tokens.js";
+
+export class Answer {
   tokens = [];
   calls = [];
   reasoning = "";

@@ -1,17 +1,19 @@
 // Talks to the server that sent the page. Paths are relative, so a gateway may add a prefix.
 
-const KEY_ITEM = "tokenyard-key";
+export const KEY_ITEM = "tokenyard-key";
 
-class Refusal extends Error {
-  constructor(status, { message, param }) {
-    super(message);
-    this.status = status;
-    this.param = param;
+/** Has a "refused" event, with the reason as its `detail`, when the server turns the key down. */
+export const keyEvents = new EventTarget();
+
+function refusal({ message, param, code }, status) {
+  if (status === 401 || code === "invalid_api_key") {
+    keyEvents.dispatchEvent(new CustomEvent("refused", { detail: message }));
   }
+  return Object.assign(new Error(message), { status, param });
 }
 
 /** A GET, or with `body` a POST. Anything but success is thrown, in the server's words. */
-async function call(path, { body, signal } = {}) {
+export async function call(path, { body, signal } = {}) {
   const key = sessionStorage.getItem(KEY_ITEM);
   const request = new Request(path, {
     method: body ? "POST" : "GET",
@@ -27,13 +29,13 @@ async function call(path, { body, signal } = {}) {
   // A proxy's refusal is not JSON.
   const fault = (await reply.json().catch(() => null))?.error;
   const fallback = { message: `The server answered with status ${reply.status}.` };
-  throw new Refusal(reply.status, fault?.message ? fault : fallback);
+  throw refusal(fault?.message ? fault : fallback, reply.status);
 }
 
-const callJson = async (path, options) => (await call(path, options)).json();
+export const callJson = async (path, options) => (await call(path, options)).json();
 
 /** The data of a stream's events, in the batches in which they came. A cut stream throws. */
-async function* eventsOf(reply) {
+export async function* eventsOf(reply) {
   const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();
   const broken = (error) => {
     if (error.name === "AbortError") throw error;
@@ -48,13 +50,13 @@ async function* eventsOf(reply) {
     const events = data.filter((text) => text !== "[DONE]").map((text) => JSON.parse(text));
     yield events.filter((event) => !event.error);
     const failure = events.find((event) => event.error);
-    if (failure) throw new Error(failure.error.message);
+    if (failure) throw refusal(failure.error);
     if (data.includes("[DONE]")) return;
   }
 }
 
 /** Makes a source of signals, each of which aborts the one before it. */
-function latestOnly() {
+export function latestOnly() {
   let latest;
   return () => {
     latest?.abort();

@@ -1,5 +1,8 @@
 // Small charts of the whole cluster, over the minutes since the page was opened.
 
+import { byId, duration, el, figure, fill, svg } from "./dom.js";
+import { levelOf, quantileOf, rateOf, readMetrics } from "./metrics.js";
+
 const WINDOW_S = 10; // What each point sums up.
 const SPAN_S = { least: 60, most: 300 };
 const PLOT = { width: 300, height: 48, margin: 2 };
@@ -30,7 +33,7 @@ const CHARTS = {
 
 let readings = [];
 
-function chartMetrics(text) {
+export function chartMetrics(text) {
   const now = readMetrics(text, performance.now() / 1000);
   readings = [...readings.filter(({ at }) => now.at - at <= SPAN_S.most), now];
   // A reading with no other shortly before it, as after a time in the background, makes a gap.

@@ -1,8 +1,10 @@
 // Shows /status: each model with its pools, and each pool with its replicas.
 
+import { byId, el, facts, fill, hint, percent } from "./dom.js";
+
 let shownStatus;
 
-function showCluster({ problems, models, splits, replicas, routers }) {
+export function showCluster({ problems, models, splits, replicas, routers }) {
   const cards = [
     problems.map((text) => el("p.problem", {}, text)),
     models.map((model) => modelCard(model, replicas)),
@@ -17,7 +19,6 @@ function showCluster({ problems, models, splits, replicas, routers }) {
 }
 
 const stateBadge = (state) => el("span.state", { "data-state": state }, state);
-const facts = (...parts) => hint(parts.filter(Boolean).join(" · "));
 
 function modelCard(model, replicas) {
   const { name, source, aliases, adapters, format, dialect } = model;

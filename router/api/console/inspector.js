@@ -1,15 +1,22 @@
 // The Token tab: one token's alternatives, its attention, and the logit lens.
 
+import { callJson, latestOnly } from "./api.js";
+import { byId, el, facts, fill, hint, percent, problem } from "./dom.js";
+import { rendering } from "./prompt.js";
+import { givenLayers } from "./settings.js";
+import { revealTab } from "./tabs.js";
+import { spelled, tokenSpan } from "./tokens.js";
+
 const LENS_TOP = 3;
 
 const nextInspection = latestOnly();
 
-function clearInspector() {
+export function clearInspector() {
   nextInspection();
   fill(byId("token"), hint("Choose a token of an answer to see how the model came to it."));
 }
 
-async function inspectToken(answer, at) {
+export async function inspectToken(answer, at) {
   const [token, signal] = [answer.tokens[at], nextInspection()];
   const pending = hint("Computing attention and the logit lens…");
   fill(byId("token"), tokenHeading(token), alternatives(token), pending);

@@ -1,9 +1,18 @@
 // Asks for a key if the server wants one, and keeps the page up to date.
 
+import { call, callJson, KEY_ITEM, keyEvents } from "./api.js";
+import { chartMetrics } from "./charts.js";
+import { showCluster } from "./cluster.js";
+import { byId, fill } from "./dom.js";
+import { draft, startChat } from "./playground.js";
+import { showModels } from "./settings.js";
+import { openTab } from "./tabs.js";
+
 const POLL_MS = 2000;
 const MODELS_MS = 30000; // Seldom, as the server logs each request for the list.
 const POLL_TIMEOUT_MS = 15000;
 const OPERATIONS = ["cluster", "charts"]; // The parts that need an operator's key.
+const REASON_ITEM = "tokenyard-reason"; // Why the page was loaded afresh.
 
 let pollTimer;
 let modelsDue = 0;
@@ -15,7 +24,7 @@ async function poll() {
     await refresh(stale, AbortSignal.timeout(POLL_TIMEOUT_MS));
     showPulse("ready", "connected");
   } catch (error) {
-    if (error.status === 401) return askForKey(sessionStorage.getItem(KEY_ITEM) && error.message);
+    if (error.status === 401) return;
     showPulse("failed", error.message);
   }
   for (const id of OPERATIONS) byId(id).classList.toggle("stale", stale.has(id));
@@ -66,12 +75,24 @@ function showGate(shut) {
 
 function askForKey(why) {
   sessionStorage.removeItem(KEY_ITEM);
-  modelsDue = 0;
+  sessionStorage.removeItem(REASON_ITEM);
   showPulse("asleep", "");
   showGate(true);
   fill(byId("gate-problem"), why);
   byId("key").focus();
 }
+
+/** Only a new page is sure to hold nothing of the last key's: chat, draft, settings or cluster. */
+function forgetKey(why) {
+  sessionStorage.removeItem(KEY_ITEM);
+  sessionStorage.setItem(REASON_ITEM, why);
+  location.reload();
+}
+
+keyEvents.addEventListener("refused", ({ detail }) => {
+  if (!byId("console").hidden) return forgetKey(detail);
+  askForKey(sessionStorage.getItem(KEY_ITEM) ? detail : sessionStorage.getItem(REASON_ITEM));
+});
 
 byId("gate").addEventListener("submit", (event) => {
   event.preventDefault();
@@ -82,10 +103,10 @@ byId("gate").addEventListener("submit", (event) => {
   poll();
 });
 
-byId("forget-key").addEventListener("click", () => {
-  sessionStorage.removeItem(KEY_ITEM);
-  location.reload();
-});
+byId("forget-key").addEventListener("click", () => forgetKey(""));
+
+// The Back button can restore a page from before the tab's key changed.
+window.addEventListener("pageshow", ({ persisted }) => persisted && location.reload());
 
 document.addEventListener("visibilitychange", () => {
   if (!document.hidden && byId("gate").hidden) poll();

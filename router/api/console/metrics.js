@@ -4,7 +4,7 @@ const SAMPLE = /^(\w+)(?:\{(.*)\})? (\S+)/;
 const LABEL = /(\w+)="((?:[^"\\]|\\.)*)"/g;
 
 /** Totals over all labels, by name. A histogram's `buckets` go from upper bound to count. */
-function readMetrics(text, at) {
+export function readMetrics(text, at) {
   const totals = new Map();
   const buckets = new Map();
   const add = (map, key, value) => map.set(key, (map.get(key) ?? 0) + Number(value));
@@ -19,15 +19,15 @@ function readMetrics(text, at) {
   return { at, totals, buckets };
 }
 
-const rateOf = (name) => (before, now) => {
+export const rateOf = (name) => (before, now) => {
   const growth = (now.totals.get(name) ?? 0) - (before.totals.get(name) ?? 0);
   return growth < 0 ? null : growth / (now.at - before.at); // Below zero, the server restarted.
 };
 
-const levelOf = (name) => (_, now) => now.totals.get(name) ?? 0;
+export const levelOf = (name) => (_, now) => now.totals.get(name) ?? 0;
 
 /** As Prometheus estimates it: in a straight line through the bucket that holds the rank. */
-const quantileOf = (name, share) => (before, now) => {
+export const quantileOf = (name, share) => (before, now) => {
   const earlier = before.buckets.get(`${name}_bucket`);
   const counts = [...(now.buckets.get(`${name}_bucket`) ?? [])]
     .map(([bound, count]) => [bound, count - (earlier?.get(bound) ?? 0)])

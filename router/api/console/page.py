@@ -1,41 +1,24 @@
-"""Joins the console's files into one page, which may run nothing but its own script."""
+"""The console's page and its modules. The page may run nothing but those."""
 
-import base64
-import hashlib
-from dataclasses import dataclass
+import secrets
+from functools import cache
 from importlib.resources import files
 from string import Template
 
-# They become one module, so each may use what the others declare.
-_SCRIPTS = (
-    "dom.js",
-    "api.js",
-    "metrics.js",
-    "charts.js",
-    "cluster.js",
-    "tabs.js",
-    "tokens.js",
-    "prompt.js",
-    "inspector.js",
-    "answer.js",
-    "settings.js",
-    "playground.js",
-    "main.js",
-)
+from starlette.exceptions import HTTPException
+from starlette.responses import HTMLResponse, Response
+
+# A browser must not mix the modules of two releases, or bring back an old page with its chat.
+_HEADERS = {"x-content-type-options": "nosniff", "cache-control": "no-store"}
 
 
-@dataclass(frozen=True, slots=True)
-class Page:
-    html: str
-    headers: dict[str, str]
-
-
-def build_page() -> Page:
-    style, script = _read("style.css"), "\n".join(map(_read, _SCRIPTS))
+def page() -> HTMLResponse:
+    # A module's imports inherit its nonce. A hash would cover the first module alone.
+    nonce = secrets.token_urlsafe(18)
     policy = (
         "default-src 'none'",
-        f"script-src {_digest(script)}",
-        f"style-src {_digest(style)}",
+        f"script-src 'nonce-{nonce}'",
+        f"style-src 'nonce-{nonce}'",
         "connect-src 'self'",
         "img-src data:",
         "base-uri 'none'",
@@ -45,19 +28,20 @@ def build_page() -> Page:
         "require-trusted-types-for 'script'",
         "trusted-types 'none'",
     )
-    return Page(
-        Template(_read("page.html")).substitute(style=style, script=script),
-        {
-            "content-security-policy": "; ".join(policy),
-            "x-content-type-options": "nosniff",
-            "cache-control": "no-cache",
-        },
-    )
+    html = Template(_sources()["page.html"]).substitute(style=_sources()["style.css"], nonce=nonce)
+    return HTMLResponse(html, headers=_HEADERS | {"content-security-policy": "; ".join(policy)})
 
 
-def _read(name: str) -> str:
-    return files(__package__).joinpath(name).read_text(encoding="utf-8")
+def script(name: str) -> Response:
+    if (source := _sources().get(f"{name}.js")) is None:
+        raise HTTPException(404)
+    return Response(source, headers=_HEADERS, media_type="text/javascript")
 
 
-def _digest(source: str) -> str:
-    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
+@cache
+def _sources() -> dict[str, str]:
+    return {
+        file.name: file.read_text(encoding="utf-8")
+        for file in files(__package__).iterdir()
+        if file.name.endswith((".html", ".css", ".js"))
+    }

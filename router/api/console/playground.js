@@ -1,23 +1,21 @@
 // The conversation: sends turns, asks for the results of tool calls, and keeps the history.
 
+import { Answer } from "./answer.js";
+import { call, eventsOf } from "./api.js";
+import { byId, el, fill, problem } from "./dom.js";
+import { clearInspector } from "./inspector.js";
+import { showPrompt } from "./prompt.js";
+import { chatRequest, settings } from "./settings.js";
+
 const ALTERNATIVES = 8;
 const PREVIEW_AFTER_MS = 250;
 
-const [transcript, draft] = [byId("transcript"), byId("draft")];
+const transcript = byId("transcript");
+export const draft = byId("draft");
 
 // `failed` is what is on show of a turn that did not join the history.
 const newChat = () => ({ history: [], failed: [], sent: null, running: null, awaitsResults: false });
 let chat = newChat();
-
-const listsModel = (name) => [...byId("model").options].some(({ value }) => value === name);
-
-function showModels(names) {
-  const [select, chosen] = [byId("model"), byId("model").value];
-  if (names.join("\n") === [...select.options].map(({ value }) => value).join("\n")) return;
-  // A model that has gone stays chosen, so that a chat never moves to another unnoticed.
-  if (chosen && !names.includes(chosen)) return showModels([...names, chosen]);
-  fill(select, names.map((name) => new Option(name, name, false, name === chosen)));
-}
 
 function showControls() {
   byId("send").hidden = Boolean(chat.running);
@@ -134,12 +132,7 @@ function previewPrompt() {
   });
 }
 
-function revealPrompt(request) {
-  revealTab("prompt");
-  showPrompt(() => ({ caption: "Of the chosen answer", request }));
-}
-
-function startChat() {
+export function startChat() {
   chat.running?.abort();
   chat = newChat();
   fill(transcript);

@@ -1,11 +1,16 @@
 // The Prompt tab: what a request becomes once the model's template has been applied.
 
+import { callJson, latestOnly } from "./api.js";
+import { byId, counted, el, facts, fill, hint, problem } from "./dom.js";
+import { revealTab } from "./tabs.js";
+import { tokenSpan } from "./tokens.js";
+
 const nextRendering = latestOnly();
 
-const rendering = (request, signal) => callJson("v1/render", { body: request, signal });
+export const rendering = (request, signal) => callJson("v1/render", { body: request, signal });
 
 /** `describe` gives a caption and a request, or nothing. It may throw, as bad settings do. */
-async function showPrompt(describe) {
+export async function showPrompt(describe) {
   const [panel, signal] = [byId("prompt"), nextRendering()];
   try {
     const { caption, request } = describe() ?? {};
@@ -20,4 +25,9 @@ async function showPrompt(describe) {
   } catch (error) {
     if (!signal.aborted) fill(panel, problem(error.message));
   }
+}
+
+export function revealPrompt(request) {
+  revealTab("prompt");
+  showPrompt(() => ({ caption: "Of the chosen answer", request }));
 }

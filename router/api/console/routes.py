@@ -2,7 +2,6 @@
 
 import asyncio
 import codecs
-from functools import cache
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import HTMLResponse
@@ -11,7 +10,7 @@ from typing_extensions import TypedDict
 from cluster.errors import RequestError
 from router.api.access import caller_of
 from router.api.body import parse_body
-from router.api.console.page import build_page
+from router.api.console.page import page, script
 from router.api.openai.chat_request import ChatRequest
 from router.api.openapi import documented
 from router.api.respond import json_response
@@ -36,12 +35,15 @@ class Rendered(TypedDict):
 
 def routes(service: Service) -> APIRouter:
     api = APIRouter()
-    page = cache(build_page)
 
     @api.get("/console", response_class=HTMLResponse)
     async def console() -> HTMLResponse:
         """The console. The page holds no data, so it needs no key."""
-        return HTMLResponse(page().html, headers=page().headers)
+        return page()
+
+    @api.get("/console/{name}.js", include_in_schema=False)
+    async def console_script(name: str) -> Response:
+        return script(name)
 
     @api.post("/v1/render")
     @documented(body=ChatRequest, reply=Rendered)

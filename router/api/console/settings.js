@@ -1,6 +1,8 @@
-// The Settings tab, read as fields of a chat request.
+// The choice of model and the Settings tab, read as fields of a chat request.
 
-const settings = byId("settings").elements;
+import { byId, fill } from "./dom.js";
+
+export const settings = byId("settings").elements;
 
 const EXAMPLE_TOOL = {
   type: "function",
@@ -11,7 +13,17 @@ const EXAMPLE_TOOL = {
   },
 };
 
-function chatRequest(messages) {
+export const listsModel = (name) => [...byId("model").options].some(({ value }) => value === name);
+
+export function showModels(names) {
+  const [select, chosen] = [byId("model"), byId("model").value];
+  if (names.join("\n") === [...select.options].map(({ value }) => value).join("\n")) return;
+  // A model that has gone stays chosen, so that a chat never moves to another unnoticed.
+  if (chosen && !names.includes(chosen)) return showModels([...names, chosen]);
+  fill(select, names.map((name) => new Option(name, name, false, name === chosen)));
+}
+
+export function chatRequest(messages) {
   const [system, thinking, tools] = [settings.system.value, settings.thinking.value, givenTools()];
   return {
     model: byId("model").value,
@@ -43,7 +55,7 @@ function givenTools() {
   }
 }
 
-function givenLayers() {
+export function givenLayers() {
   const given = settings.layers.value.split(/[\s,]+/).filter(Boolean);
   if (given.some((layer) => !/^\d+$/.test(layer))) {
     throw new Error("Layers to inspect: give numbers from 0, such as 0, 8, 16.");

@@ -1,24 +1,27 @@
 // Draws tokens: as running text, and as an answer's own tokens, coloured by confidence.
 
+import { el } from "./dom.js";
+import { stepped } from "./tabs.js";
+
 // Few tokens fall below this: in a vocabulary of 50,000 it is an even choice among 75.
 const LEAST_CONFIDENCE = 0.6;
 
 /** A token in running text, where a line break or a part of a character would be invisible. */
-function tokenSpan(text, attributes) {
+export function tokenSpan(text, attributes) {
   const span = el("span.token", attributes, text);
   span.classList.toggle("breaks", text.startsWith("\n"));
   return span;
 }
 
 /** A token on its own, with its white space spelled out. */
-const spelled = (text) =>
+export const spelled = (text) =>
   el("code", {}, text.replace(/[ \n\t]/g, (space) => ({ " ": "␣", "\n": "↵", "\t": "⇥" })[space]));
 
-const confidenceLegend = () =>
+export const confidenceLegend = () =>
   el("span.scale", {}, `confidence ${LEAST_CONFIDENCE}`, el("i", {}), "1");
 
 /** An answer's tokens, which are one stop for Tab. `choose` is given a token's place. */
-class TokenStrip {
+export class TokenStrip {
   node = el("div.text.strip", { role: "toolbar", "aria-label": "Tokens of the answer" });
   #decoder = new TextDecoder("utf-8", { ignoreBOM: true });
   #spans = [];

@@ -2,11 +2,12 @@
 
 import re
 
+import pytest
 from playwright.async_api import expect
 
 from router.status import Group, Process, Survey
 from tests.router.api import conftest
-from tests.router.api.console.conftest import HOSTILE, give_key, send, visit
+from tests.router.api.console.conftest import HOSTILE, begin, give_key, send, visit
 
 
 async def test_it_stands_alone_and_cannot_parse_markup(page, server):
@@ -15,10 +16,12 @@ async def test_it_stands_alone_and_cannot_parse_markup(page, server):
     await visit(page, server)
     await expect(page.get_by_role("figure")).to_have_count(4)
     paths = {url.removeprefix(server.url) for url in urls}
-    assert paths == {"/console", "/v1/models", "/status", "/metrics"}
+    modules = {path for path in paths if re.fullmatch(r"/console/\w+\.js", path)}
+    assert paths - modules == {"/console", "/v1/models", "/status", "/metrics"}
     policy = (await server.http.get("/console")).headers["content-security-policy"]
     assert policy.startswith("default-src 'none'")
     assert "unsafe" not in policy
+    assert policy != (await server.http.get("/console")).headers["content-security-policy"]
     slip = "() => { try { document.body.innerHTML = '<b>'; } catch (error) { return error.name; } }"
     assert await page.evaluate(slip) == "TypeError"
 
@@ -40,6 +43,45 @@ async def test_it_asks_for_a_key_and_shows_what_the_key_allows(page, serve, keys
     await expect(page.get_by_role("article", name="chat")).to_contain_text("ready")
     await page.reload()
     await expect(page.get_by_role("figure")).to_have_count(4)
+
+
+@pytest.mark.parametrize("mid_answer", [False, True])
+async def test_the_next_key_inherits_nothing_of_a_revoked_one(
+    page, serve, keys, quick_keys, tmp_path, mid_answer
+):
+    server = await serve(keys)
+    await visit(page, server, "plain")
+    await page.get_by_label("System prompt").fill("private rules")
+    await send(page, "private question")
+    if mid_answer:
+        server.engine.hangs_after = server.engine.steps + 1
+        await begin(page, "private again")
+        await conftest.until(lambda: server.engine.steps == server.engine.hangs_after)
+    (tmp_path / "keys.yaml").write_text("keys: [{key: boss, tenant: ops}]")
+    await conftest.until(lambda: len(server.service.keys.file.keys) == 1)
+    if not mid_answer:
+        await begin(page, "private again")
+    await expect(page.locator("#gate-problem")).to_contain_text(re.compile("revoked|not valid"))
+
+    server.engine.hangs_after = None
+    await give_key(page, "boss")
+    await expect(page.get_by_label("Message")).to_be_visible()
+    await expect(page.get_by_label("Message")).to_have_value("")
+    await expect(await send(page)).to_contain_text("Hello there.")
+    assert "private" not in server.prompt + await page.content()
+
+
+async def test_a_page_of_another_origin_can_call_only_if_it_is_allowed(page, serve):
+    site = await serve()
+    closed, allowing = await serve(), await serve({"allowed_origins": site.url})
+    await page.goto(f"{site.url}/health")
+    call = """([url, options]) => fetch(`${url}/v1/completions`,
+        {method: "POST", body: '{"prompt": "Hi", "stream": true}', ...options}
+    ).then((reply) => reply.headers.get("x-accel-buffering"))"""
+    await page.evaluate(call, [closed.url, {"mode": "no-cors"}])
+    assert not closed.engine.requests
+    preflighted = {"headers": {"authorization": "Bearer none", "content-type": "application/json"}}
+    assert await page.evaluate(call, [allowing.url, preflighted]) == "no"
 
 
 async def test_the_cluster_is_live(page, server, monkeypatch):
