@@ -1,7 +1,8 @@
 # docs/kubernetes.md explains these. values.schema.json is made from this file, by helm/generate.py.
 
-# A Tokenyard configuration, as in docs/configuration.md. Here `routers` defaults to 2,
-# `keys_file` to the apiKeys below, and `responses.store` to the Redis below.
+# A Tokenyard configuration, as in docs/configuration.md. Here `routers` defaults to 2, which
+# grow under load to 4 for each GPU (16 at most), `keys_file` to the apiKeys below, and
+# `responses.store` to the Redis below.
 config:
   models:
     - name: chat
@@ -23,9 +24,9 @@ hub:
   endpoint: ""  # A mirror.
   offline: false  # Use only the cache and local paths.
 
-apiKeys:  # With neither keys nor a Secret, anyone who can reach the Service may use it.
-  keys: []  # As in docs/fleet.md.
-  operatorKey: ""  # For the monitor and `helm test`. Random if empty.
+apiKeys:  # Every request needs one.
+  keys: []  # As in docs/security.md.
+  operatorKey: ""  # The first key, which the monitor and `helm test` use too. Random if empty.
   existingSecret: ""  # With the keys `keys.yaml` and `operator-key`.
 
 ray:
@@ -97,8 +98,8 @@ redis:  # Holds the head's state and the stored responses.
   image: redis:7.4
   size: 8Gi
   storageClassName: ""
-  resources:
-    requests: {cpu: 100m, memory: 256Mi}
+  resources:  # Keep memory at twice config.responses.max_bytes: Redis forks to rewrite its log.
+    requests: {cpu: 100m, memory: 2Gi}
   nodeSelector: {}
   tolerations: []
 
@@ -116,7 +117,7 @@ ingress:
 
 networkPolicy:  # Each list holds NetworkPolicy peers.
   enabled: true
-  clients: []  # Who may call the API. Anyone, if empty.
+  clients: []  # Who may reach the API. Anyone with a key, if empty.
   kuberay:
     - namespaceSelector: {}
       podSelector:

@@ -1,5 +1,6 @@
 """Stands in for KubeRay: a Ray node for each pod, on loopback, under a process of its own."""
 
+import base64
 import json
 import os
 import signal
@@ -16,6 +17,7 @@ import yaml
 from deployments.environment import free_ports
 
 ROOT = Path(__file__).parents[2]
+KEYS_MOUNT = "/etc/tokenyard"
 
 
 class Pods:
@@ -38,8 +40,12 @@ class Pods:
         node = {"gcs_address": f"127.0.0.1:{self._gcs}", "include_log_monitor": False}
         return self._start(group, node, {})
 
+    def mount_keys(self, documents):
+        (keys,) = (d["data"]["keys.yaml"] for d in documents if "keys.yaml" in d.get("data", ()))
+        (self.folder / "keys.yaml").write_bytes(base64.b64decode(keys))
+
     def apply(self, service):
-        config = yaml.safe_load(service["serveConfigV2"])
+        config = yaml.safe_load(service["serveConfigV2"].replace(KEYS_MOUNT, str(self.folder)))
         config["http_options"] |= {"host": "127.0.0.1", "port": self._port}
         self._http.put(self._api, json=config, timeout=120).raise_for_status()
 

@@ -160,3 +160,12 @@ def test_an_upgrade_keeps_the_secrets_and_only_appends_worker_groups(api):
     assert new_groups[:-1] == old_groups
     assert len(old_secrets) == 3
     assert new_secrets == old_secrets
+
+
+def test_an_operators_key_that_leaves_the_values_is_replaced_once(api):
+    def install(**keys):
+        api.install("rotating", {"apiKeys": keys})
+        return api.get("secret", "rotating-tokenyard-api-keys")["data"]["operator-key"]
+
+    given, first, second = install(operatorKey="leaked"), install(), install()
+    assert given != first == second

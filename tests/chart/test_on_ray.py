@@ -8,7 +8,7 @@ import pytest
 import redis
 
 from tests.chart.pods import pods
-from tests.chart.rendering import groups_of, needs, service_of
+from tests.chart.rendering import groups_of, needs, render, service_of
 from tests.conftest import SMALL_MODEL
 from tests.models import small_folder, small_gguf
 from tests.serving import alive, wait_for
@@ -17,6 +17,7 @@ from tests.tiny_adapters import write_adapter
 
 pytestmark = needs("helm", "redis-server")
 
+KEY = "the-operators-key"
 LAUNCHER = "tokenyard-launcher"
 POOL = {"threads": 1, "max_sequences": 2, "replicas": {"min": 1, "max": 2}}
 CHAT = {"name": "chat", "source": SMALL_MODEL, "context_length": 1024, "pools": [POOL]}
@@ -38,13 +39,14 @@ def cluster(store):
     small_gguf()
     service = service_with(CHAT)
     with pods(store) as cluster:
+        cluster.mount_keys(render({"apiKeys": {"operatorKey": KEY}}))
         cluster.start_head(service["rayClusterConfig"]["headGroupSpec"])
         cluster.workers = [
             cluster.start_worker(group)
             for group in groups_of(service).values()
             for _ in range(group["replicas"])
         ]
-        cluster.client = openai.OpenAI(base_url=f"{cluster.url}/v1", api_key="-", max_retries=0)
+        cluster.client = openai.OpenAI(base_url=f"{cluster.url}/v1", api_key=KEY, max_retries=0)
         roll_out(cluster, service)
         yield cluster
 
@@ -87,6 +89,11 @@ def test_it_answers_from_one_commit_with_everything_on_a_node_of_its_own(cluster
     routers = cluster.applications()["tokenyard"]["deployments"]["router"]
     (model,) = routers["deployment_config"]["user_config"]["config"]["models"]
     assert model["revision"] == small_folder().name
+
+
+def test_a_request_needs_a_key(cluster):
+    with pytest.raises(openai.AuthenticationError):
+        cluster.client.with_options(api_key="other").models.list()
 
 
 def test_responses_go_to_the_heads_redis(cluster, store):

@@ -12,7 +12,8 @@ import yaml
 from cluster.config import Config
 from deployments.resolution import Hardware, Resolver
 from deployments.serve import placement
-from router.tenants.keys import KeyFile
+from router.tenants.key_file import KeyFile
+from router.tenants.keys import digest_of
 from tests.chart.rendering import (
     CHART,
     EXAMPLES,
@@ -70,6 +71,7 @@ def test_lint(name):
 def test_the_configuration_arrives_unchanged(config):
     workers = {"gpu": {"nodeSelector": {"gpu": "any"}}}
     arrived = config_of(service_of({"config": config, "workers": workers}))
+    del arrived["keys_file"]
     assert Config.model_validate(arrived) == Config.model_validate(config)
 
 
@@ -93,6 +95,7 @@ def test_the_configuration_arrives_unchanged(config):
         ({"config": {"limits": {"stall_timeout_s": 1}}}, "stall_timeout_s"),
         ({"apiKeys": {"keys": [{"key": "k", "tenant": "t", "wieght": 2}]}}, "wieght"),
         ({"apiKeys": {"operatorKey": "k"}, "config": {"keys_file": "/k"}}, "keys_file"),
+        ({"config": {"no_auth": True}}, "no_auth"),
         ({"hub": {"token": "t", "existingSecret": "s"}}, "existingSecret"),
         ({"fullnameOverride": "x" * 48}, "47"),
     ],
@@ -191,10 +194,32 @@ def test_secrets_stay_in_secrets_and_the_monitor_has_an_operators_key(tmp_path):
     credentials = scrape["authorization"]["credentials"]
     secret = {k: base64.b64decode(v).decode() for k, v in secrets[credentials["name"]].items()}
     (tmp_path / "keys.yaml").write_text(secret["keys.yaml"])
-    keys = KeyFile(tmp_path / "keys.yaml")
-    assert keys.find(secret[credentials["key"]]).operator
-    assert keys.find("s3cret: #key").tenant == "support"
+    keys = KeyFile(tmp_path / "keys.yaml").keys
+    assert keys[digest_of(secret[credentials["key"]])].operator
+    assert keys[digest_of("s3cret: #key")].tenant == "support"
     assert scrape["staticConfigs"][0]["targets"] == ["yard-tokenyard.default.svc:8000"]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [{}, {"apiKeys": {"keys": [], "operatorKey": " "}}, {"config": {"keys_file": ""}}],
+)
+def test_with_no_keys_given_the_routers_need_the_random_one_that_helm_test_has(values, tmp_path):
+    documents = render(values | {"ingress": {"enabled": True}})
+    service = only(documents, "RayService")["spec"]
+    router = groups_of(service)["routers"]["template"]["spec"]
+    (volume,) = (v for v in router["volumes"] if "secret" in v)
+    (mount,) = (m for m in router["containers"][0]["volumeMounts"] if m["name"] == volume["name"])
+    assert config_of(service)["keys_file"] == f"{mount['mountPath']}/keys.yaml"
+
+    (variable,) = only(documents, "Pod")["spec"]["containers"][0]["env"]
+    source = variable["valueFrom"]["secretKeyRef"]
+    assert source["name"] == volume["secret"]["secretName"]
+    (data,) = (d["data"] for d in documents if d["metadata"]["name"] == source["name"])
+    (tmp_path / "keys.yaml").write_bytes(base64.b64decode(data["keys.yaml"]))
+    key = base64.b64decode(data[source["key"]]).decode()
+    assert len(key) == 48
+    assert KeyFile(tmp_path / "keys.yaml").keys.keys() == {digest_of(key)}
 
 
 def test_the_alerts_and_the_dashboard_are_the_files():

@@ -1,11 +1,20 @@
 {{/* The configuration, with the chart's defaults. */}}
 {{- define "tokenyard.config" -}}
 {{- $config := deepCopy .Values.config -}}
-{{- $_ := set $config "routers" ($config.routers | default 2) -}}
-{{- if include "tokenyard.hasKeys" . -}}
-  {{- if $config.keys_file }}{{ fail "config.keys_file and apiKeys both give the API keys: remove one." }}{{ end -}}
-  {{- $_ := set $config "keys_file" "/etc/tokenyard/keys.yaml" -}}
+{{- /* One GPU can keep four routers busy, so they may grow to that. */ -}}
+{{- $gpus := 0 -}}
+{{- range include "tokenyard.groups" . | fromJsonArray -}}
+  {{- $gpus = add $gpus (mul .gpus .max) -}}
 {{- end -}}
+{{- $routers := eq (int $gpus) 0 | ternary 2 (dict "min" 2 "max" (min 16 (mul $gpus 4))) -}}
+{{- $_ := set $config "routers" ($config.routers | default $routers) -}}
+{{- if $config.no_auth -}}
+  {{- fail "config.no_auth would open the API to every pod that reaches it: give your gateway a key in apiKeys.keys." -}}
+{{- end -}}
+{{- if and $config.keys_file (or .Values.apiKeys.keys .Values.apiKeys.operatorKey .Values.apiKeys.existingSecret) -}}
+  {{- fail "config.keys_file and apiKeys both give the API keys: remove one." -}}
+{{- end -}}
+{{- $_ := set $config "keys_file" ($config.keys_file | default "/etc/tokenyard/keys.yaml") -}}
 {{- toYaml $config -}}
 {{- end -}}
 

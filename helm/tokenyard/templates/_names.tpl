@@ -24,10 +24,6 @@ helm.sh/chart: {{ print .Chart.Name "-" .Chart.Version | replace "+" "_" }}
 {{- (get $root.Values (last .)).existingSecret | default (print (include "tokenyard.name" $root) "-" (kebabcase (last .))) -}}
 {{- end -}}
 
-{{- define "tokenyard.hasKeys" -}}
-{{- if or .Values.apiKeys.keys .Values.apiKeys.operatorKey .Values.apiKeys.existingSecret }}true{{ end -}}
-{{- end -}}
-
 {{- define "tokenyard.address" -}}
 {{ include "tokenyard.name" . }}.{{ .Release.Namespace }}.svc:{{ .Values.service.port }}
 {{- end -}}

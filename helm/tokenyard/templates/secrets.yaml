@@ -11,10 +11,13 @@
 {{- $token := trim .Values.ray.token | default (include "tokenyard.generated" (list . "ray" "auth_token")) -}}
 {{- $_ := set $secrets "ray" (dict "auth_token" $token) -}}
 
-{{- /* Made even with no keys, so that turning them on changes no pod. */ -}}
-{{- $operator := trim .Values.apiKeys.operatorKey | default (include "tokenyard.generated" (list . "apiKeys" "operator-key")) -}}
+{{- /* A key that is taken out of the values is revoked, and must not stay on as the random one. */ -}}
+{{- $running := lookup "v1" "Secret" .Release.Namespace (include "tokenyard.secretName" (list . "apiKeys")) -}}
+{{- $wasGiven := dig "metadata" "annotations" "tokenyard/operator-key" "" $running | eq "given" -}}
+{{- $random := $wasGiven | ternary (randAlphaNum 48) (include "tokenyard.generated" (list . "apiKeys" "operator-key")) -}}
+{{- $operator := trim .Values.apiKeys.operatorKey | default $random -}}
 {{- $keys := append .Values.apiKeys.keys (dict "sha256" (sha256sum $operator) "tenant" "operator" "operator" true) -}}
-{{- $_ := set $secrets "apiKeys" (dict "operator-key" $operator "keys.yaml" (dict "keys" $keys | toYaml)) -}}
+{{- $_ := set $secrets "apiKeys" (dict "operator-key" $operator "keys.yaml" (dict "keys" $keys | toYaml | printf "%s\n")) -}}
 
 {{- with .Values.redis -}}
 {{- if and .enabled (or .password (not .address)) -}}
@@ -32,6 +35,10 @@ kind: Secret
 metadata:
   name: {{ include "tokenyard.secretName" (list $ $section) }}
   labels: {{- include "tokenyard.labels" $ | nindent 4 }}
+  {{- if eq $section "apiKeys" }}
+  annotations:
+    tokenyard/operator-key: {{ empty (trim $given.operatorKey) | ternary "random" "given" }}
+  {{- end }}
 data:
   {{- range $key, $value := $data }}
   {{ $key }}: {{ b64enc $value | quote }}
