@@ -54,6 +54,7 @@ def in_plain_terms(sampling: dict[str, float]) -> dict[str, float]:
 
 class JsonSchemaFormat(Body):
     schema_: dict[str, Any] | None = Field(default=None, alias="schema")
+    strict: bool | None = None
 
 
 class ResponseFormat(Body):
@@ -66,7 +67,8 @@ class ResponseFormat(Body):
 
     def constraint(self, param: str) -> Constraint:
         if self.type != "regex":
-            return Constraint("json_schema", self._schema(param), param)
+            strict = self.json_schema is None or bool(self.json_schema.strict)
+            return Constraint("json_schema", self._schema(param), param, strict)
         if not isinstance(self.value, str):
             raise RequestError(f"{param}.value must be a regular expression.", f"{param}.value")
         return Constraint("regex", self.value, param)
