@@ -6,7 +6,6 @@ reads its own body, and declares its shapes with `documented`.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from importlib.metadata import version
 from typing import Any, TypeVar
 
 from fastapi.openapi.utils import get_openapi
@@ -15,6 +14,7 @@ from pydantic import TypeAdapter
 from pydantic.json_schema import JsonSchemaMode
 from starlette.routing import BaseRoute
 
+from cluster.version import VERSION
 from router.api.access import OPEN_PATHS, POOL_HEADER, PRIORITY_HEADER
 from router.api.protocol import Protocol
 
@@ -79,9 +79,7 @@ def documented(
 
 def document(routes: Sequence[BaseRoute], protocols: Sequence[Protocol]) -> Json:
     """Routes that belong to no protocol are the server's own, and fail as the first does."""
-    whole = get_openapi(
-        title="Tokenyard", version=version("tokenyard"), description=_ABOUT, routes=routes
-    )
+    whole = get_openapi(title="Tokenyard", version=VERSION, description=_ABOUT, routes=routes)
     schemas = _Schemas()
     for route in routes:
         if not isinstance(route, APIRoute) or not route.include_in_schema:
