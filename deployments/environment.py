@@ -112,5 +112,8 @@ def free_ports(count: int) -> list[int]:
 
 
 if __name__ == "__main__":
-    for name, value in CLUSTER.items():
+    from deployments import haproxy
+
+    # Replicas unpickle what they get. Under the chart, KubeRay turns the token on.
+    for name, value in (CLUSTER | haproxy.variables() | {"RAY_AUTH_MODE": "token"}).items():
         print(f"export {name}={shlex.quote(value)}")

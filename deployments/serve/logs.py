@@ -40,7 +40,7 @@ class SharedLog(WatchedFileHandler):
 
 
 def keep_request_log(logger: logging.Logger) -> None:
-    logger.addHandler(SharedLog(_request_log()))
+    logger.addHandler(SharedLog(request_log_path()))
     logger.setLevel(logging.INFO)
     logger.propagate = False
 
@@ -48,7 +48,7 @@ def keep_request_log(logger: logging.Logger) -> None:
 @contextmanager
 def showing_requests() -> Iterator[None]:
     """Copy this node's request log to standard output, whose reader can so hold up no router."""
-    path = _request_log()
+    path = request_log_path()
     path.touch()
     ends_with_us = [f"--pid={os.getpid()}"] if sys.platform == "linux" else []
     command = ["tail", "-F", f"-c+{path.stat().st_size + 1}", *ends_with_us, str(path)]
@@ -59,7 +59,7 @@ def showing_requests() -> Iterator[None]:
             tail.terminate()
 
 
-def _request_log() -> Path:
+def request_log_path() -> Path:
     from ray.serve._private.logging_utils import get_serve_logs_dir
 
     folder = Path(get_serve_logs_dir())
