@@ -40,14 +40,18 @@ class Survey:
     pools: dict[PoolId, Group] = field(default_factory=dict)
     routers: Group = Group()
     problem: str | None = None
+    reload_error: str | None = None  # Why the last configuration that was given is not in force.
 
 
 def status(service: Service, survey: Survey) -> dict[str, Any]:
     entries = service.catalog.entries.values()
-    problems = [survey.problem, service.key_file and service.key_file.problem]
+    problems = [survey.problem, service.keys.problem]
+    if survey.reload_error:
+        problems.append(f"The last reload failed, and changed nothing. {survey.reload_error}")
     return {
         "router": service.name,
         "problems": [problem for problem in problems if problem],
+        "reload_error": survey.reload_error,
         "models": [_model(entry, survey) for entry in entries],
         "splits": service.config.splits,
         "replicas": [
@@ -105,5 +109,6 @@ def _pool(entry: Entry, pool: PoolConfig, group: Group | None) -> dict[str, Any]
         "min": pool.replicas.min,
         "max": pool.replicas.max,
         "context_length": seats and seats.info and seats.info.context_length,
+        "quantization": (seats and seats.info and seats.info.quantization) or None,
         "last_scaling": group and group.last_scaling,
     }
