@@ -11,6 +11,7 @@ from cluster.errors import ConfigError
 from cluster.gguf_header import read_header
 from cluster.model_files import ModelFiles, Progress, fetch, fetch_projector, silent
 from worker.supervision import Pace
+from worker.vllm.lora_capacity import LoraCapacity
 
 DEFAULT_SEQUENCES = {"llamacpp": 16, "vllm": 256}
 _MOST_VLLM_CHOOSES = 1024  # On a GPU with 70 GiB or more.
@@ -33,6 +34,7 @@ class ReplicaSpec:
     accelerator: str | None
     engine_args: dict[str, Any]
     max_adapters: int = 0
+    lora: LoraCapacity | None = None  # For vLLM, settled when the configuration is applied.
 
     @classmethod
     def of(cls, model: ModelConfig, pool: PoolConfig) -> "ReplicaSpec":
