@@ -2,7 +2,7 @@
 
 import hashlib
 from functools import cached_property
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
@@ -21,6 +21,14 @@ class Key(Section):
     cache_group: Name | None = None
     operator: bool = False
     inspect: bool = False  # Full logits and hidden states tell much about a model's weights.
+
+    @model_validator(mode="before")
+    @classmethod
+    def _blank_models_are_none(cls, data: Any) -> Any:
+        """Commenting out a key's last model must not give it all the others."""
+        if isinstance(data, dict) and data.get("models", ()) is None:
+            return data | {"models": ()}
+        return data
 
     @model_validator(mode="after")
     def _has_one_secret(self) -> Self:

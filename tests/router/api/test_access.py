@@ -13,6 +13,10 @@ keys:
   - {{key: red-secret, tenant: red}}
   - {{sha256: {hashlib.sha256(b"blue-secret").hexdigest()}, tenant: blue}}
   - {{key: green-secret, tenant: green, models: [other]}}
+  - key: bare-secret
+    tenant: bare
+    models:
+      # - chat
   - {{key: ops-secret, tenant: ops, operator: true}}
   - {{key: slow-secret, tenant: slow, requests_per_minute: 2}}
   - {{key: thin-secret, tenant: thin, tokens_per_minute: 30}}
@@ -43,7 +47,8 @@ async def test_only_health_and_ready_are_open(server):
 
 
 @pytest.mark.parametrize(
-    ("name", "status"), [("red", 200), ("blue", 200), ("green", 403), ("unlisted", 401)]
+    ("name", "status"),
+    [("red", 200), ("blue", 200), ("green", 403), ("bare", 403), ("unlisted", 401)],
 )
 async def test_a_key_opens_its_models(server, name, status):
     assert (await ask(server, name)).status_code == status
