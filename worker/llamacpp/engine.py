@@ -1,8 +1,10 @@
 """The llama.cpp engine: the contract's asynchronous face on the loop's thread."""
 
 import asyncio
+import threading
 from collections.abc import AsyncGenerator
 from contextlib import AsyncExitStack, aclosing
+from dataclasses import replace
 from pathlib import Path
 
 from cluster.contract import EngineInfo, Load, Request, TokenBatch
@@ -17,6 +19,7 @@ from worker.llamacpp.grammar import GrammarMask
 from worker.llamacpp.loop import Errand
 from worker.llamacpp.output import Output
 from worker.llamacpp.planning import Mmproj, choose_shape, plan
+from worker.llamacpp.shared_lock import SharedLock
 from worker.llamacpp.submission import complete, submitted
 from worker.llamacpp.vision.layout import Layout, fit_context
 
@@ -39,13 +42,19 @@ class LlamaCppEngine:
     ) -> None:
         """Load the model, which blocks. It needs no event loop."""
         shape = choose_shape(max_sequences, step_tokens, threads)
-        self._parts = assemble(plan(path, mmproj, shape, context_length, kv_tokens), drafts)
+        planned = plan(path, mmproj, shape, context_length, kv_tokens)
+        self._parts = assemble(planned, drafts)
+        self._info = replace(
+            self._parts.info, max_sequences=max_sequences, kv_tokens=planned.sizes.kv_tokens
+        )
         self._loop = self._parts.loop
         self._adapters = Adapters(LoraLoader(self._parts), max_adapters)
         self._inspecting = asyncio.Semaphore(_INSPECTIONS)
+        self._reading = SharedLock(self._parts.reading)
+        self._laying_out, self._building_guidance = threading.Lock(), threading.Lock()
 
     async def info(self) -> EngineInfo:
-        return self._parts.info
+        return self._info
 
     async def generate(self, request: Request) -> AsyncGenerator[TokenBatch, None]:
         parts = self._parts
@@ -81,17 +90,28 @@ class LlamaCppEngine:
 
     def _lay_out(self, request: Request) -> Layout:
         assert self._parts.senses
-        with self._parts.reading:
+        with self._laying_out, self._reading:
             self._loop.check_open()
             return self._parts.senses.lay_out(request)
 
     def _constrained(self, request: Request, grammar: str) -> Output:
-        with self._parts.reading:
+        with self._reading:
             self._loop.check_open()
-            return Output(request, GrammarMask(self._parts.guidance(), grammar, request.stop_ids))
+            with self._building_guidance:
+                tokenizer = self._parts.guidance()
+            return Output(request, GrammarMask(tokenizer, grammar, request.stop_ids))
 
     def load(self) -> Load:
-        return Load(self._loop.steps, self._parts.slots.usage, self._adapters.preparing)
+        scheduler = self._loop.scheduler
+        return Load(
+            self._loop.steps,
+            self._parts.slots.usage,
+            self._adapters.preparing,
+            waiting=scheduler.waiting,
+            preemptions=scheduler.preemptions,
+            draft_tokens=scheduler.draft_tokens,
+            accepted_draft_tokens=scheduler.accepted_draft_tokens,
+        )
 
     async def check_health(self) -> None:
         try:

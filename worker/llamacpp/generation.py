@@ -40,7 +40,8 @@ class Generation:
         request, sequence = self._request, self.sequence
         if request.prompt_logprobs is not None:
             for position, row in enumerate(logits, chunk.end - chunk.rows):
-                if position < sequence.to_score:
+                # After a preemption, positions that were scored may be computed again.
+                if len(self._prompt_logprobs) == position < sequence.to_score:
                     actual = sequence.tokens[position + 1]
                     self._prompt_logprobs.append(logprobs_of(row, actual, request.prompt_logprobs))
         known = len(sequence.tokens)

@@ -31,7 +31,7 @@ class Loop:
     def __init__(self, context: Context, scheduler: Scheduler) -> None:
         self.steps = 0
         self._context = context
-        self._scheduler = scheduler
+        self.scheduler = scheduler
         self._live: dict[Sequence, Generation] = {}
         self._errands: list[Errand] = []  # The next to have a turn first.
         self._turn: Errand | None = None  # The one that is running.
@@ -125,7 +125,7 @@ class Loop:
     def _join(self, work: Generation | Errand) -> None:
         if isinstance(work, Generation):
             self._live[work.sequence] = work
-            self._scheduler.add(work.sequence)
+            self.scheduler.add(work.sequence)
         else:
             self._errands.append(work)
 
@@ -135,7 +135,7 @@ class Loop:
                 return
         if isinstance(work, Generation):
             del self._live[work.sequence]
-            self._scheduler.remove(work.sequence)
+            self.scheduler.remove(work.sequence)
         else:
             self._errands.remove(work)
             if work is not self._turn:
@@ -145,12 +145,12 @@ class Loop:
         """llama.cpp applies an adapter to a whole batch, so each has a batch of its own."""
         current = self._context.adapter  # First, which saves a change.
         chunks = sorted(
-            self._scheduler.schedule(),
+            self.scheduler.schedule(),
             key=lambda chunk: (chunk.sequence.adapter != current, chunk.sequence.adapter),
         )
         for adapter, group in groupby(chunks, lambda chunk: chunk.sequence.adapter):
             self._context.use(adapter)
-            for batch in divide(list(group), self._scheduler.deep, self._scheduler.distinct):
+            for batch in divide(list(group), self.scheduler.deep, self.scheduler.distinct):
                 self._compute(batch.chunks, batch.filler)
 
     def _compute(self, chunks: list[Chunk], filler: int) -> None:
@@ -172,7 +172,7 @@ class Loop:
                 outcomes.append((stream, error.with_traceback(None)))
                 ended.append(generation)
             row += chunk.rows
-        self._scheduler.record(chunks)
+        self.scheduler.record(chunks)
         deliver(outcomes)
         # Only after delivery, so that a failure in between leaves no reader waiting.
         for generation in ended:
@@ -186,6 +186,9 @@ class Loop:
             outcome = next(errand)
         except TokenyardError as error:
             outcome = error.with_traceback(None)
+        except Exception as error:  # An errand has contexts of its own, so the batch is unharmed.
+            logger.exception("An inspection or the encoding of media failed")
+            outcome = EngineError(f"The request failed in llama.cpp: {error!r}")
         self._turn = None
         self.steps += 1
         if errand not in self._streams:  # It was cancelled in a pause, which ended it.

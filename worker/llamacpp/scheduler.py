@@ -64,6 +64,7 @@ class Chunk:
     start: int
     tokens: list[int]
     rows: int
+    drafted: int = 0  # How many of its last tokens are the draft.
 
     @property
     def end(self) -> int:
@@ -116,7 +117,7 @@ class _Budget:
             self.tokens -= length
             self.rows -= length
             tokens = chunk.tokens + sequence.draft[:length]
-            drafted.append(replace(chunk, tokens=tokens, rows=chunk.rows + length))
+            drafted.append(replace(chunk, tokens=tokens, rows=chunk.rows + length, drafted=length))
         return drafted if gain > _LEAST_GAIN else chunks
 
 
@@ -136,6 +137,7 @@ class Scheduler:
         `deep` is the length at which a token's attention costs as much as its weights.
         """
         self.deep = deep
+        self.preemptions = self.draft_tokens = self.accepted_draft_tokens = 0
         self._slots = slots
         self._drafts = drafts
         self._max_sequences = max_sequences
@@ -148,6 +150,10 @@ class Scheduler:
         """The part of the running sequences' tokens that have a cell of their own."""
         held = sum(len(slot.tokens) for slot in self._running.values())
         return self._slots.pinned / held if held else 1
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
 
     def add(self, sequence: Sequence) -> None:
         self._waiting.append(sequence)
@@ -185,6 +191,10 @@ class Scheduler:
                 # A sequence's last token is yet to be computed, even if the draft had it.
                 end = min(chunk.end, len(sequence.tokens) - 1)
                 right = common_length(chunk.tokens, sequence.tokens[chunk.start : end])
+            if chunk.drafted:
+                guessed = sequence.tokens[chunk.end - chunk.drafted : chunk.end]
+                self.draft_tokens += chunk.drafted
+                self.accepted_draft_tokens += common_length(chunk.tokens[-chunk.drafted :], guessed)
             self._slots.extend(self._running[sequence], chunk.tokens, right)
             if sequence.scoring:
                 sequence.scored = min(chunk.end, sequence.to_score)
@@ -196,6 +206,7 @@ class Scheduler:
     def _preempt(self) -> None:
         # Its slot turns idle, so it computes again only what eviction takes meanwhile.
         youngest, slot = self._running.popitem()
+        self.preemptions += 1
         self._slots.release(slot)
         self._waiting.appendleft(youngest)
 

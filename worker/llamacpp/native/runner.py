@@ -12,12 +12,14 @@ from cluster.errors import EngineError
 from worker.llamacpp.native.model import Model
 from worker.llamacpp.native.threads import attach, thread_pool
 from worker.llamacpp.sampler import Floats
+from worker.llamacpp.thread_limit import allowed_threads
 
 
 class Runner:
     def __init__(self, model: Model, params: llama.llama_context_params, size: int) -> None:
         """`size` is the most tokens that one batch holds."""
         self._model = model
+        self._most_threads: int = params.n_threads
         with ExitStack() as stack:
             pool = stack.enter_context(thread_pool(params.n_threads))
             self.pointer, _ = model.new_context(params)
@@ -54,6 +56,8 @@ class Runner:
         return end
 
     def compute(self, size: int) -> None:
+        threads = allowed_threads(self._most_threads)
+        llama.llama_set_n_threads(self.pointer, threads, threads)
         self._batch.n_tokens = size
         if status := llama.llama_decode(self.pointer, self._batch):
             raise EngineError(f"llama_decode returned {status}; the debug log has the reason.")
