@@ -11,7 +11,7 @@ KV_PRESSURE = 0.9
 class Signals:
     target: int  # The replicas that the pool has, or is starting.
     serving: int
-    demand: float  # Running and waiting sequences.
+    demand: float  # The slots that running and waiting sequences take. See `Admission.demand`.
     kv_usage: float = 0.0  # The mean over the serving replicas.
 
 
@@ -51,7 +51,7 @@ class Scaler:
 
     def _wanted(self, signals: Signals) -> Decision:
         replicas = math.ceil(signals.demand / (self.slots * TARGET_OCCUPANCY))
-        reason = f"{signals.demand:.0f} running or waiting, at {self.slots} slots a replica"
+        reason = f"{signals.demand:.0f} slots' worth running or waiting, at {self.slots} a replica"
         # Sequences can fill the cache before they fill the slots. Between the target and the
         # pressure mark, the cache keeps the replicas that there are and asks for no more.
         for_cache = math.ceil(signals.serving * signals.kv_usage / TARGET_OCCUPANCY)

@@ -57,7 +57,9 @@ class ScriptedEngine:
                     finish = Finish.LENGTH
                 score = Logprobs(-0.5, ((token, -0.5),), 0.75 if request.confidence else None)
                 scores = () if request.logprobs is None else (score,)
-                yield TokenBatch((token,), scores, finish)
+                scored = request.prompt_logprobs is not None and position == len(request.generated)
+                prompt = (Logprobs(-0.5),) * (len(request.prompt) - 1) if scored else ()
+                yield TokenBatch((token,), scores, finish, prompt_logprobs=prompt)
                 if finish:
                     return
             yield TokenBatch((), finish=Finish.STOP)

@@ -7,8 +7,9 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 
-from cluster.contract import LocalEngine, Origin, Request, TokenBatch
+from cluster.contract import KvReport, LocalEngine, Origin, Request, TokenBatch
 from cluster.errors import EngineError, UnavailableError
+from worker.kv_meter import KvMeter
 
 HEARTBEAT_S = 1.0
 
@@ -37,11 +38,12 @@ class Supervised:
         self._progress = engine.load().progress
         self._progress_time = time.monotonic()
         self._stalled = False
+        # Only these wait for the engine. It may long have finished a stream that nobody reads.
+        self._readings: set[asyncio.Future[TokenBatch]] = set()
+        self._kv_meter = KvMeter()
 
     async def generate(self, request: Request) -> AsyncGenerator[TokenBatch, None]:
         """As `Engine.generate`, with an empty batch for each second that brings no token."""
-        if not self.streams:
-            self._progress_time = time.monotonic()
         self.streams += 1
         try:
             async with aclosing(self._relay(request)) as batches:
@@ -62,7 +64,7 @@ class Supervised:
         now, load = time.monotonic(), self.engine.load()
         if load.progress != self._progress:
             self._progress, self._progress_time, self._stalled = load.progress, now, False
-        elif load.preparing >= self.streams:  # Waiting for an adapter's download is no hang.
+        elif load.preparing >= len(self._readings):  # Waiting for an adapter's download is no hang.
             self._progress_time = now
         elif now - self._progress_time >= self.stall_timeout_s:
             self._stalled = True  # And stays so when its streams have gone elsewhere.
@@ -71,20 +73,34 @@ class Supervised:
 
     async def _relay(self, request: Request) -> AsyncGenerator[TokenBatch, None]:
         origin: Origin | None = self._origin
-        async with aclosing(self.engine.generate(request)) as batches:
-            while True:
-                reading = asyncio.ensure_future(anext(batches))
-                try:
-                    while not (await asyncio.wait([reading], timeout=HEARTBEAT_S))[0]:
-                        await self.check_health()
-                        yield TokenBatch((), origin=self._origin)
-                finally:
-                    if reading.cancel():
-                        await asyncio.wait([reading])
-                batch = reading.result()
-                yield replace(batch, origin=origin) if origin else batch
-                if batch.finish:
-                    return
-                origin = None
-                pace = self._pace
-                await asyncio.sleep(max(pace.least_gap_s, self.streams / pace.messages_per_second))
+        kv_tokens = (await self.engine.info()).kv_tokens
+        with self._kv_meter.tracking(request) as advance:
+            async with aclosing(self.engine.generate(request)) as batches:
+                while True:
+                    reading = self._read(batches)
+                    try:
+                        while not (await asyncio.wait([reading], timeout=HEARTBEAT_S))[0]:
+                            await self.check_health()
+                            yield TokenBatch((), origin=self._origin, kv=self._kv(kv_tokens))
+                    finally:
+                        if reading.cancel():
+                            await asyncio.wait([reading])
+                    batch = reading.result()
+                    advance(len(batch.ids))
+                    yield replace(batch, origin=origin, kv=self._kv(kv_tokens))
+                    if batch.finish:
+                        return
+                    origin = None
+                    gap = self.streams / self._pace.messages_per_second
+                    await asyncio.sleep(max(self._pace.least_gap_s, gap))
+
+    def _read(self, batches: AsyncGenerator[TokenBatch, None]) -> asyncio.Future[TokenBatch]:
+        if not self._readings:
+            self._progress_time = time.monotonic()
+        reading = asyncio.ensure_future(anext(batches))
+        self._readings.add(reading)
+        reading.add_done_callback(self._readings.discard)
+        return reading
+
+    def _kv(self, kv_tokens: int) -> KvReport | None:
+        return self._kv_meter.report(kv_tokens, self.engine.load()) if kv_tokens else None

@@ -1,6 +1,7 @@
 """The queue in front of one model, which hands out seats on its pools."""
 
 import asyncio
+import math
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -8,19 +9,23 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 from cluster.config import Limits
-from cluster.contract import Request
+from cluster.contract import Request, TokenBatch
 from cluster.errors import OverloadedError, TokenyardError, UnavailableError
 from router.fleet.fair_queue import FairQueue, Lane
-from router.fleet.seats import Seats
+from router.fleet.kv_budget import KvNeed
+from router.fleet.seats import Lease, Seats
 from router.telemetry.record import current_record
 
 _RECHECK_S = 0.25
+LEAST_DEFAULT_QUEUE = 256
+# How long a request whose turn has come waits for KV tokens, which other routers may keep taking.
+KV_PATIENCE_S = 10.0
 
 
 @dataclass(frozen=True, slots=True)
 class Seat:
     pool: str
-    replica: str
+    lease: Lease
 
 
 @dataclass(eq=False, slots=True)
@@ -30,6 +35,9 @@ class Ticket:
     request: Request
     # Whether the answer has begun. If so, neither a full queue nor a long one may refuse it.
     begun: Callable[[], bool]
+    cost: int  # The tokens that its tenant is charged when it gets a seat.
+    need: KvNeed | None = None
+    first_turn_at: float = math.inf
     outcome: Seat | TokenyardError | None = None
     settled: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -46,26 +54,43 @@ class Admission:
         self._queue: FairQueue[Ticket] = FairQueue()
         # By the pools that a running sequence wanted, down to the one that it got.
         self._running: Counter[tuple[str, ...]] = Counter()
+        self._kv_bound: set[str] = (
+            set()
+        )  # Pools with a free slot, but no room for the next request.
         for seats in pools.values():
             seats.pool.watch(self._pools_changed)
 
     @property
     def running(self) -> int:
-        return self._running.total()
+        return sum(map(self.running_on, self.pools))
 
     def running_on(self, pool: str) -> int:
-        return sum(count for pools, count in self._running.items() if pools[-1] == pool)
+        seated = sum(count for pools, count in self._running.items() if pools[-1] == pool)
+        return seated - self.pools[pool].stranded
 
     @property
     def waiting(self) -> int:
-        return len(self._queue)
+        return len(self._queue) + sum(seats.stranded for seats in self.pools.values())
+
+    @property
+    def max_queue(self) -> int:
+        if self.limits.max_queue is not None:
+            return self.limits.max_queue
+        # A pool that sleeps or restarts counts as the one replica that it will have.
+        slots = sum(
+            sum(r.slots for r in seats.serving) or (seats.info.max_sequences if seats.info else 0)
+            for seats in self.pools.values()
+        )
+        return max(LEAST_DEFAULT_QUEUE, slots)
 
     def demand(self) -> Counter[str]:
-        """Sequences that run on each pool, or that would if it had room."""
+        """The slots that sequences take on each pool, or would if it had room."""
         wishes = [*self._running.items(), *((lane.pools, n) for lane, n in self._queue.lanes())]
         demand: Counter[str] = Counter()
         for pools, count in wishes:
             demand.update(dict.fromkeys(pools, count))
+        for pool in self._kv_bound:
+            demand[pool] = math.ceil(demand[pool] * self.pools[pool].slots_per_sequence)
         return demand
 
     def charge(self, ticket: Ticket, tokens: int) -> None:
@@ -83,23 +108,49 @@ class Admission:
         finally:
             self._queue.discard(ticket.lane, ticket)
             if isinstance(seat := ticket.outcome, Seat):
-                self.pools[seat.pool].release(seat.replica)
+                self.pools[seat.pool].release(seat.lease)
                 self._running[_down_to(seat.pool, ticket)] -= 1
-                self.dispatch()
+            self.dispatch()  # Also if it only waited, as it may have kept a pool closed.
+
+    def hear(self, seat: Seat, batch: TokenBatch) -> None:
+        self.pools[seat.pool].hear(seat.lease, batch)
+        if seat.pool in self._kv_bound:
+            self.dispatch()
 
     def dispatch(self) -> None:
+        self._kv_bound.clear()
         while self._queue:
-            open_pools = [name for name, seats in self.pools.items() if seats.has_room()]
-            ticket = self._queue.pop(open_pools)
+            # While a request waits for KV tokens its pool is closed, or small ones would starve it.
+            open_pools = [
+                name
+                for name, seats in self.pools.items()
+                if name not in self._kv_bound and seats.has_room()
+            ]
+            ticket = self._queue.peek(open_pools)
             if ticket is None:
                 return
             pool = next(name for name in ticket.lane.pools if name in open_pools)
-            # A turn that was won against another tenant is not spent in a replica's queue.
-            alone = all(lane.tenant == ticket.lane.tenant for lane, _ in self._queue.lanes())
-            ticket.settle(Seat(pool, self.pools[pool].take(ticket.request, may_wait=alone)))
+            if (lease := self._take(pool, ticket)) is None:
+                self._kv_bound.add(pool)
+                continue
+            self._queue.pop(open_pools)
+            ticket.settle(Seat(pool, lease))
             self._running[_down_to(pool, ticket)] += 1
             self._wake(_down_to(pool, ticket))
-            self.charge(ticket, len(ticket.request.prompt))
+            self.charge(ticket, ticket.cost)
+
+    def _take(self, pool: str, ticket: Ticket) -> Lease | None:
+        now = time.monotonic()
+        ticket.first_turn_at = min(ticket.first_turn_at, now)
+        ticket.need = ticket.need or KvNeed.of(ticket.request)
+        patience = min(KV_PATIENCE_S, self.limits.queue_timeout_s / 2)
+        return self.pools[pool].take(
+            ticket.request,
+            ticket.need,
+            # A turn that was won against another tenant is not spent in a replica's queue.
+            may_wait=all(lane.tenant == ticket.lane.tenant for lane, _ in self._queue.lanes()),
+            overdue=now - ticket.first_turn_at >= patience,
+        )
 
     def _pools_changed(self) -> None:
         for seats in self.pools.values():
@@ -112,7 +163,7 @@ class Admission:
                 self.pools[name].pool.wake()
 
     def _shed(self) -> None:
-        if len(self._queue) <= self.limits.max_queue:
+        if not self._queue or len(self._queue) <= self.max_queue:
             return
         if ticket := next((t for t in self._queue.least_deserving() if not t.begun()), None):
             self._wake(ticket.lane.pools)

@@ -35,8 +35,9 @@ class Affinity:
     def __len__(self) -> int:
         return len(self._blocks)
 
-    def place(self, request: Request, candidates: Sequence[str]) -> str:
-        keys = list(_block_keys(request))
+    def place(self, request: Request, candidates: Sequence[str], keys: Sequence[int] = ()) -> str:
+        """`keys` are the request's `block_keys`, from a caller that has them already."""
+        keys = keys or list(block_keys(request))
         replica = self._holder(keys)
         if replica is None or replica not in candidates:
             # Rendezvous hashing: a replica that comes or goes moves only its own conversations.
@@ -45,13 +46,13 @@ class Affinity:
         self._remember(keys, replica, request.topic)
         return replica
 
-    def _holder(self, keys: list[int]) -> str | None:
+    def _holder(self, keys: Sequence[int]) -> str | None:
         for key in reversed(keys):
             if block := self._blocks.get(key):
                 return block.replica if block.topics < HOT_AFTER_TOPICS else None
         return None
 
-    def _remember(self, keys: list[int], replica: str, topic: int) -> None:
+    def _remember(self, keys: Sequence[int], replica: str, topic: int) -> None:
         # Backwards, so that a prefix is forgotten from its end.
         for key in reversed(keys):
             known = self._blocks.pop(key, None)
@@ -61,7 +62,7 @@ class Affinity:
             self._blocks.popitem(last=False)
 
 
-def _block_keys(request: Request) -> Iterator[int]:
+def block_keys(request: Request) -> Iterator[int]:
     """A key for each whole block, which stands for all tokens up to its end."""
     key = hash((_number(request.cache_salt), request.adapter))
     media: dict[int, list[str]] = {}

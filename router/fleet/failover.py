@@ -4,13 +4,14 @@ import asyncio
 import json
 import logging
 import math
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
 
 from cluster.capability import refusal
 from cluster.contract import Adapter, EngineInfo, Request, TokenBatch
-from cluster.errors import RequestError, UnavailableError
+from cluster.errors import EngineError, RequestError, UnavailableError
 from router.fleet.admission import Admission, Seat, Ticket
 from router.fleet.fair_queue import Lane
 from router.telemetry.record import current_record
@@ -89,16 +90,21 @@ class Failover:
         while True:
             ticket = self._ticket(request, self._able(request), resumed)
             async with self._admission.seat(ticket) as seat:
+                # Until the pool has proved able, the tenant has had nothing of it.
+                self._admission.charge(ticket, -ticket.cost)
                 if seat.pool in self._able(request):
+                    self._admission.charge(ticket, ticket.cost)
                     yield ticket, seat
                     return
 
     async def _attempt(self, ticket: Ticket, seat: Seat) -> AsyncGenerator[TokenBatch, None]:
         seats, request = self._admission.pools[seat.pool], ticket.request
         silence = self._admission.limits.stall_timeout_s
-        replica = seat.replica if self._by_prefix else None
+        lease, first = seat.lease, True
+        replica = lease.replica if self._by_prefix or lease.steered else None
         async with aclosing(seats.pool.generate(request, replica)) as batches:
             while True:
+                lease.asked_at = time.monotonic()
                 try:
                     async with asyncio.timeout(silence):
                         batch = await anext(batches)
@@ -108,11 +114,16 @@ class Failover:
                     if isinstance(error, TimeoutError):
                         raise UnavailableError(f"A replica was silent for {silence:g} s.") from None
                     raise UnavailableError(str(error) or "A replica left mid-answer.") from None
+                lease.asked_at = math.inf
+                if batch.ids:
+                    _check_logprobs(request, batch, first)
+                    first = False
                 replica = batch.origin.replica if batch.origin else replica
                 # Only the engine knows how many tokens the prompt's media came to.
                 tokens = len(batch.ids) + (0 if request.generated else batch.media_tokens)
                 self._admission.charge(ticket, tokens)
                 self._spend(tokens)
+                self._admission.hear(seat, batch)
                 if batch.ids or batch.finish:
                     yield replace(batch, cached_tokens=0) if request.generated else batch
                 if batch.finish:
@@ -120,7 +131,8 @@ class Failover:
 
     def _ticket(self, request: Request, pools: tuple[str, ...], resumed: bool = False) -> Ticket:
         lane = Lane(self._caller.key.tenant, math.inf if resumed else self._caller.priority, pools)
-        return Ticket(lane, self._caller.key.weight, request, lambda: self._begun)
+        cost = 0 if resumed else len(request.prompt)  # A lost replica is not the tenant's doing.
+        return Ticket(lane, self._caller.key.weight, request, lambda: self._begun, cost)
 
     def _known(self) -> dict[str, EngineInfo]:
         pools = self._admission.pools
@@ -140,6 +152,18 @@ class Failover:
             raise UnavailableError("The answer is not whole: no pool can go on with it exactly.")
         lacks = {name: needs - info.capabilities for name, info in self._known().items()}
         raise refusal(min(lacks.values(), key=len) or needs)
+
+
+def _check_logprobs(request: Request, batch: TokenBatch, first: bool) -> None:
+    """With one too many or too few, every later score would be shown beside the wrong token."""
+    counts = []
+    if request.logprobs is not None:
+        counts.append((len(batch.logprobs), len(batch.ids)))
+    if request.prompt_logprobs is not None and first:
+        counts.append((len(batch.prompt_logprobs), len(request.prompt) - 1))
+    for sent, due in counts:
+        if sent != due:
+            raise EngineError(f"The engine sent {sent} logprobs for {due} tokens.")
 
 
 def _salt(caller: Caller, request: Request) -> str:

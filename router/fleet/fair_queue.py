@@ -45,12 +45,15 @@ class FairQueue(Generic[Item]):
             if not self._lanes[lane]:
                 del self._lanes[lane]
 
+    def peek(self, open_pools: Collection[str]) -> Item | None:
+        """What `pop` would give."""
+        lane = self._next_lane(open_pools)
+        return next(iter(self._lanes[lane])) if lane else None
+
     def pop(self, open_pools: Collection[str]) -> Item | None:
         """The next item that one of these pools can run."""
-        ready = [lane for lane in self._lanes if any(pool in open_pools for pool in lane.pools)]
-        if not ready:
+        if (lane := self._next_lane(open_pools)) is None:
             return None
-        lane = min(ready, key=self._rank)
         self._clock = max(self._clock, self._served[lane.tenant])
         item = next(iter(self._lanes[lane]))
         self.discard(lane, item)
@@ -71,6 +74,10 @@ class FairQueue(Generic[Item]):
 
         for lane in sorted(self._lanes, key=desert):
             yield from reversed(self._lanes[lane])
+
+    def _next_lane(self, open_pools: Collection[str]) -> Lane | None:
+        ready = (lane for lane in self._lanes if any(pool in open_pools for pool in lane.pools))
+        return min(ready, key=self._rank, default=None)
 
     def _rank(self, lane: Lane) -> tuple[float, float, int]:
         return -lane.priority, self._served[lane.tenant], next(iter(self._lanes[lane].values()))

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 from cluster.contract import EngineInfo, Request
 from cluster.scaling import Scaler, Signals
+from router.fleet.kv_budget import KvNeed
 from router.fleet.pool import Replica
 from router.fleet.seats import Seats
 
@@ -41,7 +42,9 @@ def route(replicas, routers, conversations, occupancy=0.5, one_prompt=False):
             conversation, turn = waiting.pop(chance.randrange(len(waiting)))
             topic = 0 if one_prompt else conversation
             prompt = (0,) * SYSTEM_TOKENS + (topic + 1,) * TURN_TOKENS * (turn + 1)
-            replica = seats.take(Request("", prompt, 1, topic=topic))
+            request = Request("", prompt, 1, topic=topic)
+            lease = seats.take(request, KvNeed.of(request))
+            replica = lease.replica
             tally["seconds"] += time.process_time() - began
             if turn:
                 tally["repeated"] += len(prompt) - TURN_TOKENS
@@ -49,10 +52,10 @@ def route(replicas, routers, conversations, occupancy=0.5, one_prompt=False):
             known[conversation, replica] = len(prompt)
             used[replica] += 1
             ends = now + chance.expovariate(1)
-            heapq.heappush(running, (ends, fleet.index(seats), replica, conversation, turn))
+            heapq.heappush(running, (ends, fleet.index(seats), lease, conversation, turn))
         elif running:
-            now, router, replica, conversation, turn = heapq.heappop(running)
-            fleet[router].release(replica)
+            now, router, lease, conversation, turn = heapq.heappop(running)
+            fleet[router].release(lease)
             if turn + 1 < TURNS:
                 waiting.append((conversation, turn + 1))
     return Routing(

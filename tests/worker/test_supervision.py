@@ -19,3 +19,12 @@ async def test_a_stream_that_waits_for_its_adapter_is_no_hang():
     engine.load = lambda: Load(0, 0.0)
     with pytest.raises(UnavailableError, match="computed nothing"):
         await reading
+
+
+async def test_a_reader_that_stops_reading_is_no_hang():
+    supervised = Supervised(ScriptedEngine(), Origin("pool", "replica"), Pace(), stall_timeout_s=0)
+    batches = supervised.generate(Request("id", (1,), 3))
+    await anext(batches)
+    await supervised.check_health()
+    await supervised.check_health()  # No step since the last.
+    assert len([batch async for batch in batches]) == 2

@@ -7,10 +7,11 @@ from typing import Literal
 from fastapi import APIRouter, Request, Response
 
 from cluster.errors import RequestError
+from cluster.version import VERSION
 from router.api.access import caller_of
 from router.api.body import parse_body
 from router.api.huggingface import shapes
-from router.api.huggingface.chat import VERSION, TgiChatWording
+from router.api.huggingface.chat import TgiChatWording
 from router.api.huggingface.errors import TgiError, describe_break, under_way
 from router.api.huggingface.reply import TextWording
 from router.api.huggingface.request import AnyTask, CompatGenerateRequest, GenerateRequest
@@ -102,7 +103,7 @@ class Endpoints:
             model_id=served.name,
             model_sha=served.model.config.revision,
             model_pipeline_tag="feature-extraction" if embeds else "text-generation",
-            max_concurrent_requests=slots + served.admission.limits.max_queue,
+            max_concurrent_requests=slots + served.admission.max_queue,
             max_best_of=MAX_SEQUENCES,
             max_stop_sequences=MAX_STOPS,
             max_input_tokens=context_length - 1,

@@ -12,14 +12,15 @@ from router.tenants.keys import Key
 class Fleet:
     """One router's view of a model."""
 
-    def __init__(self, *pools, vocabulary="scripted", **limits):
+    def __init__(self, *pools, vocabulary="scripted", by_prefix=True, **limits):
         seats = {pool.name: Seats(pool, "lineage", vocabulary) for pool in pools}
         self.admission = Admission("chat", seats, Limits.model_construct(**limits))
         self.spent = []
+        self.by_prefix = by_prefix
 
     def engine(self, tenant="default", pool=None, **key):
         caller = Caller(Key(key="secret", tenant=tenant, **key), pool=pool)
-        return Failover(self.admission, caller, self.spent.append, by_prefix=True)
+        return Failover(self.admission, caller, self.spent.append, self.by_prefix)
 
     async def batches(self, request=None, **caller):
         return [b async for b in self.engine(**caller).generate(request or asking())]

@@ -176,3 +176,30 @@ def test_routers_together_use_all_slots_and_little_more(slots, demands):
     used = sum(map(min, demands, shares))
     assert min(slots, sum(demands)) <= used < slots + len(demands)
     assert min(shares) >= 1
+
+
+@pytest.mark.parametrize(("slots", "queue"), [(2, 256), (300, 300)])
+async def test_the_queue_follows_the_slots(slots, queue):
+    fleet = Fleet(pool_with(stuck(), slots=slots))
+    tasks = [fleet.start() for _ in range(slots + queue + 1)]
+    await settle()
+    assert [type(task.exception()) for task in tasks if task.done()] == [OverloadedError]
+    await cancel(*tasks)
+
+
+async def test_a_sequence_whose_replica_is_gone_waits_and_one_that_drains_runs():
+    class Unreachable(LocalPool):
+        async def generate(self, request, replica):
+            await asyncio.Event().wait()  # As Serve's handle does, when there is no replica.
+            yield
+
+    lost, draining = Unreachable("lost"), pool_with(ScriptedEngine(), name="draining")
+    lost.add("lost-0", ScriptedEngine())
+    fleet = Fleet(lost, draining)
+    tasks = [fleet.start(asking(2000), pool=pool) for pool in ("lost", "draining")]
+    await settle()
+    lost.remove("lost-0")
+    draining.remove("draining-0")
+    assert [fleet.admission.running_on(pool) for pool in ("lost", "draining")] == [0, 1]
+    assert (fleet.admission.running, fleet.admission.waiting) == (1, 1)
+    await cancel(*tasks)

@@ -36,13 +36,16 @@ async def test_a_request_goes_where_its_needs_are_met_or_is_told_which_is_not(ne
 
 async def test_a_pool_that_wakes_unable_is_passed_over():
     gpu, cpu = LocalPool("gpu"), LocalPool("cpu")
-    answer = Fleet(gpu, cpu).start(asking(**SPECIAL["mirostat"]))
+    fleet, charged = Fleet(gpu, cpu), []
+    fleet.admission.charge = lambda _, tokens: charged.append(tokens)
+    answer = fleet.start(asking(**SPECIAL["mirostat"]))
     await asyncio.sleep(0.01)
     unable = gpu.add("gpu", ScriptedEngine(capabilities=frozenset()))
     await asyncio.sleep(0.01)
     cpu.add("cpu", ScriptedEngine())
     assert (await answer)[0].origin.pool == "cpu"
     assert not unable.requests
+    assert sum(charged) == sum(fleet.spent) == 3 + 10
 
 
 async def test_media_counts_against_a_keys_rate():

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from cluster.contract import Finish, Load, Sampling
+from cluster.contract import Finish, Load, Logprobs, Sampling, TokenBatch
 from cluster.errors import EngineError, UnavailableError
 from tests.router.fleet.conftest import Fleet, asking, ids_of
 from tests.scripted import LocalPool, ScriptedEngine, counting
@@ -124,3 +124,16 @@ async def test_the_salt_of_a_request_narrows_that_of_its_tenant():
     salts = [request.cache_salt for request in engine.requests]
     assert salts[0] == "tenant a"
     assert len(set(salts)) == len(pairs)
+
+
+@pytest.mark.parametrize(("prompt_scores", "scores"), [(4, 1), (1, 1), (2, 0), (2, 2)])
+async def test_logprobs_that_do_not_match_their_tokens_are_an_error(prompt_scores, scores):
+    class Miscounting(ScriptedEngine):
+        async def generate(self, request):
+            one = (Logprobs(-0.5),)
+            yield TokenBatch((1,), one * scores, Finish.LENGTH, prompt_logprobs=one * prompt_scores)
+
+    pool = LocalPool()
+    pool.add("replica", Miscounting())
+    with pytest.raises(EngineError, match="logprobs for"):
+        await Fleet(pool).batches(asking(1, logprobs=0, prompt_logprobs=0))
