@@ -1,14 +1,16 @@
 """The cluster's counters, which only ever rise. The coordinator holds the ledger.
 
-Each router reports its own running totals, so a report that is lost or comes twice does no harm.
-Each also keeps a copy of the last reading, from which a new coordinator goes on.
+Routers and replicas report running totals, so a report that is lost or comes twice does no harm.
+Each router also keeps a copy of the last reading, from which a new coordinator goes on.
 """
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from operator import add
 
-from cluster.board import ABSENT_AFTER_S
+from cluster import metrics
+from cluster.board import ABSENT_AFTER_S, PoolId
+from cluster.contract import Load
 
 # By then a silent router is gone for good, and its totals join those of all the others that are.
 RETIRE_AFTER_S = 3600.0
@@ -24,7 +26,7 @@ class Edition:
     """The ledger's counters, as they were when it was read."""
 
     number: int = 0
-    routers: Mapping[str, Figures] = field(default_factory=dict)
+    routers: Mapping[str, Figures] = field(default_factory=dict)  # And replicas.
     retired: Figures = field(default_factory=dict)
 
     def totals(self) -> Figures:
@@ -51,7 +53,7 @@ class Receipt:
 @dataclass(frozen=True, slots=True)
 class Reading:
     edition: Edition
-    gauges: Figures  # Summed over the routers that are present.
+    gauges: Figures  # Summed over the routers and replicas that are present.
     kv_usage: Mapping[str, float]  # By replica. An idle one says nothing.
 
 
@@ -61,6 +63,7 @@ class _Book:
     seen: float
     gauges: Figures = field(default_factory=dict)
     heard: float | None = None  # None for a router that is known only from a backup.
+    awaited: bool = True  # Whether a scrape waits for its next post. None waits for a replica.
 
 
 class Ledger:
@@ -87,16 +90,26 @@ class Ledger:
         book.gauges, book.seen, book.heard = account.gauges, now, now
         return Receipt(True, self._edition if self._edition.number > account.edition else None)
 
-    def note_kv_usage(self, replica: str, usage: float, now: float) -> None:
-        self._kv_usage = {r: said for r, said in self._kv_usage.items() if said[1] > now}
-        self._kv_usage[replica] = usage, now + KV_USAGE_LASTS_S
+    def note_load(self, pool: PoolId, replica: str, load: Load, now: float) -> None:
+        """A replica's totals are kept as a router's are, so they outlast it."""
+        counts = {
+            (metrics.PREEMPTIONS.name, *pool): (load.preemptions,),
+            (metrics.DRAFT_TOKENS.name, *pool): (load.draft_tokens,),
+            (metrics.ACCEPTED_DRAFT_TOKENS.name, *pool): (load.accepted_draft_tokens,),
+        }
+        known = self._books.get(replica, _Book({}, now))
+        gauges = {(metrics.ENGINE_WAITING.name, *pool): (load.waiting,)}
+        merged = _combined(max, [known.counts, counts])
+        self._books[replica] = _Book(merged, now, gauges, heard=now, awaited=False)
+        self._kv_usage[replica] = load.kv_usage, now + KV_USAGE_LASTS_S
 
     def is_current(self, since: float, now: float) -> bool:
         """Whether it has all that the living routers had counted at the time `since`."""
+        routers = (book for book in self._books.values() if book.awaited)
         awaited = [
             self._opened,  # A new ledger gives every router the time to show itself.
             *self._strangers.values(),
-            *(b.heard for b in self._books.values() if b.heard is not None and b.heard < since),
+            *(b.heard for b in routers if b.heard is not None and b.heard < since),
         ]
         return now - max(awaited) >= ABSENT_AFTER_S
 
@@ -108,10 +121,11 @@ class Ledger:
         routers = {router: book.counts for router, book in self._books.items()}
         self._edition = Edition(self._edition.number + 1, routers, retired)
         present = (book for book in self._books.values() if now - book.seen < ABSENT_AFTER_S)
+        self._kv_usage = {r: said for r, said in self._kv_usage.items() if said[1] > now}
         return Reading(
             self._edition,
             _combined(add, [book.gauges for book in present]),
-            {replica: usage for replica, (usage, end) in self._kv_usage.items() if end > now},
+            {replica: usage for replica, (usage, _) in self._kv_usage.items()},
         )
 
     def _restore(self, backup: Edition, now: float) -> None:

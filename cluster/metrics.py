@@ -59,6 +59,15 @@ TOOL_CALLS = _counter("tokenyard_tool_calls_total", "Tool calls passed on to cli
 BROKEN_TOOL_CALLS = _counter(
     "tokenyard_broken_tool_calls_total", "Tool calls that a model began and did not complete."
 )
+PREEMPTIONS = _counter(
+    "tokenyard_preemptions_total",
+    "Times that an engine put a running sequence back to wait, for lack of KV cache.",
+    "pool",
+)
+DRAFT_TOKENS = _counter("tokenyard_draft_tokens_total", "Tokens that speculation proposed.", "pool")
+ACCEPTED_DRAFT_TOKENS = _counter(
+    "tokenyard_accepted_draft_tokens_total", "Proposed tokens that the model accepted.", "pool"
+)
 
 FIRST_TOKEN = _timing(
     "tokenyard_time_to_first_token_seconds", "From a request's arrival to its first token."
@@ -70,6 +79,12 @@ DURATION = _timing("tokenyard_request_seconds", "From the arrival of an ok reque
 
 RUNNING = _gauge("tokenyard_running_sequences", "Sequences on a replica.", "model", "pool")
 WAITING = _gauge("tokenyard_waiting_sequences", "Sequences in the routers' queues.", "model")
+ENGINE_WAITING = _gauge(
+    "tokenyard_engine_waiting_sequences",
+    "Sequences on a replica that its engine does not run yet, or has preempted.",
+    "model",
+    "pool",
+)
 SLOTS = _gauge("tokenyard_slots", "Sequences that a pool can run at once now.", "model", "pool")
 KV_USAGE = _gauge(
     "tokenyard_kv_usage_ratio",

@@ -29,7 +29,11 @@ class Policy:
 
     def __call__(self, context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
         now, target = time.monotonic(), context.target_num_replicas
-        kv_usage = (context.aggregated_metrics or {}).get("kv_usage", {}).values()
+        reported = context.aggregated_metrics or {}
+        kv_usage = reported.get("kv_usage", {}).values()
+        # An engine may choose its own number of slots. A pool at zero keeps the last that it had.
+        slots = round(max(reported.get("slots", {}).values(), default=0))
+        self._scaler.slots = slots or self._scaler.slots
         signals = Signals(
             target=target,
             serving=len(context.running_replicas),

@@ -7,6 +7,7 @@ from typing import Any
 import ray
 
 from cluster.board import Board, Peers, PoolId, Report
+from cluster.contract import Load
 from cluster.ledger import Account, Ledger, Reading, Receipt
 from deployments.serve import names
 
@@ -29,8 +30,8 @@ class Coordinator:
             await asyncio.sleep(0.05)
         return self._ledger.read(time.monotonic())
 
-    def note_kv_usage(self, replica: str, usage: float) -> None:
-        self._ledger.note_kv_usage(replica, usage, time.monotonic())
+    def note_load(self, pool: PoolId, replica: str, load: Load) -> None:
+        self._ledger.note_load(pool, replica, load, time.monotonic())
 
     def demand(self, pool: PoolId) -> int:
         return self._board.demand(pool, time.monotonic())

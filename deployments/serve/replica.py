@@ -6,33 +6,37 @@ from contextlib import aclosing
 from dataclasses import asdict
 from typing import Any
 
-import ray
 from ray import serve
-from ray.exceptions import RayError
 
+from cluster.background import supervise
 from cluster.contract import LocalEngine, Origin, Request, TokenBatch
 from cluster.tracing import Trace, flush_spans
 from deployments.serve import names
+from deployments.serve.load_reporter import LoadReporter
 from deployments.serve.logs import log_with_serve
+from worker.llamacpp.thread_limit import limit_threads
 from worker.loading import ReplicaSpec
 from worker.spans import traced
 from worker.supervision import Supervised
 
 Loader = Callable[[ReplicaSpec], Awaitable[LocalEngine]]
 
-REPORT_KV_USAGE_EVERY_S = 1.0
-
 
 class ReplicaDeployment:
     async def __init__(self, spec: ReplicaSpec, load: Loader) -> None:  # type: ignore[misc]
         log_with_serve()
         self._spec = spec
-        self._origin = Origin(spec.pool, serve.get_replica_context().replica_id.unique_id)
-        self._supervised = Supervised(await load(spec), self._origin, spec.pace)
-        self._reporting = asyncio.create_task(self._report_kv_usage())
+        context = serve.get_replica_context()
+        self._origin = Origin(spec.pool, context.replica_id.unique_id)
+        engine = await load(spec)
+        self._slots = (await engine.info()).max_sequences or spec.sequence_limit
+        self._supervised = Supervised(engine, self._origin, spec.pace)
+        self._reporter = LoadReporter(engine, names.pool_of(context.app_name), self._origin.replica)
+        self._reporting = supervise(self._reporter.run, "The report of the replica's load")
 
     async def reconfigure(self, settings: dict[str, Any]) -> None:
         self._supervised.stall_timeout_s = settings["stall_timeout_s"]
+        limit_threads(settings.get("threads"))
 
     async def generate(
         self, request: Request, *, replica: str | None, trace: Trace | None = None
@@ -56,35 +60,19 @@ class ReplicaDeployment:
         info = await self._supervised.engine.info()
         return {
             "info": asdict(info) | {"capabilities": sorted(map(str, info.capabilities))},
-            "slots": self._spec.max_sequences,
+            "slots": self._slots,
             "lineage": self._spec.lineage,
         }
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        return {"kv_usage": self._supervised.engine.load().kv_usage}
+        return {"kv_usage": self._supervised.engine.load().kv_usage, "slots": self._slots}
 
     async def __del__(self) -> None:
         if supervised := getattr(self, "_supervised", None):
             self._reporting.cancel()
+            await self._reporter.report()
             await supervised.engine.close()
         await asyncio.to_thread(flush_spans)
-
-    async def _report_kv_usage(self) -> None:
-        """Pushed, since a call to ask for it would count as demand, and could wake the pool."""
-        coordinator: Any = None
-        earlier = 0.0
-        while True:
-            await asyncio.sleep(REPORT_KV_USAGE_EVERY_S)
-            if (usage := self._supervised.engine.load().kv_usage) or earlier:
-                try:
-                    # Not `find_coordinator`: one started here would join our placement group.
-                    coordinator = coordinator or await asyncio.to_thread(
-                        ray.get_actor, names.COORDINATOR, "serve"
-                    )
-                    await coordinator.note_kv_usage.remote(self._origin.replica, usage)
-                except (ValueError, RayError):
-                    coordinator = None
-            earlier = usage
 
 
 class PoolEntrance:

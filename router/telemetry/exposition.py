@@ -18,11 +18,25 @@ from router.status import POOL_STATES, PROCESS_STATES
 
 Rows = list[tuple[Series, tuple[float, ...]]]
 
+_FROM_ENGINES = (
+    metrics.ENGINE_WAITING,
+    metrics.PREEMPTIONS,
+    metrics.DRAFT_TOKENS,
+    metrics.ACCEPTED_DRAFT_TOKENS,
+)
+
 
 def exposition(reading: Reading, status: Mapping[str, Any]) -> bytes:
     """`status` is what `/status` says."""
     fleet = {series: (value,) for series, value in _fleet(status, reading.kv_usage)}
-    return generate_latest(_Page({**reading.edition.totals(), **reading.gauges, **fleet}))
+    # Prometheus finds no increase in a series' first sample, so each starts at 0.
+    zeros: Figures = {
+        (metric.name, model["name"], pool["name"]): (0,)
+        for metric in _FROM_ENGINES
+        for model in status["models"]
+        for pool in model["pools"]
+    }
+    return generate_latest(_Page({**zeros, **reading.edition.totals(), **reading.gauges, **fleet}))
 
 
 @dataclass(frozen=True)

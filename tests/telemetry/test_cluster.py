@@ -7,6 +7,7 @@ import os
 import re
 import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import httpx
@@ -39,6 +40,7 @@ def server(tmp_path_factory, collector):
     (keys := tmp_path_factory.mktemp("telemetry") / "keys.yaml").write_text(KEYS)
     model = {"source": SMALL_MODEL, "context_length": 512}
     pool = {"engine": "llamacpp", "threads": 1, "max_sequences": 2}
+    pool["engine_args"] = {"kv_tokens": 512}
     config = {
         "models": [
             model | {"name": "chat", "pools": [pool]},
@@ -55,6 +57,11 @@ def server(tmp_path_factory, collector):
 
 def scrape(server):
     return Scrape(httpx.get(f"{server.url}/metrics", headers={"x-api-key": "operator"}, timeout=30))
+
+
+def settled_scrape(server):
+    """An idle replica's last report holds its final counts."""
+    return wait_for(lambda: not (seen := scrape(server))("kv_usage_ratio") and seen)
 
 
 def lines(server):
@@ -83,6 +90,20 @@ def test_any_router_shows_every_request_at_once_and_each_is_one_line(server):
     wait_for(lambda: len(lines(server)) == 6)
     told = [(r.headers["x-request-id"], r.headers["x-tokenyard-replica"]) for r in replies]
     assert [(line["id"], line["replica"]) for line in lines(server)] == told
+
+
+def test_an_engines_own_counts_reach_the_metrics(server):
+    # Two of these outgrow the cache together. Held to one token, they make the drafts come true.
+    def crowd():
+        body = {"max_tokens": 480, "logit_bias": {"100": 100}, "temperature": 0}
+        with ThreadPoolExecutor() as threads:
+            list(threads.map(lambda prompt: post(server, prompt=prompt, **body), ["One", "Two"]))
+        return scrape(server)("preemptions_total", model="chat", pool="llamacpp")
+
+    wait_for(crowd)
+    seen = settled_scrape(server)
+    assert 0 < seen("accepted_draft_tokens_total") <= seen("draft_tokens_total")
+    assert 'tokenyard_preemptions_total{model="sleeper",pool="llamacpp"} 0.0' in seen.text
 
 
 def test_a_trace_runs_from_the_gateway_to_the_engine(server, collector):
@@ -205,7 +226,7 @@ async def test_scrapes_of_a_silent_head_say_so_and_hold_up_no_request(server):
 
 
 def test_counters_outlive_a_router_the_coordinator_and_a_replica(server):
-    before = scrape(server).counters
+    before = settled_scrape(server).counters
     os.kill(server.status()["routers"][0]["pid"], signal.SIGKILL)
     assert next_scrape(server).counters == before
     titled(server, "ray::Coordinator").kill()

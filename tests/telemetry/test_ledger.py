@@ -4,10 +4,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cluster import metrics
+from cluster.contract import Load
 from cluster.ledger import KV_USAGE_LASTS_S, RETIRE_AFTER_S, Ledger
 from router.telemetry.tally import Tally
 
 SERIES = (metrics.FAILOVERS.name, "chat")
+POOL = ("chat", "cpu")
 GAUGE = (metrics.WAITING.name, "chat")
 
 
@@ -109,6 +111,31 @@ def test_an_account_holds_only_what_changed_and_may_come_late():
 
 def test_a_replica_that_falls_silent_has_no_kv_usage():
     ledger = Ledger(0)
-    ledger.note_kv_usage("replica", 0.5, now=0)
+    ledger.note_load(POOL, "replica", Load(1, 0.5, waiting=2), now=0)
     assert ledger.read(1).kv_usage == {"replica": 0.5}
-    assert ledger.read(KV_USAGE_LASTS_S).kv_usage == {}
+    assert ledger.read(1).gauges == {(metrics.ENGINE_WAITING.name, *POOL): (2,)}
+    later = ledger.read(KV_USAGE_LASTS_S)
+    assert later.kv_usage == later.gauges == {}
+
+
+def test_a_replicas_counters_outlast_it_and_the_coordinator_and_delay_no_scrape():
+    cluster = Cluster()
+
+    def preemptions(**replicas):
+        for replica, count in replicas.items():
+            cluster.ledger.note_load(POOL, replica, Load(1, 0.0, preemptions=count), cluster.now)
+        cluster.scrape("a")
+        cluster.tick()
+        return cluster.reading.edition.totals()[metrics.PREEMPTIONS.name, *POOL][0]
+
+    assert preemptions(old=5) == 5
+    before = cluster.now
+    assert preemptions(new=1) == 6
+    assert cluster.now - before < 1
+    cluster.restart_coordinator()
+    assert preemptions(new=2) == 7
+    cluster.let_hours_pass()
+    assert preemptions(new=3) == 8
+    assert "old" not in cluster.reading.edition.routers
+    cluster.restart_coordinator()
+    assert preemptions() == preemptions(new=3) == 8
