@@ -26,8 +26,13 @@ def describe_change(old: Config, new: Config) -> list[str]:
     lines.append(
         f"GPUs: {new_min - old_min:+} at the least ({old_min} to {new_min}), "
         f"{new_max - old_max:+} at full scale ({old_max} to {new_max}). "
-        "A restart takes none extra: a replica waits for the GPUs of the one that it replaces."
+        "A restart starts new replicas before it stops old ones where there is room, "
+        "and otherwise waits for the GPUs of the ones that it replaces."
     )
+    if new.routers is None and new_max != old_max:
+        lines.append(
+            "The number of routers follows the GPUs, and may change: set routers to fix it."
+        )
     if any(p.engine == "auto" and p.gpus is None for model in new.models for p in model.pools):
         lines.append("A pool with engine auto is counted as llamacpp unless it sets gpus.")
     return lines

@@ -1,19 +1,22 @@
-"""Settles what a configuration leaves open: commits, engines, threads and paths."""
+"""Settles what a configuration leaves open: commits, engines, threads, routers and paths."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from cluster.config import Config, ModelConfig, PoolConfig
+from cluster.config import Bounds, Config, ModelConfig, PoolConfig
 from cluster.errors import ConfigError, ModelError
 from cluster.model_files import pin
 from cluster.yaml_file import read_yaml, validated
 from worker.loading import ReplicaSpec
 
 _THREADS_ON_A_CLUSTER = 4
+# One router is one core's worth of Python, and cannot pass on all that a large GPU generates.
+_ROUTERS_PER_GPU = 4
+_MOST_DEFAULT_ROUTERS = 16
 # The file is read again on SIGHUP, by when an embedded cluster has put a temporary home in force.
 _HOME = Path.home()
 
@@ -81,17 +84,9 @@ class Resolver:
                 if pool.source:
                     pool_data["revision"] = self._commit(pool.source, pool.revision)
                 pool_data["engine"] = self._engine(model, pool)
-        cpu_pools = [
-            (model["name"], pool)
-            for model in data["models"]
-            for pool in model["pools"]
-            if pool["engine"] == "llamacpp"
-        ]
-        threads = self._threads(sum(pool["replicas"]["max"] for _, pool in cpu_pools))
-        for name, pool_data in cpu_pools:
-            question = f"threads {name} {pool_data['name'] or 'llamacpp'}"
-            pool_data["threads"] = pool_data["threads"] or self._choose(question, lambda: threads)
-        return validated(data, Config, "With engine auto settled")
+        self._settle_threads(data["models"])
+        settled = validated(data, Config, "With engine auto settled")
+        return settled.model_copy(update={"routers": config.routers or self._routers(settled)})
 
     def _choose(self, question: str, answer: Callable[[], Any]) -> Any:
         if question not in self.choices:
@@ -117,11 +112,50 @@ class Resolver:
         usable = self.hardware.gpus and (not self.hardware.embedded or find_spec("vllm"))
         return self._choose(f"engine {model.name}", lambda: "vllm" if usable else "llamacpp")
 
-    def _threads(self, replicas: int) -> int:
+    def _settle_threads(self, models: list[dict[str, Any]]) -> None:
+        """A pool keeps the threads that it started with, and uses fewer while others need cores."""
+        pools = {
+            f"{model['name']} {pool['name'] or 'llamacpp'}": pool
+            for model in models
+            for pool in model["pools"]
+            if pool["engine"] == "llamacpp"
+        }
+        unset = {name: pool for name, pool in pools.items() if not pool["threads"]}
+        threads = self._threads(
+            replicas=sum(pool["replicas"]["max"] for pool in unset.values()),
+            taken=sum((pool["threads"] or 0) * pool["replicas"]["max"] for pool in pools.values()),
+        )
+        for name, pool in unset.items():
+            pool["threads"] = self._choose(f"threads {name}", lambda: threads)
+            if self.hardware.embedded:
+                self.choices[f"thread limit {name}"] = threads
+
+    def _threads(self, replicas: int, taken: int) -> int:
         cores = self.hardware.cores
         if self.hardware.embedded:
-            return max(1, cores // max(1, replicas))
+            return max(1, (cores - taken) // max(1, replicas))
         return min(cores or _THREADS_ON_A_CLUSTER, _THREADS_ON_A_CLUSTER)
+
+    def _routers(self, config: Config) -> Bounds:
+        pools = ((model, pool) for model in config.models for pool in model.pools)
+        gpus = sum(ReplicaSpec.of(model, pool).gpus * pool.replicas.max for model, pool in pools)
+        # A cluster's nodes come and go, so the answer stands until the file asks for other GPUs.
+        count = self._choose(f"routers {gpus}", lambda: _default_routers(gpus, self.hardware))
+        return Bounds(min=count, max=count)
+
+
+def _default_routers(gpus: int, hardware: Hardware) -> int:
+    spare = hardware.cores
+    if hardware.embedded:
+        gpus = min(gpus, hardware.gpus)
+        # A GPU keeps a core busy for its engine and one for its replica. HAProxy and Ray take one.
+        spare -= 2 * gpus + 1
+    return max(1, min(_ROUTERS_PER_GPU * gpus, spare, _MOST_DEFAULT_ROUTERS))
+
+
+def thread_limit(choices: Mapping[str, Any], model: ModelConfig, pool: PoolConfig) -> int | None:
+    """The pool's share of one machine's cores, unless the file sets its threads."""
+    return choices.get(f"thread limit {model.name} {pool.label}")
 
 
 def check_gpus(config: Config, hardware: Hardware) -> None:

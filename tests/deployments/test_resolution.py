@@ -4,12 +4,12 @@ from functools import partial
 import psutil
 import pytest
 
-from cluster.config import Config
+from cluster.config import Bounds, Config
 from cluster.errors import ConfigError, ModelError
 from deployments import resolution, runtime
 from deployments.checking import check_adapters
 from deployments.planning import describe_change
-from deployments.resolution import Hardware, Resolver, check_gpus, read_config
+from deployments.resolution import Hardware, Resolver, check_gpus, read_config, thread_limit
 from deployments.serve import placement
 from worker.loading import ReplicaSpec
 
@@ -52,6 +52,50 @@ def test_a_second_model_changes_neither_the_commit_nor_the_threads_of_the_first(
     kept, added = later.resolve(config({}, {"name": "new", "source": "acme/new"})).models
     assert kept == before
     assert [(m.revision, m.pools[0].threads) for m in (kept, added)] == [("c1", 8), ("c2", 4)]
+
+
+def test_cpu_models_that_are_added_never_oversubscribe_the_machine():
+    choices, used = {}, []
+    for count in 1, 2, 3, 1:
+        settler = resolver(Hardware(True, cores=16, gpus=0), earlier=choices)
+        models = settler.resolve(config(*({"name": f"m{n}"} for n in range(count)))).models
+        choices = settler.choices
+        used.append([min(m.pools[0].threads, thread_limit(choices, m, m.pools[0])) for m in models])
+    assert used == [[16], [8, 8], [5, 5, 5], [16]]
+
+
+def test_threads_that_the_file_sets_are_not_shared_out_again():
+    settler = resolver(LAPTOP)
+    fixed, rest = settler.resolve(config({"pools": [{"threads": 6}]}, {"name": "rest"})).models
+    assert thread_limit(settler.choices, fixed, fixed.pools[0]) is None
+    assert rest.pools[0].threads == 2
+
+
+@pytest.mark.parametrize(
+    ("hardware", "pool", "routers"),
+    [
+        (Hardware(True, cores=64, gpus=0), {}, 1),
+        (Hardware(True, cores=64, gpus=8), {"engine": "llamacpp"}, 1),
+        (Hardware(True, cores=8, gpus=0), {"engine": "vllm", "gpus": 0}, 1),
+        (Hardware(True, cores=2, gpus=1), {"gpus": 1}, 1),
+        (Hardware(True, cores=8, gpus=1), {"gpus": 1}, 4),
+        (Hardware(True, cores=64, gpus=8), {"gpus": 1}, 4),
+        (Hardware(True, cores=64, gpus=2), {"gpus": 1, "replicas": {"max": 8}}, 8),
+        (Hardware(True, cores=96, gpus=8), {"gpus": 2, "replicas": 4}, 16),
+        (Hardware(False, cores=16, gpus=0), {"gpus": 1}, 4),
+    ],
+)
+def test_routers_follow_the_gpus_and_cores_unless_they_are_set(hardware, pool, routers):
+    model = {"pools": [pool]}
+    assert resolver(hardware).resolve(config(model)).routers == Bounds(min=routers, max=routers)
+    assert resolver(hardware).resolve(config(model, routers=1)).routers == Bounds()
+
+
+def test_a_reload_keeps_the_routers_though_nodes_have_gone():
+    given, first = config({"pools": [{"gpus": 2}]}), resolver(Hardware(False, cores=32, gpus=8))
+    routers = first.resolve(given).routers
+    later = resolver(Hardware(False, cores=2, gpus=0), earlier=first.choices)
+    assert later.resolve(given).routers == routers == Bounds(min=8, max=8)
 
 
 def test_tensor_parallelism_reserves_its_gpus_on_one_node():
@@ -127,7 +171,7 @@ def test_plan():
         gpu("bigger", gpus=2),
         gpu("added", replicas={"min": 0, "max": 1}),
     )
-    *lines, gpus = (" ".join(line.split()) for line in describe_change(old, new))
+    *lines, gpus, routers = (" ".join(line.split()) for line in describe_change(old, new))
     assert lines == [
         "keep same (vllm)",
         "rescale wider (vllm): 1 -> 2 to 4 replica(s)",
@@ -137,3 +181,4 @@ def test_plan():
         "update routers, in place: same.aliases",
     ]
     assert gpus.startswith("GPUs: +1 at the least (4 to 5), +4 at full scale (4 to 8).")
+    assert routers.startswith("The number of routers follows the GPUs")
