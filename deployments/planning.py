@@ -22,6 +22,13 @@ def describe_change(old: Config, new: Config) -> list[str]:
         lines.append(f"{'update':8} routers, in place: {', '.join(changed)}")
     if old.responses.store != new.responses.store:
         lines.append("Stored responses stay in the old responses.store, and will not be found.")
+    adapters = {model.name: model.adapters for model in old.models}
+    lines += [
+        f"{model.name}: a vLLM pool also restarts if a new adapter needs more room than it has."
+        for model in new.models
+        if model.adapters and adapters.get(model.name) not in (None, model.adapters)
+        if any(pool.engine != "llamacpp" for pool in model.pools)
+    ]
     (old_min, old_max), (new_min, new_max) = _gpus(before), _gpus(after)
     lines.append(
         f"GPUs: {new_min - old_min:+} at the least ({old_min} to {new_min}), "

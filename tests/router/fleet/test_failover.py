@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from cluster.contract import Finish, Load, Logprobs, Sampling, TokenBatch
+from cluster.contract import Capability, Finish, Load, Logprobs, Sampling, TokenBatch
 from cluster.errors import EngineError, UnavailableError
 from tests.router.fleet.conftest import Fleet, asking, ids_of
 from tests.scripted import LocalPool, ScriptedEngine, counting
@@ -95,7 +95,7 @@ async def test_the_only_replica_is_waited_for():
 async def test_what_cannot_be_resumed_exactly_starts_over_or_fails(fields):
     def inexact(dies_after):
         engine = failing(dies_after=dies_after)
-        engine.card = replace(engine.card, capabilities=frozenset())
+        engine.card = replace(engine.card, capabilities=frozenset({Capability.GRAMMAR}))
         return engine
 
     request = asking(**fields)
