@@ -195,7 +195,7 @@ class ModelConfig(Section):
 class Limits(Section):
     max_body_bytes: Count = 8 * 1024 * 1024
     max_request_memory_bytes: Count = 1024**3  # For all of a router's bodies and prompts.
-    max_queue: CountOrZero = 256
+    max_queue: CountOrZero | None = None  # Unset, it follows the model's slots.
     queue_timeout_s: Amount = 60
     wake_timeout_s: Amount = 300
     stall_timeout_s: Annotated[Amount, Field(ge=3)] = 60
@@ -247,7 +247,7 @@ class Config(Section):
     models: Annotated[tuple[ModelConfig, ...], Field(min_length=1)]
     # For each alias, the models that share its traffic, by weight.
     splits: dict[Name, dict[Name, Weight]] = {}
-    routers: Bounds = Bounds()
+    routers: Bounds | None = None  # Unset, it follows the GPUs and cores.
     # Left out of a dump when unset, as a blank one is refused.
     keys_file: str | None = Field(default=None, exclude_if=lambda path: path is None)
     api_key_digests: Annotated[tuple[Sha256, ...], BeforeValidator(_as_list)] = ()  # Operators'.
@@ -282,7 +282,7 @@ class Config(Section):
                 raise ValueError(f"splits.{alias} names {name!r}, which is not a model's name")
             if not any(weights.values()):
                 raise ValueError(f"splits.{alias} needs a model with a weight above 0")
-        if self.routers.min < 1:
+        if self.routers and self.routers.min < 1:
             raise ValueError("routers.min is 0, but only a running router can take a request")
         return self
 
