@@ -1,16 +1,16 @@
 """One timed stream from an OpenAI-compatible server."""
 
 import json
-import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
 import aiohttp
 from aiohttp.http import HttpProcessingError
 
-from cluster.errors import ConfigError, UnavailableError
+from cluster.errors import UnavailableError
+from deployments.bench.targets import Target
 
 _TEXT_FIELDS = ("content", "reasoning_content", "reasoning", "tool_calls")
 _NETWORK_ERRORS = (aiohttp.ClientError, HttpProcessingError, TimeoutError)
@@ -22,6 +22,7 @@ class Server:
     name: str
     url: str  # Ends in /v1.
     model: str
+    headers: dict[str, str] = field(default_factory=dict, repr=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,20 +40,21 @@ class Failure:
     reason: str
 
 
-async def find_server(session: aiohttp.ClientSession, target: str, model: str | None) -> Server:
-    if not (parts := re.fullmatch(r"(?:(.+?)=)??(https?://(.+?))(?:/v1)?/*", target)):
-        raise ConfigError(f"{target} is not a URL. Start it with http:// or https://.")
-    name, base = parts[1] or parts[3], f"{parts[2]}/v1"
-    if model is not None:
-        return Server(name, base, model)
+async def find_server(session: aiohttp.ClientSession, target: Target) -> Server:
+    name, base = target.name, target.url
+    headers = {"Authorization": f"Bearer {target.api_key}"} if target.api_key else {}
+    if target.model is not None:
+        return Server(name, base, target.model, headers)
     try:
-        async with session.get(f"{base}/models", allow_redirects=False) as response:
+        async with session.get(
+            f"{base}/models", headers=headers, allow_redirects=False
+        ) as response:
             if response.status != 200:
                 raise UnavailableError(
                     f"{base}/models answered {await _refusal(response)}. "
-                    "Check the URL and --api-key, or name a --model."
+                    "Check the URL, or name a --model."
                 )
-            return Server(name, base, json.loads(await response.read())["data"][0]["id"])
+            return Server(name, base, json.loads(await response.read())["data"][0]["id"], headers)
     except _NETWORK_ERRORS as error:
         raise UnavailableError(f"{base} is unreachable: {_describe(error)}") from error
     except _SHAPE_ERRORS as error:
@@ -68,7 +70,9 @@ async def stream(
     url, body = f"{server.url}/chat/completions", {"model": server.model, **body}
     sent = perf_counter()
     try:
-        async with session.post(url, json=body, allow_redirects=False) as response:
+        async with session.post(
+            url, json=body, headers=server.headers, allow_redirects=False
+        ) as response:
             if response.status != 200:
                 return Failure(await _refusal(response))
             return await _read(response, sent, body, on_text)
@@ -119,7 +123,10 @@ def _is_object(text: str) -> bool:
 
 async def _refusal(response: aiohttp.ClientResponse) -> str:
     text = (await response.content.read(1024)).decode(errors="replace")
-    return f"HTTP {response.status} {_brief(text)}".strip()
+    refusal = f"HTTP {response.status} {_brief(text)}".strip()
+    if response.status == 401 and "Authorization" not in response.request_info.headers:
+        return f"{refusal} (it got no key: give --api-key, and among several servers --api-key-for)"
+    return refusal
 
 
 def _describe(error: Exception) -> str:

@@ -47,7 +47,13 @@ def bench(
     model: Annotated[
         list[str] | None, Option(help="Once, or for each URL.", show_default="the first listed")
     ] = None,
-    api_key: Annotated[str | None, Option(envvar="TOKENYARD_API_KEY", help="For each URL.")] = None,
+    api_key: Annotated[
+        str | None, Option(envvar="TOKENYARD_API_KEY", help="If the server has API keys.")
+    ] = None,
+    api_key_for: Annotated[
+        list[str] | None,
+        Option(metavar="NAME|URL", help="Which of several servers gets the key. Repeat for more."),
+    ] = None,
     timeout: Annotated[float, Option(min=0.1, help="Seconds a stream may be silent.")] = 120,
     json: Annotated[bool, Option("--json", help="Print JSON in place of tables.")] = False,
     save: Annotated[Path | None, Option(help="Write this run to a .json file.")] = None,
@@ -58,6 +64,7 @@ def bench(
 
     from deployments.bench.measure import measure
     from deployments.bench.report import read_run
+    from deployments.bench.targets import parse_targets
 
     urls = [source for source in sources if not source.endswith(".json")]
     try:
@@ -72,8 +79,8 @@ def bench(
             temperature=temperature,
             seed=secrets.randbits(32) if seed is None else seed,
         )
-        if targets := _targets(urls, model):
-            work = measure(targets, loads, rounds, api_key=api_key, patience=timeout, progress=_say)
+        if targets := parse_targets(urls, model or (), api_key, api_key_for or ()):
+            work = measure(targets, loads, rounds, patience=timeout, progress=_say)
             runs.append(asyncio.run(work))
         complete = publish(runs, json=json, save=save, plot=plot)
     except (TokenyardError, OSError) as error:
@@ -113,14 +120,6 @@ def _workloads(names: Sequence[str], **overrides: Any) -> list[Workload]:
     given = {field: value for field, value in overrides.items() if value is not None}
     chosen = WORKLOADS if "all" in names else dict.fromkeys(names)
     return [replace(WORKLOADS[name], **given) for name in chosen]
-
-
-def _targets(urls: Sequence[str], models: Sequence[str] | None) -> list[tuple[str, str | None]]:
-    if not models or len(models) == 1:
-        return [(url, models[0] if models else None) for url in urls]
-    if len(models) != len(urls):
-        raise ConfigError(f"Give --model once, or once for each of the {len(urls)} URLs.")
-    return list(zip(urls, models, strict=True))
 
 
 def _check_outputs(save: Path | None, plot: Path | None, *, one_run: bool, json: bool) -> None:

@@ -11,29 +11,30 @@ import aiohttp
 from cluster.errors import UnavailableError
 from deployments.bench.client import Failure, Server, Stream, find_server, stream
 from deployments.bench.figures import Result, Round, Run, summarize
+from deployments.bench.targets import Target
 from deployments.bench.workload import Workload
 
 _WARM_UP_TOKENS = 8
 
 
 async def measure(
-    targets: Sequence[tuple[str, str | None]],
+    targets: Sequence[Target],
     workloads: Sequence[Workload],
     rounds: int,
     *,
-    api_key: str | None = None,
     patience: float = 120,
     progress: Callable[[str], None] = lambda _: None,
 ) -> Run:
-    """A target is `[NAME=]URL` and a model. A stream fails after `patience` seconds of silence."""
+    """A stream fails after `patience` seconds of silence."""
     async with aiohttp.ClientSession(
         # A kept connection may be closed by its server while another has its turn, and a request
         # that lost that race would count as failed.
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=1),
         timeout=aiohttp.ClientTimeout(sock_connect=min(patience, 10), sock_read=patience),
-        headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+        # Cookies know no ports, so one server's would reach its neighbour.
+        cookie_jar=aiohttp.DummyCookieJar(),
     ) as session:
-        servers = [await find_server(session, *target) for target in targets]
+        servers = [await find_server(session, target) for target in targets]
         results: list[Result] = []
         for workload in workloads:
             for server in servers:

@@ -1,11 +1,11 @@
 """A small HTTP client for the commands that talk to a running server."""
 
+import asyncio
 import json
 from collections.abc import Iterator
-from http.client import HTTPException
 from typing import Annotated, Any
-from urllib.error import HTTPError
-from urllib.request import Request, urlopen
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import typer
 
@@ -22,9 +22,7 @@ class Client:
     def __init__(self, url: str, api_key: str | None) -> None:
         url = url if "://" in url else f"http://{url}"
         self._url = url.rstrip("/").removesuffix("/v1")
-        self._headers = {"content-type": "application/json"}
-        if api_key:
-            self._headers["authorization"] = f"Bearer {api_key}"
+        self._headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
 
     def json(self, route: str, body: object = None) -> Any:
         return self._decode(self._fetch(route, body))
@@ -35,17 +33,31 @@ class Client:
                 yield self._decode(data)
 
     def _fetch(self, route: str, body: object) -> bytes:
-        data = None if body is None else json.dumps(body).encode()
+        import aiohttp  # Here, so that `--help` is quick.
+
         try:
-            request = Request(self._url + route, data, self._headers)
-            with urlopen(request, timeout=_TIMEOUT_S) as reply:
-                return bytes(reply.read())
-        except HTTPError as error:
-            text = error.read().decode(errors="replace")
-            raise RequestError(f"{route} answered {error.code}: {_message(text)}") from None
-        except (OSError, ValueError, HTTPException) as error:
-            cause = getattr(error, "reason", error)
+            return asyncio.run(self._request(route, body))
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            cause = " ".join(str(error).split()) or type(error).__name__
             raise UnavailableError(f"Cannot reach {self._url} ({cause}): is it serving?") from None
+
+    async def _request(self, route: str, body: object) -> bytes:
+        import aiohttp
+
+        method, url = "GET" if body is None else "POST", self._url + route
+        timeout = aiohttp.ClientTimeout(total=_TIMEOUT_S)
+        async with (
+            aiohttp.ClientSession(timeout=timeout, proxy=_proxy(url)) as session,
+            # aiohttp drops the key where a redirect leads to another scheme, host or port.
+            session.request(method, url, json=body, headers=self._headers) as reply,
+        ):
+            data = await reply.read()
+        if reply.ok:
+            return data
+        problem = f"{route} answered {reply.status}: {_message(data.decode(errors='replace'))}"
+        if reply.history and (origin := reply.url.origin()) != reply.history[0].url.origin():
+            problem += f" (from {origin}, after a redirect, which carries no API key)"
+        raise RequestError(problem)
 
     def _decode(self, data: bytes) -> Any:
         try:
@@ -54,6 +66,13 @@ class Client:
             raise RequestError(
                 f"{self._url} did not answer in JSON: is it the right URL?"
             ) from None
+
+
+def _proxy(url: str) -> str | None:
+    """aiohttp's `trust_env` would also read ~/.netrc, whose login would clash with the key."""
+    place = urlsplit(url)
+    proxy = None if proxy_bypass(place.netloc) else getproxies().get(place.scheme)
+    return f"http://{proxy}" if proxy and "://" not in proxy else proxy
 
 
 def _message(text: str) -> str:

@@ -30,6 +30,8 @@ class Peer:
     holds: bool = False  # It ends no long answer before a request for one token has come.
     url: str = ""
     bodies: list = field(default_factory=list)
+    keys_seen: set = field(default_factory=set)
+    moved_to: str | None = None
     open: int = 0
     most_open: int = 0
 
@@ -40,6 +42,9 @@ class Peer:
 
     @web.middleware
     async def guard(self, request, handler):
+        self.keys_seen.add(request.headers.get("Authorization"))
+        if self.moved_to:
+            raise web.HTTPTemporaryRedirect(self.moved_to + request.path)
         if self.key and request.headers.get("Authorization") != f"Bearer {self.key}":
             return web.Response(status=401, text="No\nkey \x1b[31m")
         return await handler(request)
@@ -165,6 +170,39 @@ async def test_model_seed_and_temperature_reach_the_server(start_peer):
     assert not set(prompts(one)) & set(prompts(two))
 
 
+@pytest.mark.parametrize("whose", ["ours", "{url}", "{url}/v1/"])
+async def test_the_key_goes_only_to_the_server_that_it_is_for(start_peer, monkeypatch, whose):
+    peer, ours = await start_peer(), await start_peer(key="secret")
+    monkeypatch.setenv("TOKENYARD_API_KEY", "secret")
+    flags = f"-c 1 --rounds 1 --json --api-key-for {whose.format(url=ours.url)}"
+    result = await invoke(f"{peer.url} ours={ours.url} {flags}")
+    assert (result.exit_code, peer.keys_seen, ours.keys_seen) == (0, {None}, {"Bearer secret"})
+    assert "secret" not in result.output
+
+
+@pytest.mark.parametrize("flags", ["", "--api-key secret", "--model m"])
+async def test_among_several_servers_none_gets_the_key_unasked(start_peer, monkeypatch, flags):
+    peer, ours = await start_peer(), await start_peer(key="secret")
+    monkeypatch.setenv("TOKENYARD_API_KEY", "secret")
+    result = await invoke(f"{peer.url} {ours.url} -c 1 {flags}")
+    assert (result.exit_code, peer.keys_seen | ours.keys_seen) == (1, {None})
+    assert "--api-key-for" in result.stderr
+
+
+async def test_one_server_under_two_names_gets_the_key(start_peer):
+    ours = await start_peer(key="secret")
+    result = await invoke(f"a={ours.url} b={ours.url}/v1 -c 1 --rounds 1 --api-key secret")
+    assert (result.exit_code, ours.keys_seen) == (0, {"Bearer secret"})
+
+
+@pytest.mark.parametrize("flags", ["", "--model m"])
+async def test_a_redirect_is_not_followed(start_peer, flags):
+    other = await start_peer()
+    ours = await start_peer(moved_to=other.url)
+    result = await invoke(f"{ours.url} -c 1 --api-key secret {flags}")
+    assert (result.exit_code, other.keys_seen, "HTTP 307" in result.stderr) == (1, set(), True)
+
+
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [
@@ -201,6 +239,8 @@ async def test_one_bad_stream_withholds_the_figures(start_peer, fault, reason):
         ({}, "-c 8 --requests 4", "Raise --requests"),
         ({}, "-w agents", "no workload 'agents'"),
         ({}, "--model a --model b", "once for each"),
+        ({}, "--api-key k --api-key-for nobody", "names no server"),
+        ({}, "--api-key-for nobody", "needs a key"),
         ({}, "--plot plot.txt", "must end in .png"),
         ({}, "--save nowhere/run.json", "no folder nowhere"),
         ({}, "nowhere.json", "Cannot read nowhere.json"),

@@ -18,6 +18,7 @@ from deployments import environment
 from deployments.bench import texts
 from deployments.bench.command import publish
 from deployments.bench.measure import measure
+from deployments.bench.targets import Target
 from deployments.bench.workload import Workload
 from tests.conftest import SMALL_MODEL
 from tests.scripted import ScriptedEngine
@@ -113,7 +114,7 @@ def compare():
             config = {"models": [{"name": "chat", "source": SMALL_MODEL, "pools": pools}]}
             command = sys.executable, "-m", "tests.drills.router", pool
             server = stack.enter_context(serving(config | {"routers": 1}, command=command))
-            targets.append((f"{name}={server.url}", None))
+            targets.append(Target(name, f"{server.url}/v1"))
         run = asyncio.run(measure(targets, [workload], given.rounds))
     return publish([run], save=given.save)
 
