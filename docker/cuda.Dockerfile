@@ -18,7 +18,7 @@ RUN ldconfig && python -m venv /opt/tokenyard
 ENV PATH=/opt/tokenyard/bin:$PATH PIP_NO_CACHE_DIR=1
 
 # Every dependency but llama.cpp. What nodes pickle for each other must match the CPU image's.
-ARG VLLM_VERSION=0.32.0
+ARG VLLM_VERSION=0.36.0
 RUN --mount=source=pyproject.toml,target=pyproject.toml \
     --mount=source=constraints.txt,target=constraints.txt \
     python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' \
