@@ -8,14 +8,14 @@ from typing import Any
 
 from cluster.config import MediaConfig
 from cluster.contract import Engine, EngineInfo, Request, Sampling
-from cluster.errors import ContextLengthError
+from router.conversation import Conversation
 from router.generation import Generation, Sequence
 from router.inspection import fitted
 from router.media.loading import with_media
 from router.model import Model
-from router.prompting import Prepared, check_ids, prepare
+from router.prompting import Prepared, check_ids, prepare, tokenized, too_long
 from router.reader import Reader
-from router.task import Task
+from router.task import Prompt, Task
 from router.truncation import shortened
 
 
@@ -34,15 +34,12 @@ async def generate(
     check_ids(model, tuple(task.logit_bias), "logit_bias")
 
     info = await engine.info()
-    if task.truncate_turns:
-        prompts = [
-            await asyncio.to_thread(
-                shortened, model, task, given, prompt, info.context_length, media.max_items
-            )
+    prompts = await asyncio.to_thread(
+        lambda: [
+            _fitting(model, task, given, prompt, info.context_length, media.max_items)
             for given, prompt in zip(task.prompts, prompts, strict=True)
         ]
-    for prompt in prompts:
-        _check_fits(prompt, info)
+    )
     prompts = [await with_media(model, prompt, info, media) for prompt in prompts]
 
     siblings = task.best_of or task.n
@@ -63,13 +60,16 @@ async def generate(
         yield generation
 
 
-def _check_fits(prompt: Prepared, info: EngineInfo) -> None:
-    if len(prompt.ids) >= info.context_length:
-        raise ContextLengthError(
-            f"This model's maximum context length is {info.context_length} tokens, and the prompt "
-            f"has {len(prompt.ids)}, which leaves no room for an answer. Shorten the prompt.",
-            prompt.param,
-        )
+def _fitting(
+    model: Model, task: Task, given: Prompt, prompt: Prepared, context_length: int, max_media: int
+) -> Prepared:
+    if task.truncate_turns and isinstance(given, Conversation):
+        prompt = shortened(model, task, given, prompt, context_length, max_media)
+    else:
+        prompt = tokenized(model, task, prompt, context_length)
+    if len(prompt.ids) >= context_length:
+        raise too_long(context_length, len(prompt.ids), prompt.param)
+    return prompt
 
 
 def _request(model: Model, task: Task, prompt: Prepared, info: EngineInfo, sibling: int) -> Request:

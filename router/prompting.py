@@ -2,11 +2,10 @@
 
 import secrets
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 
-from cluster.errors import RequestError
+from cluster.errors import ContextLengthError, RequestError
 from cluster.media import Placed
 from router.conversation import Conversation, ToolChoice
 from router.formats.attachments import Spot
@@ -15,13 +14,20 @@ from router.grammar import build_grammar
 from router.model import Model
 from router.reader import Parsing
 from router.task import Prompt, Task
+from router.tokenizer import Tokenizer, TooManyTokensError
 
 _OPENING_TOKENS = 64
 
 
 @dataclass(frozen=True, slots=True)
+class Rendered:
+    text: str  # In which the client's own text is quoted.
+    spots: tuple[Spot, ...]  # Where in the text the attachments go.
+
+
+@dataclass(frozen=True, slots=True)
 class Prepared:
-    ids: tuple[int, ...]
+    source: Rendered | str | tuple[int, ...]  # `tokenized` makes `ids` of it.
     param: str  # The request's field that the prompt came in.
     topic: int
     grammar: str | None
@@ -29,6 +35,7 @@ class Prepared:
     stop_strings: tuple[str, ...]  # The format's own.
     hidden_ids: frozenset[int]
     parsing: Callable[[], Parsing | None]  # Each choice needs a parser of its own.
+    ids: tuple[int, ...] = ()
     cache_salt: str = ""  # The request's own, to which failover adds the caller's.
     history_salt: str | None = None  # Under which the tokenizer remembers its turns, if at all.
     dropped_messages: int = 0
@@ -44,12 +51,11 @@ class Encoded:
 
 
 def prepare(model: Model, task: Task, prompt: Prompt, callers_salt: str | None = None) -> Prepared:
+    """All that can be done, and refused, before the context's length is known."""
     if isinstance(prompt, Conversation):
         prepared = _prepare_chat(model, task, prompt, callers_salt if task.cache_prompt else None)
     else:
         prepared = _prepare_completion(model, task, prompt)
-    if not prepared.ids:
-        raise RequestError("The prompt is empty, and this model adds no token.", prepared.param)
     hidden = prepared.hidden_ids | prepared.stop_ids
     if task.ignore_eos:
         prepared = replace(prepared, stop_ids=frozenset(), stop_strings=())
@@ -61,21 +67,64 @@ def prepare(model: Model, task: Task, prompt: Prompt, callers_salt: str | None =
     )
 
 
-def encode(
-    model: Model, conversation: Conversation, choice: ToolChoice, salt: str | None = None
-) -> Encoded:
+def tokenized(model: Model, task: Task, prepared: Prepared, context_length: int) -> Prepared:
+    """A prompt that is far too long is refused without being read to its end."""
+    source = prepared.source
+    try:
+        if isinstance(source, Rendered):
+            prompt = _encoded(model.tokenizer, source, prepared.history_salt, context_length)
+            prepared = replace(prepared, ids=prompt.ids, spots=prompt.spots)
+        else:
+            ids = _raw_ids(model.tokenizer, source, task.last_tokens, context_length)
+            prepared = replace(prepared, ids=ids, topic=_topic(ids[:_OPENING_TOKENS]))
+    except TooManyTokensError:
+        raise too_long(context_length, "more than that", prepared.param) from None
+    if not prepared.ids:
+        raise RequestError("The prompt is empty, and this model adds no token.", prepared.param)
+    return replace(prepared, source=())  # The text would stay for as long as the answer runs.
+
+
+def too_long(context_length: int, count: int | str, param: str) -> ContextLengthError:
+    return ContextLengthError(
+        f"This model's maximum context length is {context_length} tokens, and the prompt "
+        f"has {count}, which leaves no room for an answer. Shorten the prompt.",
+        param,
+    )
+
+
+def render(model: Model, conversation: Conversation, choice: ToolChoice) -> Rendered:
     if choice.mode == "none":
         # A model that is shown tools will call them, and the call would come back as content.
         conversation = replace(conversation, tools=())
-    text, spots = model.chat_format.render_with_media(conversation, model.tokenizer.quote)
-    return _tokenized(partial(model.tokenizer.encode_rendered, cache_salt=salt), text, spots)
+    return Rendered(*model.chat_format.render_with_media(conversation, model.tokenizer.quote))
 
 
-def _tokenized(ids_of: Callable[[str], list[int]], text: str, spots: Sequence[Spot]) -> Encoded:
+def encode(
+    model: Model, conversation: Conversation, choice: ToolChoice, limit: int | None = None
+) -> Encoded:
+    """Far past `limit`, it raises `TooManyTokensError`."""
+    return _encoded(model.tokenizer, render(model, conversation, choice), None, limit)
+
+
+def prompt_length(model: Model, conversation: Conversation, choice: ToolChoice) -> int:
+    """Of a conversation with no attachments, however long."""
+    return model.tokenizer.count_rendered(render(model, conversation, choice).text)
+
+
+def _encoded(
+    tokenizer: Tokenizer, prompt: Rendered, salt: str | None, limit: int | None
+) -> Encoded:
     """No token reaches across the edge of a placeholder, even one that is spelled in letters."""
+    text, spots = prompt.text, prompt.spots
+
+    def ids_of(part: str) -> list[int]:
+        return tokenizer.encode_rendered(part, salt, limit)
+
     starts = [*(spot.start for spot in spots), len(text)]
     ids, placed = ids_of(text[: starts[0]]), []
     for spot, following in zip(spots, starts[1:], strict=True):
+        if limit is not None and len(ids) > limit:
+            raise TooManyTokensError
         own = ids_of(text[spot.start : spot.end])
         placed.append(Spot(spot.attachment, len(ids), len(ids) + len(own)))
         # Alone, the text after it could get the space that SentencePiece puts at a start.
@@ -86,12 +135,22 @@ def _tokenized(ids_of: Callable[[str], list[int]], text: str, spots: Sequence[Sp
     return Encoded(text, tuple(ids), tuple(placed))
 
 
+def _raw_ids(
+    tokenizer: Tokenizer, prompt: str | tuple[int, ...], last: int | None, limit: int
+) -> tuple[int, ...]:
+    if isinstance(prompt, str):
+        if last and last < limit:
+            return tuple(tokenizer.encode_last(prompt, last))
+        prompt = tuple(tokenizer.encode(prompt, limit))
+    return prompt[-last:] if last else prompt
+
+
 def _prepare_chat(
     model: Model, task: Task, conversation: Conversation, salt: str | None
 ) -> Prepared:
     choice, dialect = task.tool_choice, model.chat_format.dialect
     tools = () if choice.mode == "none" else conversation.tools
-    prompt = encode(model, conversation, choice, salt)
+    prompt = render(model, conversation, choice)
     reasoning_open = reasoning_is_open(dialect, prompt.text) or _continues_reasoning(
         model, conversation
     )
@@ -119,7 +178,7 @@ def _prepare_chat(
     # A grammar says itself where the answer ends, and a format's "###" may be part of it.
     bound = task.constraint is not None or choice.mode == "required"
     return Prepared(
-        ids=prompt.ids,
+        source=prompt,
         param="messages",
         topic=_topic(_opening(conversation)),
         grammar=grammar,
@@ -128,7 +187,6 @@ def _prepare_chat(
         hidden_ids=model.chat_hidden_ids,
         parsing=parsing,
         history_salt=salt,
-        spots=prompt.spots,
     )
 
 
@@ -156,12 +214,8 @@ def _chat_grammar(
 
 
 def _prepare_completion(model: Model, task: Task, prompt: str | tuple[int, ...]) -> Prepared:
-    if isinstance(prompt, str):
-        prompt = tuple(model.tokenizer.encode(prompt))
-    else:
+    if not isinstance(prompt, str):
         check_ids(model, prompt, "prompt")
-    if task.last_tokens:
-        prompt = prompt[-task.last_tokens :]
     grammar = build_grammar(
         task.constraint,
         (),
@@ -172,9 +226,9 @@ def _prepare_completion(model: Model, task: Task, prompt: str | tuple[int, ...])
         tokenizer=model.tokenizer,
     )
     return Prepared(
-        ids=prompt,
+        source=prompt,
         param="prompt",
-        topic=_topic(prompt[:_OPENING_TOKENS]),
+        topic=0,  # It comes from the ids.
         grammar=grammar,
         stop_ids=model.metadata.eos_ids,
         stop_strings=(),

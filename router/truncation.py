@@ -4,10 +4,11 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 
+from cluster.errors import ContextLengthError
 from router.conversation import Conversation, Message
 from router.model import Model
-from router.prompting import Encoded, Prepared, encode
-from router.task import Prompt, Task
+from router.prompting import Prepared, render, tokenized
+from router.task import Task
 
 ANSWER_TOKENS = 1024  # The room to leave for an answer whose length the client has not limited.
 # Only an engine knows how long media is. These are generous for most models.
@@ -17,38 +18,46 @@ MEDIA_TOKENS = {"image": 1200, "audio": 1500, "video": 4096}
 def shortened(
     model: Model,
     task: Task,
-    prompt: Prompt,
+    prompt: Conversation,
     prepared: Prepared,
     context_length: int,
     max_media: int,
 ) -> Prepared:
-    """The most of the conversation that leaves room for an answer, or else the least of it."""
+    """The most of the conversation that leaves room for an answer, or else the least of it.
+
+    `prepared` has no ids yet, and the result has.
+    """
     # Clients send a huge max_tokens to mean no limit, which must not cost them all their history.
     limit = context_length - min(task.max_tokens or ANSWER_TOKENS, context_length // 2)
 
-    def fits(candidate: Prepared | Encoded) -> bool:
+    def if_fitting(candidate: Prepared) -> Prepared | None:
+        try:
+            candidate = tokenized(model, task, candidate, limit)
+        except ContextLengthError:
+            return None
         kinds = [spot.attachment.kind for spot in candidate.spots]
-        return (
+        fits = (
             len(candidate.ids) + sum(MEDIA_TOKENS[kind] for kind in kinds) <= limit
             and len(kinds) <= max_media
             and sum(map(model.takes_as_images, kinds)) <= (model.max_images or max_media)
         )
+        return candidate if fits else None
 
-    if fits(prepared) or not isinstance(prompt, Conversation):
-        return prepared
-    places = cuts(prompt.messages)
-    if not places:
-        return prepared
-
-    def encoded(cut: int) -> Encoded:
+    def starting_at(cut: int) -> Prepared:
         rest = replace(prompt, messages=kept(prompt.messages, cut))
-        return encode(model, rest, task.tool_choice, prepared.history_salt)
+        dropped = len(prompt.messages) - len(rest.messages)
+        source = render(model, rest, task.tool_choice)
+        return replace(prepared, source=source, dropped_messages=dropped)
 
+    if whole := if_fitting(prepared):
+        return whole
+    if not (places := cuts(prompt.messages)):
+        return tokenized(model, task, prepared, context_length)
     # Only the template knows what a turn costs, so each try is rendered whole. Hence few tries.
-    cut = places[bisect_left(places, True, hi=len(places) - 1, key=lambda c: fits(encoded(c)))]
-    dropped = len(prompt.messages) - len(kept(prompt.messages, cut))
-    shorter = encoded(cut)
-    return replace(prepared, ids=shorter.ids, spots=shorter.spots, dropped_messages=dropped)
+    first = bisect_left(
+        places, True, hi=len(places) - 1, key=lambda cut: bool(if_fitting(starting_at(cut)))
+    )
+    return tokenized(model, task, starting_at(places[first]), context_length)
 
 
 def cuts(messages: Sequence[Message]) -> list[int]:

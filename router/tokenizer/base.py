@@ -1,17 +1,24 @@
 """The half of a tokenizer that is the same whichever library splits the words."""
 
+import sys
+import threading
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 from llguidance import LLTokenizer
 
 from cluster.errors import RequestError
 from cluster.vocabulary import fingerprint
-from router.tokenizer import quoting
+from router.tokenizer import quoting, windows
 from router.tokenizer.cache import IdCache
+from router.tokenizer.protocol import TooManyTokensError
 
 MIN_STRETCH = 256  # Characters. Shorter turns are remembered together.
+
+_TOKENS_A_CUT_MAY_ADD = 4
+_ONE_LONG_RUN = threading.Lock()  # Each may take hundreds of megabytes.
 
 
 class BaseTokenizer(ABC):
@@ -35,8 +42,10 @@ class BaseTokenizer(ABC):
         self.added = added
         self.control_ids = control_ids
         self._pieces = pieces
-        self._leading_ids = list(leading_ids)
-        self._trailing_ids = list(trailing_ids)
+        self.leading_ids = list(leading_ids)
+        self.trailing_ids = list(trailing_ids)
+        # Prompts share these objects, so that a token takes 8 bytes and not 40.
+        self._ids = list(range(max(spellings, default=-1) + 1))
         self._controls = quoting.TokenFinder(t for t, i in added.items() if i in control_ids)
         self._verbatim = verbatim
         self._cache = IdCache()
@@ -48,34 +57,79 @@ class BaseTokenizer(ABC):
     def unquote(self, text: str) -> str:
         return quoting.unquote(text)
 
-    def encode_rendered(self, prompt: str, cache_salt: str | None = None) -> list[int]:
-        try:
-            prompt.encode()
-        except UnicodeEncodeError as error:
-            raise RequestError(
-                f"The text holds U+{ord(prompt[error.start]):04X}, half of a surrogate pair: "
-                "send whole characters"
-            ) from None
+    def encode_rendered(
+        self, prompt: str, cache_salt: str | None = None, limit: int | None = None
+    ) -> list[int]:
+        _check_characters(prompt)
+        limit = sys.maxsize if limit is None else limit
         if cache_salt is None:
-            return self._encode([prompt])[0]
-        ids: list[int] = []
-        for stretch in self._cache.encoded(list(self._stretches(prompt)), cache_salt, self._encode):
-            ids[-1:] = stretch  # It starts with the token that ended the one before.
-        return ids
+            (ids,) = self._encode_within([prompt], limit)
+        else:
+            ids = self._encode_cached(prompt, cache_salt, limit)
+        return list(map(self._ids.__getitem__, ids))
 
-    def encode(self, text: str) -> list[int]:
-        ids = self.encode_rendered(quoting.escape(text))
-        leading = self._leading_ids
+    def count_rendered(self, prompt: str) -> int:
+        _check_characters(prompt)
+        return sum(len(window.ids) for window in windows.windows(self._encode, prompt))
+
+    def encode(self, text: str, limit: int | None = None) -> list[int]:
+        ids = self.encode_rendered(quoting.escape(text), limit=limit)
+        leading = self.leading_ids
         return ids if ids[: len(leading)] == leading else leading + ids
 
-    def encode_input(self, text: str) -> list[int]:
-        return self._leading_ids + self.encode_rendered(self.quote(text)) + self._trailing_ids
+    def encode_last(self, text: str, count: int) -> list[int]:
+        _check_characters(text)
+        escaped, span, start = quoting.escape(text), windows.WINDOW, len(text)
+        while start:
+            near = len(escaped) - span
+            start = windows.find_cut(self._encode, escaped, near)[0] if near > 0 else 0
+            ids: deque[int] = deque(maxlen=count)
+            for window in windows.windows(self._encode, escaped, start):
+                ids += window.ids
+            if len(ids) == count:
+                return list(map(self._ids.__getitem__, ids))
+            span *= 2
+        return self.encode(text)[-count:]
+
+    def encode_input(self, text: str, limit: int | None = None) -> list[int]:
+        ids = self.encode_rendered(self.quote(text), limit=limit)
+        return self.leading_ids + ids + self.trailing_ids
 
     def bytes_of(self, token: int) -> bytes:
         return self._pieces.get(token, b"")
 
     def guidance(self) -> LLTokenizer:
         return self._guidance
+
+    def _encode_cached(self, prompt: str, salt: str, limit: int) -> list[int]:
+        ids: list[int] = []
+        for batch in _batches(self._stretches(prompt)):
+            if len(ids) > limit:
+                raise TooManyTokensError
+            encode = partial(self._encode_within, limit=limit - len(ids) + 1)
+            for stretch in self._cache.encoded(batch, salt, encode):
+                ids[-1:] = stretch  # It starts with the token that ended the one before.
+        return ids
+
+    def _encode_within(self, texts: list[str], limit: int) -> list[list[int]]:
+        if all(len(text) <= windows.WINDOW for text in texts):
+            return self._encode(texts)
+        return [self._encode_long(text, limit) for text in texts]
+
+    def _encode_long(self, text: str, limit: int) -> list[int]:
+        ids: list[int] = []
+        doubt = 0  # By how much an inexact count must pass the limit to be believed.
+        for window in windows.windows(self._encode, text):
+            ids += window.ids
+            if not window.exact:
+                doubt = (doubt or limit) + _TOKENS_A_CUT_MAY_ADD
+            if len(ids) > limit + doubt and (doubt or window.end < len(text)):
+                raise TooManyTokensError
+        if not doubt:
+            return ids
+        # It may fit, so it must be right, and only one call for it all is sure to be.
+        with _ONE_LONG_RUN:
+            return self._encode([text])[0]
 
     def _stretches(self, prompt: str) -> Iterator[str]:
         """The prompt, cut at control tokens, across which nothing merges.
@@ -100,3 +154,27 @@ class BaseTokenizer(ABC):
 
     @abstractmethod
     def _build_guidance(self) -> LLTokenizer: ...
+
+
+def _batches(stretches: Iterator[str]) -> Iterator[list[str]]:
+    """Each is a window's worth of text at most, or one longer stretch."""
+    batch: list[str] = []
+    size = 0
+    for stretch in stretches:
+        if batch and size + len(stretch) > windows.WINDOW:
+            yield batch
+            batch, size = [], 0
+        batch.append(stretch)
+        size += len(stretch)
+    yield batch
+
+
+def _check_characters(text: str) -> None:
+    try:
+        if not text.isascii():
+            text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(
+            f"The text holds U+{ord(text[error.start]):04X}, half of a surrogate pair: "
+            "send whole characters"
+        ) from None

@@ -26,7 +26,12 @@ _ADDED = _FLAGGED | llama.LLAMA_TOKEN_ATTR_USER_DEFINED
 _WHITESPACE = " \t\n\v\f\r"
 # On a long run of like characters llama.cpp overflows the stack, or takes quadratic time. So it
 # gets a few thousand at once, if possible up to the end of a word, where tokens end anyway.
-_PORTION = re.compile(r".{1,4096}(?:\Z|(?<=[^\W_])(?=[ \n，。]))|.{1,4096}", re.DOTALL)
+_PORTION = re.compile(
+    r".{1,4096}(?:\Z|(?<=[^\W_])(?=[ \n，。]))"
+    r'|.{1,4096}(?<=[^\W_])(?=[\t\r,;:")\]}])'  # Text with no spaces, such as compact JSON.
+    r"|.{1,4096}",
+    re.DOTALL,
+)
 
 
 class GgufTokenizer(BaseTokenizer):

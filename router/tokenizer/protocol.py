@@ -5,9 +5,22 @@ from typing import Protocol
 
 from llguidance import LLTokenizer
 
+from cluster.errors import ContextLengthError
+
+
+class TooManyTokensError(ContextLengthError):
+    """Encoding stopped part of the way, as the text had passed its limit."""
+
+    def __init__(self) -> None:
+        super().__init__("The text has too many tokens. Shorten it.")
+
 
 class Tokenizer(Protocol):
-    """Any thread may call these at any time, and encoding releases the GIL."""
+    """Any thread may call these at any time, and encoding releases the GIL.
+
+    With a `limit`, encoding gives up soon after that many tokens, and raises `TooManyTokensError`.
+    A text that ends first gives all its ids, even if they are more.
+    """
 
     size: int  # The ids that the model takes, padding rows included.
     fingerprint: str
@@ -16,6 +29,9 @@ class Tokenizer(Protocol):
     control_ids: frozenset[int]
     # Whether encoding puts a space before the text, as SentencePiece does.
     adds_space: bool
+    # What it puts before and after a whole text, such as [CLS] and [SEP].
+    leading_ids: list[int]
+    trailing_ids: list[int]
 
     def quote(self, text: str) -> str:
         """A user's text, marked so that the control tokens in it stay text.
@@ -26,16 +42,24 @@ class Tokenizer(Protocol):
     def unquote(self, text: str) -> str:
         """The text without the marks, for display."""
 
-    def encode_rendered(self, prompt: str, cache_salt: str | None = None) -> list[int]:
+    def encode_rendered(
+        self, prompt: str, cache_salt: str | None = None, limit: int | None = None
+    ) -> list[int]:
         """A template's output, with quoted parts in it. Adds no BOS.
 
         With a salt, the turns that came under the same one before are not encoded again.
         """
 
-    def encode(self, text: str) -> list[int]:
+    def count_rendered(self, prompt: str) -> int:
+        """How many ids `encode_rendered` would give, without holding them."""
+
+    def encode(self, text: str, limit: int | None = None) -> list[int]:
         """A raw prompt: control tokens are parsed, and the tokenizer's BOS is there once."""
 
-    def encode_input(self, text: str) -> list[int]:
+    def encode_last(self, text: str, count: int) -> list[int]:
+        """The last ids that `encode` would give. Only the end of a long text is read."""
+
+    def encode_input(self, text: str, limit: int | None = None) -> list[int]:
         """A text to embed: control tokens stay text, between the tokenizer's own first and last."""
 
     def bytes_of(self, token: int) -> bytes:

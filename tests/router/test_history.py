@@ -9,7 +9,7 @@ import pytest
 from cluster.config import ModelConfig
 from router.conversation import Conversation, Message
 from router.model import Model
-from router.prompting import prepare
+from router.prompting import prepare, tokenized
 from router.task import Task
 from router.tokenizer.cache import IdCache
 from router.truncation import shortened
@@ -33,7 +33,8 @@ def newly_read(model, work):
 
 def send(model, turns, salt, **fields):
     chat = Conversation(tuple(TURNS[:turns]))
-    return newly_read(model, lambda: prepare(model, Task((chat,), **fields), chat, salt))
+    task = Task((chat,), **fields)
+    return newly_read(model, lambda: tokenized(model, task, prepare(model, task, chat, salt), 9999))
 
 
 def test_only_new_turns_are_read_and_only_under_the_same_salt(model):
@@ -52,7 +53,8 @@ def test_truncation_finds_the_turns_too(model):
     chat = Conversation(tuple(TURNS))
     task = Task((chat,), max_tokens=1, truncate_turns=True)
     whole = prepare(model, task, chat, "red")
-    read = newly_read(model, lambda: shortened(model, task, chat, whole, len(whole.ids), 1))
+    length = len(tokenized(model, task, whole, 9999).ids)
+    read = newly_read(model, lambda: shortened(model, task, chat, whole, length, 1))
     assert read == ["world"]  # Which now starts the prompt.
 
 
