@@ -3,12 +3,23 @@
 import json
 from typing import Any, NoReturn, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
+from pydantic_core import CoreSchema
 
 from cluster.errors import RequestError
 from cluster.validation import complaint, location
 
 MAX_NESTING = 64
+
+
+def _fail_fast(schema: Any) -> None:
+    if isinstance(schema, dict):
+        if schema.get("type") in ("list", "tuple", "dict"):
+            schema["fail_fast"] = True
+        schema = [part for key, part in schema.items() if key not in ("default", "metadata")]
+    if isinstance(schema, list | tuple):
+        for part in schema:
+            _fail_fast(part)
 
 
 class Body(BaseModel):
@@ -22,6 +33,15 @@ class Body(BaseModel):
         if not isinstance(data, dict):
             return data
         return {key: value for key, value in data.items() if value is not None}
+
+    @classmethod
+    def __get_pydantic_core_schema__(
+        cls, source: type[BaseModel], handler: GetCoreSchemaHandler, /
+    ) -> CoreSchema:
+        """Only the first fault is told, and to list a million would take gigabytes."""
+        schema = handler(source)
+        _fail_fast(schema)
+        return schema
 
 
 Schema = TypeVar("Schema", bound=BaseModel)
