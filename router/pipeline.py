@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from cluster.config import MediaConfig
-from cluster.contract import Engine, EngineInfo, Request, Sampling
+from cluster.contract import Capability, Engine, EngineInfo, Request, Sampling
 from router.conversation import Conversation
 from router.generation import Generation, Sequence
 from router.inspection import fitted
@@ -75,7 +75,10 @@ def _fitting(
 def _request(model: Model, task: Task, prompt: Prepared, info: EngineInfo, sibling: int) -> Request:
     room = info.context_length - len(prompt.ids)
     seed = secrets.randbits(63) if task.seed is None else (task.seed + sibling) % 2**63
-    settings: dict[str, Any] = {**model.metadata.sampling_defaults, **task.sampling}
+    settings: dict[str, Any] = dict(model.metadata.sampling_defaults)
+    if Capability.MIN_P not in info.capabilities:
+        settings.pop("min_p", None)  # No request is refused for what its client did not ask.
+    settings |= task.sampling
     request = Request(
         id=secrets.token_hex(12),
         prompt=prompt.ids,
