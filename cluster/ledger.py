@@ -92,13 +92,13 @@ class Ledger:
 
     def note_load(self, pool: PoolId, replica: str, load: Load, now: float) -> None:
         """A replica's totals are kept as a router's are, so they outlast it."""
-        counts = {
+        counts: Figures = {
             (metrics.PREEMPTIONS.name, *pool): (load.preemptions,),
             (metrics.DRAFT_TOKENS.name, *pool): (load.draft_tokens,),
             (metrics.ACCEPTED_DRAFT_TOKENS.name, *pool): (load.accepted_draft_tokens,),
         }
         known = self._books.get(replica, _Book({}, now))
-        gauges = {(metrics.ENGINE_WAITING.name, *pool): (load.waiting,)}
+        gauges: Figures = {(metrics.ENGINE_WAITING.name, *pool): (load.waiting,)}
         merged = _combined(max, [known.counts, counts])
         self._books[replica] = _Book(merged, now, gauges, heard=now, awaited=False)
         self._kv_usage[replica] = load.kv_usage, now + KV_USAGE_LASTS_S

@@ -186,7 +186,8 @@ class Admission:
             if now - last_serving >= (limit := self.limits.wake_timeout_s):
                 raise UnavailableError(f"No replica of {self._model} was ready in {limit:g} s.")
             if now - last_absent >= (limit := self.limits.queue_timeout_s) and not ticket.begun():
-                raise OverloadedError(f"{self._model} had no free slot in {limit:g} s. Try again.")
+                lack = "room in its KV cache" if self._kv_bound else "free slot"
+                raise OverloadedError(f"{self._model} had no {lack} in {limit:g} s. Try again.")
             try:
                 # Not `wait_for`: on Python 3.11 it loses a cancellation that comes with the seat.
                 async with asyncio.timeout(_RECHECK_S):
