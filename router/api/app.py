@@ -21,6 +21,7 @@ from router.api.huggingface import errors as tgi_errors
 from router.api.huggingface import routes as huggingface
 from router.api.huggingface.errors import TgiError
 from router.api.inspect import routes as inspect
+from router.api.memory import RequestMemory
 from router.api.observation import observe
 from router.api.openai import errors as openai_errors
 from router.api.openai import routes as openai
@@ -83,6 +84,7 @@ def build_app(service: Service, survey: Callable[[], Awaitable[Survey]]) -> Fast
         first["loc"] = first["loc"][1:]  # Without "query" or "path".
         return refuse(request.scope["path"], RequestError(complaint(first), location(first)))
 
+    app.add_middleware(RequestMemory, limits=lambda: service.config.limits)
     app.add_middleware(Access, service=service)
     app.add_middleware(
         Connection, max_body_bytes=lambda: service.config.limits.max_body_bytes, refusal=refuse

@@ -11,7 +11,7 @@ from router.api.anthropic.shapes import Event, MessageReply, TokenCount
 from router.api.body import parse_body
 from router.api.openapi import documented
 from router.api.respond import respond
-from router.prompting import encode
+from router.prompting import prompt_length
 from router.service import Service
 from router.task import Task
 
@@ -36,8 +36,8 @@ def routes(service: Service) -> APIRouter:
         served = await service.catalog.open(body.model, caller.key)
         conversation, choice = await asyncio.to_thread(body.conversation), body.choice()
         if not conversation.attachments:
-            prompt = await asyncio.to_thread(encode, served.model, conversation, choice)
-            return {"input_tokens": len(prompt.ids)}
+            length = await asyncio.to_thread(prompt_length, served.model, conversation, choice)
+            return {"input_tokens": length}
         task = Task((conversation,), max_tokens=0, tool_choice=choice, cache_salt=body.cache_salt)
         async with service.generate(served, caller, task) as generation:
             async for _ in generation:

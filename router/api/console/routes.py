@@ -17,6 +17,7 @@ from router.api.respond import json_response
 from router.catalog import Served
 from router.prompting import encode
 from router.service import Service
+from router.tokenizer import TooManyTokensError
 
 MAX_RENDERED_TOKENS = 2**18
 
@@ -58,13 +59,17 @@ def routes(service: Service) -> APIRouter:
 
 def _rendered(served: Served, body: ChatRequest) -> Rendered:
     tokenizer = served.model.tokenizer
-    prompt = encode(served.model, body.conversation(), body.task().tool_choice)
+    too_many = RequestError(
+        f"The prompt has more than the {MAX_RENDERED_TOKENS} tokens that are listed.", "messages"
+    )
+    try:
+        choice = body.task().tool_choice
+        prompt = encode(served.model, body.conversation(), choice, MAX_RENDERED_TOKENS)
+    except TooManyTokensError:
+        raise too_many from None
     ids = prompt.ids
     if len(ids) > MAX_RENDERED_TOKENS:
-        raise RequestError(
-            f"The prompt has {len(ids)} tokens, and {MAX_RENDERED_TOKENS} at most are listed.",
-            "messages",
-        )
+        raise too_many
     # A character that is split over several tokens belongs to the last of them.
     decode = codecs.getincrementaldecoder("utf-8")(errors="replace").decode
     tokens = [

@@ -44,7 +44,7 @@ async def test_refusals_name_their_cause(serve, server, monkeypatch):
     for target, body, status, cause in [
         (server, {}, 400, "messages"),
         (server, asking("Hi") | {"model": "other"}, 404, "no model 'other'"),
-        (server, asking("word " * 100), 400, "100 at most"),
+        (server, asking("word " * 100), 400, "more than the 100"),
         (embedder, asking("Hi"), 400, "embedding model"),
     ]:
         reply = await target.http.post("/v1/render", json=body)
