@@ -1,0 +1,185 @@
+"""Every name that we take from vLLM, by the feature that needs it.
+
+`python -m tests.vllm_releases` looks each one up in vLLM's wheels. A replica does the same in the
+installed release as it starts, and goes without a feature that has a name missing.
+
+    name                  It exists.
+    name(a, _, key=_)     It takes this call. A positional argument other than _ has that name.
+    Class[a, b]           It has no abstract methods but these.
+"""
+
+from dataclasses import dataclass
+from enum import Enum
+
+Version = tuple[int, ...]
+
+
+class Hook(Enum):
+    """Each value says what a replica loses if the hook does not fit."""
+
+    ENGINE = "requests may fail"
+    EXECUTOR = "there are no grammars, inspection or adapters, and its processes may outlive it"
+    MASKS = "there are no grammars, exact resuming or inspection"
+    LOGITS = "there is no inspection, and there are no logprobs under a grammar"
+    ADAPTERS = "there are no adapters"
+    STATS = "it reports no KV cache usage, waiting sequences, preemptions or drafts"
+    MEDIA = "it takes no media"
+
+
+@dataclass(frozen=True, slots=True)
+class Borrowed:
+    hook: Hook
+    owner: str  # A module, or `module:Class`.
+    names: tuple[str, ...]
+    since: Version = ()
+    before: Version | None = None
+
+    def applies_to(self, version: Version) -> bool:
+        return self.since <= version and (self.before is None or version < self.before)
+
+
+def _of(hook: Hook, owners: dict[str, str], **releases: Version) -> list[Borrowed]:
+    """The names of one owner are separated by semicolons."""
+    return [
+        Borrowed(hook, owner, tuple(name.strip() for name in names.split(";")), **releases)
+        for owner, names in owners.items()
+    ]
+
+
+_ARGUMENTS = "vllm.engine.arg_utils:AsyncEngineArgs"
+_LLM = "vllm.v1.engine.async_llm:AsyncLLM"
+_WORKER = "vllm.v1.worker.gpu_worker:Worker"
+_SCHEDULER_STATS = "vllm.v1.metrics.stats:SchedulerStats"
+
+_ENGINE = {
+    _ARGUMENTS: """model; max_model_len; max_num_seqs; trust_remote_code; tokenizer_mode;
+        config_format; load_format; dtype; enforce_eager; kv_cache_memory_bytes; runner;
+        pooler_config; tensor_parallel_size; distributed_executor_backend; generation_config;
+        logprobs_mode; max_logprobs; disable_log_stats; enable_log_requests;
+        create_engine_config(usage_context)""",
+    "vllm.engine.arg_utils": "AsyncEngineArgs",
+    "vllm.usage.usage_lib": "UsageContext.OPENAI_API_SERVER",
+    "vllm.v1.engine.async_llm": """
+        AsyncLLM(vllm_config, executor_class, log_stats=_, log_requests=_, stat_loggers=_)""",
+    _LLM: """generate(prompt, sampling_params, request_id, lora_request=_);
+        encode(prompt, pooling_params, request_id); abort(_); shutdown(); errored;
+        get_supported_tasks(); get_tokenizer(); model_config; vllm_config""",
+    "vllm.v1.executor.abstract": "Executor.get_class(_)",
+    "vllm.config": "PoolerConfig(pooling_type=_, use_activation=_)",
+    "vllm.config:VllmConfig": """model_config; cache_config; scheduler_config; parallel_config;
+        speculative_config""",
+    "vllm.config:ModelConfig": "max_model_len; runner_type; dtype; quantization; get_vocab_size()",
+    "vllm.config:CacheConfig": "kv_cache_size_tokens",
+    "vllm.config:SchedulerConfig": "max_num_seqs",
+    "vllm.config:ParallelConfig": "distributed_executor_backend",
+    "vllm.tokenizers:TokenizerLike": "eos_token_id; get_vocab()",
+    "vllm.inputs": "tokens_input(_, cache_salt=_)",
+    "vllm.pooling_params": "PoolingParams(task=_)",
+    "vllm.sampling_params": """RequestOutputKind.DELTA; SamplingParams(
+        max_tokens=_, seed=_, temperature=_, top_k=_, top_p=_, min_p=_, repetition_penalty=_,
+        presence_penalty=_, frequency_penalty=_, logit_bias=_, stop_token_ids=_, ignore_eos=_,
+        logprobs=_, prompt_logprobs=_, detokenize=_, structured_outputs=_, output_kind=_,
+        skip_clone=_)""",
+    "vllm.outputs:RequestOutput": "outputs; prompt_logprobs; num_cached_tokens",
+    "vllm.outputs:CompletionOutput": "token_ids; logprobs; finish_reason",
+    "vllm.outputs": "PoolingRequestOutput.outputs; PoolingOutput.data",
+    "vllm.logprobs": "Logprob.logprob",
+    "vllm.exceptions": "VLLMValidationError.parameter",
+    "vllm.logger": "DEFAULT_LOGGING_CONFIG",
+    "vllm.envs": """VLLM_NO_USAGE_STATS; VLLM_WORKER_MULTIPROC_METHOD; VLLM_HOST_IP;
+        VLLM_CPU_OMP_THREADS_BIND; VLLM_ENABLE_V1_MULTIPROCESSING; VLLM_CONFIGURE_LOGGING;
+        VLLM_LOGGING_CONFIG_PATH""",
+}
+
+_EXECUTOR = {
+    "vllm.v1.executor.abstract": "Executor(vllm_config); Executor.collective_rpc(_, args=_)",
+    "vllm.v1.executor.uniproc_executor": "UniProcExecutor(vllm_config)",
+    "vllm.v1.executor.multiproc_executor": "MultiprocExecutor(vllm_config)",
+}
+
+_MASKS = {
+    _ARGUMENTS: "structured_outputs_config",
+    "vllm.config": "StructuredOutputsConfig(backend=_, enable_in_reasoning=_)",
+    "vllm.sampling_params": "StructuredOutputsParams(grammar=_)",
+    "vllm.v1.structured_output": "GuidanceBackend",
+    "vllm.v1.structured_output.backend_guidance": """GuidanceBackend.ll_tokenizer;
+        GuidanceBackend.compile_grammar(request_type, grammar_spec)""",
+    "vllm.v1.structured_output.backend_types": """StructuredOutputGrammar[
+        accept_tokens, validate_tokens, rollback, fill_bitmask, is_terminated, reset]""",
+    "vllm.v1.structured_output.backend_types:StructuredOutputGrammar": """
+        accept_tokens(request_id, tokens); validate_tokens(tokens); rollback(num_tokens);
+        fill_bitmask(bitmask, _); is_terminated()""",
+}
+
+_LOGITS = {
+    _WORKER: "rank; vllm_config; model_runner",
+    "vllm.v1.worker.gpu.model_runner": "GPUModelRunner.structured_outputs_worker",
+    "vllm.v1.worker.gpu.structured_outputs:StructuredOutputsWorker": """
+        apply_grammar_bitmask(logits, input_batch, grammar_req_ids, _)""",
+    "vllm.v1.worker.gpu.input_batch:InputBatch": "req_ids; seq_lens",
+}
+_LOGITS_OF_V1_RUNNER = {
+    "vllm.v1.worker.gpu_model_runner": """
+        apply_grammar_bitmask(scheduler_output, grammar_output, input_batch, logits)""",
+    "vllm.v1.worker.gpu_input_batch:InputBatch": "req_ids; num_computed_tokens_cpu",
+    "vllm.v1.core.sched.output": """SchedulerOutput.num_scheduled_tokens;
+        GrammarOutput.structured_output_request_ids""",
+}
+
+_ADAPTERS = {
+    _ARGUMENTS: "enable_lora; max_loras; max_lora_rank; lora_target_modules",
+    _LLM: "add_lora(_); remove_lora(_)",
+    _WORKER: "add_lora(_); model_runner",
+    "vllm.v1.executor.abstract:Executor": "add_lora(_); remove_lora(_)",
+    "vllm.v1.worker.gpu.model_runner": "GPUModelRunner.lora_manager",
+    "vllm.lora.request": "LoRARequest(lora_name, lora_int_id, lora_path); LoRARequest.lora_int_id",
+    "vllm.lora.peft_helper": "PEFTHelper",
+    "vllm.lora.worker_manager": "WorkerLoRAManager._adapter_manager",
+    "vllm.lora.model_manager:LoRAModelManager": "get_adapter(_); modules",
+    "vllm.lora.lora_model": "LoRAModel.loras",
+    "vllm.lora.lora_weights:LoRALayerWeights": "lora_a; lora_b",
+    "vllm.lora.layers.base_linear": "BaseLinearLayerWithLoRA.base_layer",
+    "vllm.model_executor.layers.linear": "LinearBase.input_size",
+}
+# Older releases adapt the embeddings unasked, and give experts the rank of all other layers.
+NEWER_LORA_ARGUMENTS = ("enable_lora_embedding_modules", "max_expert_lora_rank")
+
+_STATS = {
+    "vllm.v1.metrics.loggers": """StatLoggerBase[__init__, record, log_engine_initialized];
+        StatLoggerBase.record(scheduler_stats, iteration_stats)""",
+    _SCHEDULER_STATS: """kv_cache_usage; num_waiting_reqs; num_skipped_waiting_reqs;
+        spec_decoding_stats""",
+    "vllm.v1.spec_decode.metrics:SpecDecodingStats": "num_draft_tokens; num_accepted_tokens",
+}
+
+_MEDIA = {
+    _LLM: "renderer",
+    "vllm.config:ModelConfig": "hf_config; is_encoder_decoder",
+    "vllm.renderers.base:BaseRenderer": """mm_processor; get_tokenizer();
+        process_for_engine_async(prompt, arrival_time, skip_mm_cache=_)""",
+    "vllm.multimodal.processing": """BaseMultiModalProcessor.info;
+        BaseProcessingInfo.allowed_mm_limits""",
+    "vllm.inputs:TokensPrompt": """prompt_token_ids; multi_modal_data; multi_modal_uuids;
+        mm_processor_kwargs; cache_salt""",
+    "vllm.model_executor.model_loader": "get_model_cls(_)",
+    "vllm.model_executor.models.interfaces": "SupportsMultiModal.get_placeholder_str(modality, _)",
+}
+
+BORROWED = (
+    *_of(Hook.ENGINE, _ENGINE),
+    *_of(Hook.EXECUTOR, _EXECUTOR),
+    *_of(Hook.MASKS, _MASKS),
+    *_of(Hook.LOGITS, _LOGITS),
+    *_of(Hook.LOGITS, _LOGITS_OF_V1_RUNNER, before=(0, 34)),
+    *_of(
+        Hook.LOGITS, {"vllm.config:ParallelConfig": "enable_batch_sharded_sampling"}, since=(0, 32)
+    ),
+    *_of(Hook.ADAPTERS, _ADAPTERS),
+    *_of(Hook.ADAPTERS, {_ARGUMENTS: ";".join(NEWER_LORA_ARGUMENTS)}, since=(0, 35)),
+    *_of(Hook.STATS, _STATS),
+    *_of(
+        Hook.STATS, {"vllm.v1.metrics.stats": "IterationStats.num_preempted_reqs"}, before=(0, 35)
+    ),
+    *_of(Hook.STATS, {_SCHEDULER_STATS: "num_preempted_reqs"}, since=(0, 35)),
+    *_of(Hook.MEDIA, _MEDIA),
+)
