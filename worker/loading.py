@@ -103,6 +103,7 @@ async def load_engine(spec: ReplicaSpec) -> LocalEngine:
         trust_remote_code=spec.trust_remote_code,
         engine_args=spec.engine_args,
         max_adapters=spec.max_adapters,
+        lora=spec.lora,
     )
 
 

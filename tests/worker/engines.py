@@ -27,6 +27,8 @@ async def start_vllm(folder, *, context_length, max_sequences, max_adapters=0, *
 
     from worker.vllm.engine import VllmEngine
 
+    # On CUDA, vLLM's LoRA kernels take only half precision.
+    dtype = "float16" if torch.version.cuda and max_adapters else "float32"
     with on_this_machine():
         return await VllmEngine.start(
             ModelFiles(str(folder), folder),
@@ -35,7 +37,7 @@ async def start_vllm(folder, *, context_length, max_sequences, max_adapters=0, *
             max_adapters=max_adapters,
             gpus=1 if torch.version.cuda else 0,
             trust_remote_code=False,
-            engine_args={"dtype": "float32", "block_size": 32, **engine_args},
+            engine_args={"dtype": dtype, "block_size": 32, **engine_args},
         )
 
 

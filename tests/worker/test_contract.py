@@ -139,6 +139,9 @@ async def test_info(engine, tokenizer):
     assert info.engine in ENGINES
     assert info.context_length == CONTEXT
     assert info.vocabulary == fingerprint(vocabulary)
+    # Other tests skip what an engine does not claim, and vLLM drops what fails its trial.
+    everywhere = {"grammar", "grammar_logprobs", "exact_resume", "min_p", "logit_bias"}
+    assert info.capabilities >= everywhere | {"prompt_logprobs", "adapters", "logits", "targets"}
     await engine.check_health()
 
 

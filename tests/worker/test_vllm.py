@@ -1,7 +1,12 @@
 """The parts of the vLLM replica that need no running engine. test_contract.py has the rest."""
 
+import logging
+import logging.config
+import os
 from importlib.util import find_spec
+from logging.handlers import MemoryHandler
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,16 +14,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 from llguidance import LLTokenizer
 
-from cluster.contract import Request, Sampling
+from cluster.contract import Load, Request, Sampling
 from cluster.errors import ConfigError, ModelError, RequestError
 from cluster.model_files import ModelFiles
 from tests.conftest import SMALL_MODEL
 from tests.models import small_folder
 from worker.vllm.engine import VllmEngine
 from worker.vllm.launch import explain_failure
+from worker.vllm.logs import handlers_kept_open
+from worker.vllm.lora_capacity import LoraCapacity
 from worker.vllm.masks import Masks, Rules
+from worker.vllm.meter import Meter
 from worker.vllm.sequence import MAX_LOGIT_BIAS, check_request
-from worker.vllm.settings import engine_arguments
+from worker.vllm.settings import engine_arguments, lora_arguments, prepare_environment
 
 SETTINGS = {"context_length": 256, "max_sequences": 2, "trust_remote_code": False}
 STOP, EOS = 0, 2
@@ -37,9 +45,14 @@ async def refusal(kind, files=None, **engine_args):
 @pytest.fixture(autouse=True)
 def offline(monkeypatch):
     small_folder()
+    earlier = dict(os.environ)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("VLLM_HOST_IP", "127.0.0.1")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    yield
+    monkeypatch.undo()
+    os.environ.clear()  # A start sets many.
+    os.environ.update(earlier)
 
 
 @pytest.mark.parametrize(("gpus", "size", "backend"), [(0, 1, "uni"), (1, 1, "uni"), (4, 4, "mp")])
@@ -53,9 +66,77 @@ def test_gpus_become_tensor_parallelism_without_ray(gpus, size, backend):
 
 @pytest.mark.parametrize(("gpus", "count", "places"), [(1, 0, None), (1, 3, 3), (0, 3, 4)])
 def test_room_for_adapters_is_made_only_if_asked_for(gpus, count, places):
-    settings = SETTINGS | {"gpus": gpus, "max_adapters": count}
-    arguments = engine_arguments(Path("m"), **settings, engine_args={})
+    arguments = lora_arguments(Path("m"), LoraCapacity(), count, gpus, {})
     assert (arguments.get("enable_lora", False), arguments.get("max_loras")) == (count > 0, places)
+
+
+def test_what_the_config_leaves_open_is_left_to_vllm():
+    settings = SETTINGS | {"context_length": None, "max_sequences": None}
+    arguments = engine_arguments(Path("m"), **settings, gpus=1, engine_args={})
+    assert "max_num_seqs" not in arguments
+    assert arguments["max_model_len"] == -1
+
+
+def test_a_mistral_folder_with_both_formats_is_read_as_the_router_reads_it(tmp_path):
+    def formats(**engine_args):
+        arguments = engine_arguments(tmp_path, **SETTINGS, gpus=1, engine_args=engine_args)
+        return arguments.get("config_format"), arguments.get("load_format")
+
+    (tmp_path / "consolidated.safetensors").touch()
+    assert formats() == (None, None)
+    (tmp_path / "model-00001-of-00002.safetensors").touch()
+    assert formats() == ("hf", "hf")
+    assert formats(load_format="dummy") == ("hf", "dummy")
+
+
+@pytest.mark.parametrize(
+    ("cache", "flashinfer"), [("/cache", "/cache/flashinfer"), ("/home/a/.cache", "/home/a")]
+)
+def test_compiled_kernels_go_to_the_cache_and_not_the_home(monkeypatch, cache, flashinfer):
+    given = {"HOME": "/throwaway", "XDG_CACHE_HOME": cache, "CUDA_CACHE_PATH": "/mine"}
+    monkeypatch.setattr(os, "environ", given)
+    prepare_environment(gpus=1)
+    assert given["TRITON_CACHE_DIR"] == f"{cache}/triton"
+    assert given["FLASHINFER_WORKSPACE_BASE"] == flashinfer
+    assert given["CUDA_CACHE_PATH"] == "/mine"
+
+
+@pytest.mark.parametrize(("gpus", "given", "left"), [(1, "1", None), (1, "8", "8"), (0, "1", "1")])
+def test_rays_one_thread_does_not_slow_loading_onto_a_gpu(monkeypatch, gpus, given, left):
+    monkeypatch.setattr(os, "environ", {"OMP_NUM_THREADS": given})
+    prepare_environment(gpus)
+    assert os.environ.get("OMP_NUM_THREADS") == left
+
+
+def test_configuring_logging_closes_no_earlier_handler():
+    target = logging.NullHandler()
+    serves = MemoryHandler(1, target=target)
+    with handlers_kept_open():
+        logging.config.dictConfig({"version": 1, "disable_existing_loggers": False})
+    assert serves.target is target
+
+
+def step(**fields):
+    quiet = {"kv_cache_usage": 0.5, "num_waiting_reqs": 2, "num_skipped_waiting_reqs": 1}
+    return SimpleNamespace(**quiet, spec_decoding_stats=None, **fields)
+
+
+def test_preemptions_are_counted_once_wherever_a_release_reports_them():
+    meter = Meter()
+    meter.works = True
+    meter.record(step(), SimpleNamespace(num_preempted_reqs=2))
+    meter.record(step(), None)
+    meter.record(step(num_preempted_reqs=3), SimpleNamespace(num_preempted_reqs=3))
+    assert meter.load == Load(progress=3, kv_usage=0.5, waiting=3, preemptions=5)
+
+
+def test_statistics_of_another_shape_cost_only_themselves(caplog):
+    meter = Meter()
+    meter.works = True
+    meter.record(step(), None)
+    meter.record(SimpleNamespace(), None)
+    assert (meter.works, meter.load) == (False, Load(progress=1, kv_usage=0))
+    assert "reports no KV cache usage" in caplog.text
 
 
 async def test_an_argument_that_the_config_owns_is_refused():
@@ -96,6 +177,38 @@ def test_the_first_fatal_exception_is_the_cause():
     )
     assert str(explain_failure(log, RuntimeError("See above"))).endswith(": No such quantization")
     assert str(explain_failure("", RuntimeError("Killed\nearly"))).endswith(": Killed early")
+
+
+@pytest.mark.parametrize(
+    ("cause", "remedy"),
+    [
+        (
+            "Free memory on device cuda:0 (40.1/79.2 GiB) on startup is less than desired",
+            "stop the other processes that use the GPU, "
+            "or set engine_args.gpu_memory_utilization to 0.49 or less",
+        ),
+        (
+            "Free memory on device cuda:0 (0.4/79.2 GiB) on startup is less than desired",
+            "stop the other processes that use the GPU",
+        ),
+        (
+            "To serve at least one request with the model's max seq len (131072), (16 GiB",
+            "lower context_length, or remove it to get the longest that fits",
+        ),
+        *[
+            (cause, "raise gpus, choose a smaller or quantized model, or lower max_sequences")
+            for cause in (
+                "Cannot auto-fit max_model_len: not enough GPU memory available",
+                "No available memory for the cache blocks.",
+                "CUDA out of memory. Tried to allocate 1.17 GiB.",
+            )
+        ],
+    ],
+)
+def test_each_lack_of_memory_has_its_own_remedy(cause, remedy):
+    log = f"EngineCore failed to start.\nValueError: {cause}\n"
+    advice = str(explain_failure(log, RuntimeError())).partition(". vLLM says")[0]
+    assert advice.removesuffix(" or max_adapters") == f"Too little memory for vLLM: {remedy}"
 
 
 @pytest.mark.parametrize("bias", [dict.fromkeys(range(MAX_LOGIT_BIAS + 1), 1), {1: float("nan")}])

@@ -11,8 +11,10 @@ def load_adapter(worker: Any, lora: Any) -> str | None:
     try:
         worker.add_lora(lora)
         loaded = worker.model_runner.lora_manager._adapter_manager
+        has_experts = any(".experts" in name for name in loaded.modules)
         for name, weights in loaded.get_adapter(lora.lora_int_id).loras.items():
-            if ".experts" not in name:  # vLLM stacks those anew, under names of its own.
+            # vLLM stacks the experts anew, under names of its own.
+            if not (".experts" in name and has_experts):
                 _check(name, weights, loaded.modules.get(name))
     except Exception as error:
         return str(error) or type(error).__name__

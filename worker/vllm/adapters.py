@@ -5,12 +5,14 @@ and lets busy adapters keep a waiting one out forever. So no request reaches it 
 """
 
 from collections.abc import Callable
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from cluster.adapters import fetch_adapter
+from cluster.adapters import CONFIG, fetch_adapter
 from cluster.contract import Adapter
 from cluster.errors import ModelError
+from cluster.model_files import read_json
 from worker.vllm.launch import one_line
 
 _FIRST_NUMBER = 2**20  # vLLM numbers the dummies that it warms up with from 1.
@@ -24,7 +26,15 @@ class LoraLoader:
         self._has_stopped = has_stopped
 
     def prepare(self, adapter: Adapter) -> Path:
-        return fetch_adapter(adapter)
+        from vllm.lora.peft_helper import PEFTHelper
+
+        folder = fetch_adapter(adapter)
+        config, known = read_json(folder / CONFIG), {field.name for field in fields(PEFTHelper)}
+        # A vLLM that does not read one of these would scale the modules that it names wrongly.
+        for key in "rank_pattern", "alpha_pattern":
+            if config.get(key) and key not in known:
+                raise ModelError(f"it sets {key}, which this vLLM ignores: use a newer vLLM")
+        return folder
 
     async def load(self, number: int, path: Path) -> Any:
         from vllm.lora.request import LoRARequest

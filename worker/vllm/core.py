@@ -1,36 +1,35 @@
 """Our part of vLLM's engine-core process, where the scheduler and the grammars live.
 
 vLLM has no registry of grammar backends. It does build the caller's executor class in that process
-before anything else, so the executor is what carries ours there, and on to the workers.
+before anything else, so the executor is what carries ours there, and on to the workers. A hook that
+cannot be installed is only logged here: the replica finds out by a trial request.
 """
 
+import logging
 import multiprocessing
-import os
-import signal
-import threading
 from typing import Any
 
-import vllm.v1.structured_output
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
-from vllm.v1.structured_output.backend_guidance import GuidanceBackend
-from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 
 from worker.vllm import tap
 from worker.vllm.adapter_check import load_adapter
 from worker.vllm.masks import Masks, Rules
+from worker.vllm.watchdog import watch_over_this_process
 
-
-class MaskBackend(GuidanceBackend):  # type: ignore[misc]
-    def compile_grammar(self, request_type: Any, grammar_spec: str, **_: Any) -> Masks:
-        return Masks(Rules.unpack(grammar_spec), self.ll_tokenizer)
+logger = logging.getLogger(__name__)
 
 
 class _Executor(Executor):  # type: ignore[misc]
-    def __init__(self, vllm_config: Any) -> None:
-        _move_in()
-        super().__init__(vllm_config)
+    def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+        if replica := multiprocessing.parent_process():
+            self._watchdog = watch_over_this_process(replica.pid or 0)
+        try:
+            _install_masks()
+        except Exception:
+            logger.exception("Our mask backend does not fit this vLLM.")
+        super().__init__(vllm_config, *args, **kwargs)
         self.collective_rpc(tap.install)
 
     def add_lora(self, lora_request: Any) -> bool:
@@ -52,14 +51,14 @@ class ProcessPerGpu(_Executor, MultiprocExecutor):  # type: ignore[misc]
 EXECUTORS = {"uni": OneProcess, "mp": ProcessPerGpu}
 
 
-def _move_in() -> None:
-    vllm.v1.structured_output.GuidanceBackend = MaskBackend
-    StructuredOutputGrammar.register(Masks)  # The scheduler of vLLM 0.26 asserts the type.
-    threading.Thread(target=_end_with_replica, name="end-with-replica", daemon=True).start()
+def _install_masks() -> None:
+    from vllm.v1 import structured_output
+    from vllm.v1.structured_output.backend_guidance import GuidanceBackend
+    from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 
+    class MaskBackend(GuidanceBackend):  # type: ignore[misc]
+        def compile_grammar(self, request_type: Any, grammar_spec: str, **_: Any) -> Masks:
+            return Masks(Rules.unpack(grammar_spec), self.ll_tokenizer)
 
-def _end_with_replica() -> None:
-    """A core that outlived a killed replica would keep the GPU from its replacement."""
-    if replica := multiprocessing.parent_process():
-        replica.join()
-        os.kill(os.getpid(), signal.SIGTERM)
+    StructuredOutputGrammar.register(Masks)  # The scheduler asserts the type.
+    structured_output.GuidanceBackend = MaskBackend

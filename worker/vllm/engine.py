@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
+from collections.abc import AsyncGenerator, Iterator, Mapping
 from contextlib import aclosing, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -16,37 +16,33 @@ from cluster.model_files import ModelFiles
 from cluster.vocabulary import fingerprint
 from worker.adapters import SHUT_DOWN, Adapters
 from worker.checks import check_embedding, check_generation
+from worker.vllm import capabilities
 from worker.vllm.adapters import LoraLoader
-from worker.vllm.launch import launch, one_line
+from worker.vllm.borrowed import Hook
+from worker.vllm.launch import Launched, launch, one_line
+from worker.vllm.lora_capacity import LoraCapacity
 from worker.vllm.media import Processor
 from worker.vllm.sequence import Model, Sequence, check_request, fitted
-from worker.vllm.settings import engine_arguments
-from worker.vllm.tap import OFFERS, Tap, can_tap, wants_tap
+from worker.vllm.settings import engine_arguments, lora_arguments, prepare_environment
+from worker.vllm.tap import Tap, can_tap, wants_tap
 
 
 class VllmEngine:
     def __init__(
-        self,
-        llm: Any,
-        gauge: Callable[[], Load],
-        scratch: TemporaryDirectory[str],
-        max_adapters: int,
+        self, launched: Launched, scratch: TemporaryDirectory[str], adapter_slots: int
     ) -> None:
-        self._llm = llm
-        self._gauge = gauge
+        self._llm = llm = launched.llm
+        self._meter = launched.meter
         self._scratch = scratch
         self._serials = itertools.count()
+        self._outputs = 0
         self._running: set[str] = set()
         self._closed = False
         self._embeds = llm.model_config.runner_type == "pooling"
-        self._processor = Processor(llm)
-        self._can_tap = can_tap(llm.vllm_config)
-        self._adapters = Adapters(LoraLoader(llm, self._has_stopped), max_adapters)
-        capabilities = {Capability.PROMPT_LOGPROBS, Capability.EXACT_RESUME}
-        capabilities |= self._processor.senses
-        capabilities |= {*OFFERS, Capability.MEDIA_INSPECTION} if self._can_tap else set()
-        capabilities |= {Capability.ADAPTERS} if max_adapters else set()
-        tokenizer = llm.get_tokenizer()
+        self._processor = Processor(llm, Hook.MEDIA in launched.hooks)
+        self._adapters = Adapters(LoraLoader(llm, self._has_stopped), adapter_slots)
+        config, tokenizer = llm.vllm_config, llm.get_tokenizer()
+        offered = capabilities.expected(launched.hooks, can_tap(config), adapter_slots > 0)
         self._model = Model(
             context_length=llm.model_config.max_model_len,
             vocabulary_size=llm.model_config.get_vocab_size(),
@@ -56,7 +52,10 @@ class VllmEngine:
             engine="vllm",
             context_length=self._model.context_length,
             vocabulary=fingerprint({id_: token for token, id_ in tokenizer.get_vocab().items()}),
-            capabilities=frozenset(() if self._embeds else capabilities),
+            capabilities=frozenset(() if self._embeds else offered | self._processor.senses),
+            max_sequences=config.scheduler_config.max_num_seqs,
+            # Of no use without the statistics that say how much of it is free.
+            kv_tokens=(self._meter.works and config.cache_config.kv_cache_size_tokens) or 0,
             quantization=llm.model_config.quantization or _short_name(llm.model_config.dtype),
         )
 
@@ -71,6 +70,7 @@ class VllmEngine:
         trust_remote_code: bool,
         engine_args: Mapping[str, Any],
         max_adapters: int = 0,
+        lora: LoraCapacity | None = None,
     ) -> Self:
         """Load the model on the `gpus` devices that this process sees. 0 is for the CPU build."""
         if files.is_gguf:
@@ -84,17 +84,38 @@ class VllmEngine:
             gpus=gpus,
             trust_remote_code=trust_remote_code,
             engine_args=engine_args,
-            max_adapters=max_adapters,
         )
+        lora = lora or LoraCapacity()
+        slots = lora.slots(max_adapters)
+        defaults = lora_arguments(files.path, lora, slots, gpus, engine_args)
+        prepare_environment(gpus)
         scratch = TemporaryDirectory(prefix="tokenyard-vllm-")
         try:
-            llm, gauge = await asyncio.to_thread(launch, arguments, Path(scratch.name))
+            launched = await asyncio.to_thread(launch, arguments, defaults, Path(scratch.name))
         except TokenyardError:
             scratch.cleanup()
             raise
+        engine = cls(launched, scratch, slots)
+        try:
+            await engine._run_trials()
+        except UnavailableError as error:
+            await engine.close()
+            log = "See the replica's log."
+            raise ModelError(f"vLLM started, and stopped on its first request. {log}") from error
+        return engine
+
+    async def _run_trials(self) -> None:
         # Cached from here on, so no request waits for it where `close` could not abort it.
-        await llm.get_supported_tasks()
-        return cls(llm, gauge, scratch, max_adapters)
+        await self._llm.get_supported_tasks()
+        if self._embeds:
+            return
+        doubtful = set()
+        if self._llm.vllm_config.speculative_config:
+            doubtful |= {Capability.MIN_P, Capability.LOGIT_BIAS}
+        if Capability.ADAPTERS in self._info.capabilities:
+            doubtful.add(Capability.PROMPT_LOGPROBS)  # Newer releases refuse them with a LoRA head.
+        lost = await capabilities.failing_hooks(self) | await capabilities.refused(self, doubtful)
+        self._info = replace(self._info, capabilities=self._info.capabilities - lost)
 
     async def info(self) -> EngineInfo:
         return self._info
@@ -113,7 +134,7 @@ class VllmEngine:
             prompt = await self._processor.render(request)
         media_tokens = len(prompt["prompt_token_ids"]) - len(request.prompt)
         request = fitted(request, prompt["prompt_token_ids"], self._model)
-        tapped = self._can_tap and wants_tap(request)
+        tapped = Capability.LOGITS in self._info.capabilities and wants_tap(request)
         sequence = Sequence(request, self._model, media_tokens, tapped)
         if tapped:
             tap = Tap(request, Path(self._scratch.name))
@@ -136,6 +157,7 @@ class VllmEngine:
                     outputs = self._llm.generate(prompt, parameters, name, lora_request=lora)
                     async with aclosing(outputs):
                         async for output in outputs:
+                            self._outputs += 1
                             if batch := sequence.read(output):
                                 yield batch
 
@@ -158,6 +180,7 @@ class VllmEngine:
         with self._translated(), self._abortable(name):
             outputs = self._llm.encode(prompt, PoolingParams(task="embed"), name)
             *_, last = [output.outputs.data async for output in outputs]
+            self._outputs += 1
             if not last.numel():
                 raise RuntimeError("it was aborted")
             return bytes(last.float().numpy().astype("<f4").tobytes())
@@ -188,7 +211,10 @@ class VllmEngine:
             raise self._translate(error) from error
 
     def load(self) -> Load:
-        return replace(self._gauge(), preparing=self._adapters.preparing)
+        load = self._meter.load
+        # Without statistics, outputs are the only sign that the engine has not hung.
+        progress = load.progress if self._meter.works else load.progress + self._outputs
+        return replace(load, progress=progress, preparing=self._adapters.preparing)
 
     def _has_stopped(self) -> bool:
         return self._closed or bool(self._llm.errored)

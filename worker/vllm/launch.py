@@ -1,80 +1,156 @@
-"""Start vLLM, and turn a failed start into one line."""
+"""Start vLLM with the hooks that fit it, and turn a failed start into one line."""
 
-import copy
 import dataclasses
-import json
-import os
+import logging
+import math
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from cluster.contract import Load
 from cluster.errors import ConfigError, ModelError
-from worker.vllm.settings import check_known, prepare_environment
+from worker.vllm.borrowed import BORROWED, Hook
+from worker.vllm.logs import errors_copied_to, handlers_kept_open
+from worker.vllm.meter import Meter
+from worker.vllm.settings import check_known
+from worker.vllm.source import Source, version_of
 
-_LOGGING = "VLLM_LOGGING_CONFIG_PATH"
+logger = logging.getLogger(__name__)
+
 # The first exception that a child logs as fatal. Those after it only report the child's death.
 _CAUSE = re.compile(
     r"(?:failed to start|hit an exception).*?^[\w.]*(?:Error|Exception): ([^\n]+)", re.S | re.M
 )
-_ABOUT_MEMORY = re.compile(r"out of memory|(?:free|available)\b.* memory|allocate memory", re.I)
+_OCCUPIED = re.compile(r"Free memory on device .*?\(([\d.]+)/([\d.]+) GiB\)")
+_CONTEXT_TOO_LONG = re.compile(r"To serve at least one request")
+_ABOUT_MEMORY = re.compile(
+    r"out of memory|no memory|(?:free|available|enough)\b.* memory|allocate memory", re.I
+)
+# What is lost with a hook, beyond itself.
+_DEPENDENTS = {
+    Hook.EXECUTOR: {Hook.MASKS, Hook.LOGITS, Hook.ADAPTERS},
+    Hook.MASKS: {Hook.LOGITS},
+}
 
 
-def launch(arguments: Mapping[str, Any], scratch: Path) -> tuple[Any, Callable[[], Load]]:
-    """Block until an `AsyncLLM` is ready, and return it with a gauge. `scratch` must outlive it."""
-    prepare_environment()
+@dataclasses.dataclass(frozen=True, slots=True)
+class Launched:
+    llm: Any  # An `AsyncLLM`.
+    meter: Meter
+    hooks: frozenset[Hook]
+
+
+def launch(arguments: Mapping[str, Any], lora: Mapping[str, Any], scratch: Path) -> Launched:
+    """Block until vLLM is ready. `scratch` must outlive it.
+
+    `lora` holds defaults for `arguments`, of which a release gets those that it knows.
+    """
+    with handlers_kept_open():
+        try:
+            import vllm
+            from vllm.engine.arg_utils import AsyncEngineArgs
+            from vllm.v1.engine.async_llm import AsyncLLM
+        except ImportError as error:
+            raise ConfigError(
+                f"vLLM cannot be imported ({one_line(error)}). "
+                "Install tokenyard[cuda], or use the llamacpp engine."
+            ) from error
+
+        known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
+        check_known(arguments, known)
+        hooks, meter = fitting_hooks(Path(vllm.__file__).parents[1], vllm.__version__), Meter()
+        if Hook.ADAPTERS in hooks:
+            arguments = {key: lora[key] for key in lora if key in known} | dict(arguments)
+        with errors_copied_to(scratch / "errors.log") as log:
+            parsed, config = _configure(arguments, hooks)
+            own_length = config.model_config.max_model_len
+            try:
+                llm = AsyncLLM(
+                    config,
+                    _executor(config, hooks),
+                    log_stats=not parsed.disable_log_stats,
+                    log_requests=parsed.enable_log_requests,
+                    stat_loggers=[meter.stat_logger] if Hook.STATS in hooks else None,
+                )
+            except Exception as error:
+                raise explain_failure(log.read_text(errors="replace"), error) from error
+    if (length := llm.model_config.max_model_len) < own_length:
+        logger.warning(
+            "The context is %d tokens instead of the model's %d, to fit the available memory: "
+            "set context_length to choose another.",
+            length,
+            own_length,
+        )
+    return Launched(llm, meter, hooks)
+
+
+def fitting_hooks(packages: Path, release: str) -> frozenset[Hook]:
+    """Those for which the vLLM in this folder has every name."""
+    hooks = set(Hook)
+    for hook, problems in Source(packages).misfits(BORROWED, version_of(release)).items():
+        hooks -= {hook, *_DEPENDENTS.get(hook, ())}
+        logger.warning(
+            "Tokenyard does not fit vLLM %s, so on this replica %s: %s. "
+            "Install a release that tokenyard[cuda] allows.",
+            release,
+            hook.value,
+            "; ".join(problems),
+        )
+    return frozenset(hooks)
+
+
+def _configure(arguments: Mapping[str, Any], hooks: frozenset[Hook]) -> tuple[Any, Any]:
+    from vllm import config
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.usage.usage_lib import UsageContext
+
+    given = dict(arguments)
     try:
-        from vllm.config import PoolerConfig, StructuredOutputsConfig
-        from vllm.engine.arg_utils import AsyncEngineArgs
-        from vllm.usage.usage_lib import UsageContext
-        from vllm.v1.engine.async_llm import AsyncLLM
-
-        from worker.vllm.core import EXECUTORS
-        from worker.vllm.meter import Meter
-    except ImportError as error:
-        raise ConfigError(
-            f"vLLM cannot be imported ({one_line(error)}). "
-            "Install tokenyard[cuda], or use the llamacpp engine."
-        ) from error
-
-    check_known(arguments, [field.name for field in dataclasses.fields(AsyncEngineArgs)])
-    meter = Meter()
-    with _errors_copied_to(scratch / "errors.log") as log:
-        try:
-            if pooler := arguments.get("pooler_config"):
-                arguments = {**arguments, "pooler_config": PoolerConfig(**pooler)}
-            grammars = StructuredOutputsConfig(backend="guidance")
-            parsed = AsyncEngineArgs(**arguments, structured_outputs_config=grammars)
-            # vLLM chooses batch sizes by how it is used. These are those of `vllm serve`.
-            config = parsed.create_engine_config(UsageContext.OPENAI_API_SERVER)
-        except Exception as error:
-            raise ConfigError(f"vLLM refuses this model or setting: {one_line(error)}") from error
-        try:
-            llm = AsyncLLM(
-                config,
-                EXECUTORS[config.parallel_config.distributed_executor_backend],
-                log_stats=not parsed.disable_log_stats,
-                log_requests=parsed.enable_log_requests,
-                stat_loggers=[lambda *_, **__: meter],
+        if pooler := given.get("pooler_config"):
+            given["pooler_config"] = config.PoolerConfig(**pooler)
+        if Hook.MASKS in hooks:
+            # gpt-oss gets a reasoning parser unasked, which would hold masks back until its answer.
+            given["structured_outputs_config"] = config.StructuredOutputsConfig(
+                backend="guidance", enable_in_reasoning=True
             )
-        except Exception as error:
-            raise explain_failure(log.read_text(errors="replace"), error) from error
-    return llm, lambda: meter.load
+        parsed = AsyncEngineArgs(**given)
+        # vLLM chooses batch sizes by how it is used. These are those of `vllm serve`.
+        return parsed, parsed.create_engine_config(UsageContext.OPENAI_API_SERVER)
+    except Exception as error:
+        raise ConfigError(f"vLLM refuses this model or setting: {one_line(error)}") from error
+
+
+def _executor(config: Any, hooks: frozenset[Hook]) -> Any:
+    if Hook.EXECUTOR not in hooks:
+        from vllm.v1.executor.abstract import Executor
+
+        return Executor.get_class(config)
+    from worker.vllm.core import EXECUTORS
+
+    return EXECUTORS[config.parallel_config.distributed_executor_backend]
 
 
 def explain_failure(log: str, error: Exception) -> ModelError:
     """vLLM's own exception says only to look for the cause in the log."""
     cause = found[1] if (found := _CAUSE.search(log)) else one_line(error)
-    if _ABOUT_MEMORY.search(cause):
-        return ModelError(
-            "Too little memory for vLLM: lower context_length or max_sequences, raise gpus, "
-            f"or choose a smaller model. vLLM says: {cause}"
+    if occupied := _OCCUPIED.search(cause):
+        free, total = map(float, occupied.groups())
+        remedy = "stop the other processes that use the GPU"
+        # A little less than is free, as that figure is rounded and moves.
+        if (share := math.floor(100 * free / total) - 1) >= 5:
+            remedy += f", or set engine_args.gpu_memory_utilization to {share / 100:g} or less"
+    elif _CONTEXT_TOO_LONG.search(cause):
+        remedy = "lower context_length, or remove it to get the longest that fits"
+    elif _ABOUT_MEMORY.search(cause):
+        remedy = (
+            "raise gpus, choose a smaller or quantized model, "
+            "or lower max_sequences or max_adapters"
         )
-    return ModelError(f"vLLM failed to start: {cause}")
+    else:
+        return ModelError(f"vLLM failed to start: {cause}")
+    return ModelError(f"Too little memory for vLLM: {remedy}. vLLM says: {cause}")
 
 
 def one_line(error: BaseException) -> str:
@@ -85,27 +161,3 @@ def one_line(error: BaseException) -> str:
     else:
         text = str(error) or type(error).__name__
     return " ".join(text.split())
-
-
-@contextmanager
-def _errors_copied_to(log: Path) -> Iterator[Path]:
-    """Make the processes that vLLM starts meanwhile write their errors to a file as well."""
-    from vllm.logger import DEFAULT_LOGGING_CONFIG
-
-    own = os.environ.get(_LOGGING)
-    config = json.loads(Path(own).read_bytes()) if own else copy.deepcopy(DEFAULT_LOGGING_CONFIG)
-    handler = {"class": "logging.FileHandler", "level": "ERROR", "filename": str(log)}
-    config.setdefault("handlers", {})["tokenyard"] = handler
-    logger = config.setdefault("loggers", {}).setdefault("vllm", {})
-    logger.setdefault("handlers", []).append("tokenyard")
-    log.touch()
-    path = log.with_name("logging.json")
-    path.write_text(json.dumps(config))
-    os.environ[_LOGGING] = str(path)
-    try:
-        yield log
-    finally:
-        if own:
-            os.environ[_LOGGING] = own
-        else:
-            del os.environ[_LOGGING]

@@ -17,7 +17,7 @@ from cluster.media import SAMPLE_RATE, Media
 _SENSES = {"image": Capability.IMAGE, "video": Capability.IMAGE, "audio": Capability.AUDIO}
 # By model type, the seconds of a sound after which its processor drops the rest in silence.
 _HEARS_ONLY = {"qwen2_audio": 30, "gemma3n": 30}
-# These would enlarge each frame of a video and cut it into tiles, for 17 times the tokens.
+# These would enlarge a video's frame or an image of low detail into tiles, for 17 times the tokens.
 _TILING = {"idefics3", "smolvlm"}
 
 
@@ -29,7 +29,11 @@ class _Item:
 
 
 class Processor:
-    def __init__(self, llm: Any) -> None:
+    def __init__(self, llm: Any, fits: bool = True) -> None:
+        """Unless the hook for media `fits` this vLLM, it takes text alone."""
+        self.senses: frozenset[Capability] = frozenset()
+        if not fits:
+            return
         self._renderer = llm.renderer
         self._config = llm.model_config
         self._type = self._config.hf_config.model_type
@@ -67,7 +71,9 @@ class Processor:
                 if has_frames and item.modality == "image":
                     span = self._renumbered(span, len(data["image"]))
                 ids += span
-        untiled = self._type in _TILING and all(it.media.kind == "video" for it in request.media)
+        untiled = self._type in _TILING and all(
+            it.media.kind == "video" or it.media.detail == "low" for it in request.media
+        )
         return {
             "prompt_token_ids": [*ids, *request.prompt[done:]],
             "multi_modal_data": dict(data),

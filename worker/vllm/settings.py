@@ -9,6 +9,7 @@ from typing import Any
 from cluster.contract import MAX_TOP_LOGPROBS
 from cluster.embedder import embedder_of_folder
 from cluster.errors import ConfigError
+from worker.vllm.lora_capacity import LoraCapacity
 
 _SAMPLING = "each request carries all of its sampling settings"
 _TEXT = "the router owns the tokenizer, grammars and reasoning"
@@ -43,7 +44,7 @@ _RESERVED = {
 _WITHOUT_GPU = {"enforce_eager": True, "dtype": "float32", "kv_cache_memory_bytes": 2**30}
 
 
-def prepare_environment() -> None:
+def prepare_environment(gpus: int) -> None:
     """Call before vLLM is imported."""
     os.environ["VLLM_NO_USAGE_STATS"] = "1"
     # A replica has threads and gRPC channels, which do not survive a fork.
@@ -54,6 +55,19 @@ def prepare_environment() -> None:
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     # The CPU build would pin every replica on a node to the same cores.
     os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+    if not gpus:
+        # Or the CPU build would swap the executor of one GPU for that of several.
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    elif os.environ.get("OMP_NUM_THREADS") == "1":
+        # Ray sets this for its workers. vLLM takes it for the user's wish, and loads on one thread.
+        del os.environ["OMP_NUM_THREADS"]
+    # These compile into the home folder, which does not last on Ray or in a pod.
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    os.environ.setdefault("TRITON_CACHE_DIR", str(cache / "triton"))
+    os.environ.setdefault("CUDA_CACHE_PATH", str(cache / "cuda"))
+    # FlashInfer appends .cache/flashinfer.
+    base = cache.parent if cache.name == ".cache" else cache / "flashinfer"
+    os.environ.setdefault("FLASHINFER_WORKSPACE_BASE", str(base))
 
 
 def engine_arguments(
@@ -64,22 +78,23 @@ def engine_arguments(
     gpus: int,
     trust_remote_code: bool,
     engine_args: Mapping[str, Any],
-    max_adapters: int = 0,
 ) -> dict[str, Any]:
     """Keywords for `AsyncEngineArgs`: our defaults, then the user's, then those we rely on."""
     for key in engine_args:
         if key in _RESERVED:
             raise ConfigError(f"engine_args.{key} cannot be set: {_RESERVED[key]}.")
+    pooling = _pooling(folder)
     return {
         # "auto" may choose Mistral's own tokenizer, which spells tokens unlike the router's.
         "tokenizer_mode": "hf",
         "disable_log_stats": True,
-        "max_lora_rank": 64,  # vLLM's 16 is below that of many published adapters.
+        **_formats(folder),
         **({} if gpus else _WITHOUT_GPU),
         **engine_args,
         "model": str(folder),
-        "max_model_len": context_length,
-        "max_num_seqs": max_sequences,
+        # -1 is the model's own, or the longest that fits.
+        "max_model_len": context_length or (None if pooling else -1),
+        **({"max_num_seqs": max_sequences} if max_sequences else {}),
         "trust_remote_code": trust_remote_code,
         "tensor_parallel_size": max(gpus, 1),
         # Left to choose inside a placement group, vLLM would ask Ray for workers with GPUs of
@@ -88,8 +103,16 @@ def engine_arguments(
         "generation_config": "vllm",
         "logprobs_mode": "raw_logprobs",
         "max_logprobs": MAX_TOP_LOGPROBS,
-        **(_pooling(folder) or _adapters(max_adapters, gpus)),
+        **pooling,
     }
+
+
+def _formats(folder: Path) -> dict[str, str]:
+    """In a folder with both, Mistral's own files would win over those that the router reads."""
+    has_both = any(folder.glob("consolidated*.safetensors")) and any(
+        folder.glob("model*.safetensors")
+    )
+    return {"config_format": "hf", "load_format": "hf"} if has_both else {}
 
 
 def _pooling(folder: Path) -> dict[str, Any]:
@@ -100,10 +123,14 @@ def _pooling(folder: Path) -> dict[str, Any]:
     return {}
 
 
-def _adapters(count: int, gpus: int) -> dict[str, Any]:
-    # In a mixed batch, the CPU build gives sequences with no adapter the one in its last place.
-    # So there it gets a place more than is ever filled.
-    return {"enable_lora": True, "max_loras": count if gpus else count + 1} if count else {}
+def lora_arguments(
+    folder: Path, capacity: LoraCapacity, slots: int, gpus: int, engine_args: Mapping[str, Any]
+) -> dict[str, Any]:
+    if not slots or _pooling(folder):
+        return {}
+    # In a mixed batch, the CPU build gives sequences with no adapter the one in its last slot.
+    # So there it gets a slot more than is ever filled.
+    return capacity.arguments(folder, slots if gpus else slots + 1, engine_args)
 
 
 def check_known(keys: Collection[str], known: Collection[str]) -> None:

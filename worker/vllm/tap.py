@@ -7,7 +7,7 @@ a tapped sequence gets a mask, and at that call its row goes into a file, named 
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -100,35 +100,45 @@ class Tap:
 
 def install(worker: Any) -> None:
     """The worker's end. It runs in each of vLLM's worker processes, once the model is loaded."""
-    if worker.rank != 0 or not can_tap(worker.vllm_config):
-        return
-    if not worker.use_v2_model_runner:
-        from vllm.v1.worker import gpu_model_runner
+    try:
+        if worker.rank != 0 or not can_tap(worker.vllm_config):
+            return
+        # Only the V2 model runner has this, and from vLLM 0.34 there is no other.
+        if not hasattr(worker.model_runner, "structured_outputs_worker"):
+            from vllm.v1.worker import gpu_model_runner
 
-        gpu_model_runner.apply_grammar_bitmask = _tapped_v1(gpu_model_runner.apply_grammar_bitmask)
-    elif masker := worker.model_runner.structured_outputs_worker:
-        masker.apply_grammar_bitmask = _tapped_v2(masker.apply_grammar_bitmask)
-
-
-def _tapped_v1(apply_masks: Any) -> Any:
-    def tapped(step: Any, masks: Any, batch: Any, logits: Any) -> None:
-        for name in _tapped_among(masks.structured_output_request_ids):
-            row = batch.req_ids.index(name)
-            position = batch.num_computed_tokens_cpu[row] + step.num_scheduled_tokens[name]
-            _save(name, int(position), logits[row])
-        apply_masks(step, masks, batch, logits)
-
-    return tapped
+            _capture_before_masks(gpu_model_runner, _capture_v1)
+        elif masker := worker.model_runner.structured_outputs_worker:
+            _capture_before_masks(masker, _capture_v2)
+    except Exception:
+        logger.exception("The capture of logits does not fit this vLLM.")
 
 
-def _tapped_v2(apply_masks: Any) -> Any:
-    def tapped(logits: Any, batch: Any, names: list[str], *masks: Any) -> None:
-        for name in _tapped_among(names):
-            row = batch.req_ids.index(name)
-            _save(name, int(batch.seq_lens[row]), logits[row])
-        apply_masks(logits, batch, names, *masks)
+def _capture_before_masks(owner: Any, capture: Callable[..., None]) -> None:
+    apply_masks = owner.apply_grammar_bitmask
 
-    return tapped
+    def tapped(*args: Any, **kwargs: Any) -> Any:
+        try:
+            capture(*args, **kwargs)
+        except Exception:
+            # Raised here, even a full disk would end the engine. The reader fails alone instead.
+            logger.exception("A row of logits could not be saved.")
+        return apply_masks(*args, **kwargs)
+
+    owner.apply_grammar_bitmask = tapped
+
+
+def _capture_v1(step: Any, masks: Any, batch: Any, logits: Any, *_: Any, **__: Any) -> None:
+    for name in _tapped_among(masks.structured_output_request_ids):
+        row = batch.req_ids.index(name)
+        position = batch.num_computed_tokens_cpu[row] + step.num_scheduled_tokens[name]
+        _save(name, int(position), logits[row])
+
+
+def _capture_v2(logits: Any, batch: Any, names: list[str], *_: Any, **__: Any) -> None:
+    for name in _tapped_among(names):
+        row = batch.req_ids.index(name)
+        _save(name, int(batch.seq_lens[row]), logits[row])
 
 
 def _tapped_among(names: Iterable[str]) -> list[str]:
@@ -137,11 +147,6 @@ def _tapped_among(names: Iterable[str]) -> list[str]:
 
 def _save(name: str, position: int, logits: Any) -> None:
     first, _, folder = name.removeprefix(_MARK).rpartition("|")[0].partition("|")
-    if position < int(first):
-        return
-    try:
+    if position >= int(first):
         with suppress(FileNotFoundError):  # The reader has left.
             np.save(Path(folder, f"{position}.npy"), logits.float().cpu().numpy())
-    except OSError:
-        # Raised here, a full disk would end the engine. The reader misses the row and fails alone.
-        logger.exception("A row of logits could not be saved.")
