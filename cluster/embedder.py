@@ -33,6 +33,9 @@ class Embedder:
     length: PositiveInt | None = None
     prefix: str = ""
     lowercase: bool = False
+    # Whether it was trained for shortened vectors, and to which widths if it says.
+    matryoshka: bool = False
+    matryoshka_dimensions: tuple[PositiveInt, ...] = ()
 
     def to_json(self) -> str:
         return TypeAdapter(Embedder).dump_json(self).decode()
@@ -75,6 +78,8 @@ def _read(folder: Path, pooling_file: Path, normalize: bool) -> Embedder:
     if prefix and not pooling.get("include_prompt", True):
         raise ModelError(f"{pooling_file} leaves a prompt out of the pooling: no engine can")
     limit = read_json(folder / "tokenizer_config.json").get("model_max_length") or _NO_LIMIT
+    config = read_json(folder / "config.json")
+    widths = config.get("matryoshka_dimensions") or ()
     fields = {
         "pooling": _pooling(pooling, pooling_file),
         "width": pooling.get("embedding_dimension") or pooling.get("word_embedding_dimension"),
@@ -82,6 +87,8 @@ def _read(folder: Path, pooling_file: Path, normalize: bool) -> Embedder:
         "length": transformer.get("max_seq_length") or (limit if limit < _NO_LIMIT else None),
         "prefix": prefix,
         "lowercase": transformer.get("do_lower_case", False),
+        "matryoshka": bool(widths) or config.get("is_matryoshka") or False,
+        "matryoshka_dimensions": widths,
     }
     return TypeAdapter(Embedder).validate_python(fields)
 

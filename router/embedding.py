@@ -15,11 +15,14 @@ from cluster.embedder import Embedder
 from cluster.errors import ContextLengthError, EngineError, RequestError
 from router.model import Model
 from router.prompting import check_ids
+from router.tokenizer import TooManyTokensError
 
 MAX_INPUTS = 2048
 # A message to a replica costs more than a short input does, so inputs travel in packs. Each takes
 # a seat, and a request only a few at a time: a large one neither fills the queue nor a replica.
 PACK_INPUTS, PACK_TOKENS, PACKS_AT_ONCE = 64, 2048, 8
+
+_SEND_TEXT = "Send text: with LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False."
 
 Input = str | tuple[int, ...]
 
@@ -36,38 +39,92 @@ async def embed(
 ) -> Embeddings:
     """Every input is checked before any is computed."""
     embedder = model.embedder
-    if dimensions and dimensions > embedder.width:
-        raise RequestError(
-            f"dimensions is {dimensions}, but {model.config.name} has {embedder.width}.",
-            "dimensions",
-        )
-    encoded = await asyncio.to_thread(lambda: [_encode(model, each) for each in inputs])
+    _check_dimensions(model, dimensions)
+    if any(not isinstance(given, str) for given in inputs):
+        await asyncio.to_thread(_check_given_ids, model, inputs)
     context = (await engine.info()).context_length
-    _check_lengths(encoded, min(context, embedder.length or context))
+    limit = min(context, embedder.length or context)
+    encoded = await asyncio.to_thread(
+        lambda: [_encode(model, given, name, limit) for name, given in _named(inputs)]
+    )
     batches = await _run(engine, list(_packs(encoded)))
     vectors = await asyncio.to_thread(_finish, batches, embedder, dimensions)
     return Embeddings(vectors, sum(map(len, encoded)), batches[0].origin)
 
 
-def _encode(model: Model, given: Input) -> Sequence[int]:
-    if isinstance(given, str):
-        text = model.embedder.prefix + given
-        return model.tokenizer.encode_input(text.lower() if model.embedder.lowercase else text)
-    check_ids(model, given, "input")
-    return given
+def _check_dimensions(model: Model, dimensions: int | None) -> None:
+    embedder, name = model.embedder, model.config.name
+    if dimensions is None or dimensions == embedder.width:
+        return
+    trained = embedder.matryoshka_dimensions
+    if dimensions > embedder.width:
+        reason = f"has {embedder.width}."
+    elif model.config.matryoshka:
+        return
+    elif not embedder.matryoshka:
+        reason = (
+            f"does not say that it was trained for fewer than its {embedder.width}. Leave "
+            "dimensions out, or if it was, set matryoshka: true in its configuration."
+        )
+    elif trained and dimensions not in trained:
+        reason = f"was trained for {', '.join(map(str, sorted({*trained, embedder.width})))}."
+    else:
+        return
+    raise RequestError(f"dimensions is {dimensions}, but {name} {reason}", "dimensions")
 
 
-def _check_lengths(encoded: list[Sequence[int]], limit: int) -> None:
-    for index, ids in enumerate(encoded):
-        name = f"input[{index}]" if len(encoded) > 1 else "the input"
-        if not ids:
-            raise RequestError(f"There is no token in {name}.", "input")
-        if len(ids) > limit:
-            raise ContextLengthError(
-                f"This model's maximum context length is {limit} tokens, and {name} has "
-                f"{len(ids)}. Shorten or split it.",
+def _named(inputs: Sequence[Input]) -> Iterator[tuple[str, Input]]:
+    for index, given in enumerate(inputs):
+        yield f"input[{index}]" if len(inputs) > 1 else "the input", given
+
+
+def _check_given_ids(model: Model, inputs: Sequence[Input]) -> None:
+    """Ids do not say whose they are. Only the tokens round them tell this model's from others'."""
+    first, last = tuple(model.tokenizer.leading_ids), tuple(model.tokenizer.trailing_ids)
+    for name, ids in _named(inputs):
+        if isinstance(ids, str) or not ids:
+            continue
+        if not first and not last:
+            raise RequestError(
+                f"{model.config.name} takes no token ids: it puts no token round a text, so its "
+                f"own cannot be told from another tokenizer's. {_SEND_TEXT}",
                 "input",
             )
+        end = max(len(ids) - len(last), len(first))
+        if ids[: len(first)] != first or ids[end:] != last:
+            framing = ", ".join(map(str, (*first, "...", *last)))
+            raise RequestError(
+                f"The token ids in {name} seem to be another tokenizer's: those of "
+                f"{model.config.name} have the form [{framing}]. {_SEND_TEXT}",
+                "input",
+            )
+        check_ids(model, ids, "input")
+
+
+def _encode(model: Model, given: Input, name: str, limit: int) -> Sequence[int]:
+    ids: Sequence[int]
+    if isinstance(given, str):
+        text = model.embedder.prefix + given
+        text = text.lower() if model.embedder.lowercase else text
+        try:
+            ids = model.tokenizer.encode_input(text, limit)
+        except TooManyTokensError:
+            raise _too_long(limit, name, "more than that") from None
+    else:
+        ids = given
+    if not ids:
+        raise RequestError(f"There is no token in {name}.", "input")
+    if len(ids) > limit:
+        raise _too_long(limit, name, len(ids))
+    return ids
+
+
+def _too_long(limit: int, name: str, count: int | str) -> ContextLengthError:
+    return ContextLengthError(
+        f"This model's maximum context length is {limit} tokens, and {name} has {count}. "
+        "Shorten or split it.",
+        "input",
+    )
 
 
 def _packs(encoded: list[Sequence[int]]) -> Iterator[Request]:

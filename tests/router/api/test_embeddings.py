@@ -2,7 +2,9 @@
 
 import asyncio
 import base64
+import json
 import math
+import shutil
 from contextlib import AsyncExitStack
 
 import numpy as np
@@ -14,8 +16,10 @@ from deployments.certification import certify
 from deployments.cli.client import Client
 from router import embedding
 from router.tenants.keys import ANYONE
+from router.tokenizer.windows import WINDOW
 from tests.models import EMBEDDING_MODEL, embedding_folder, embedding_gguf
 from tests.router.api.conftest import HELLO, until
+from tests.router.api.test_long_text import CSV, count_reading
 from tests.scripted import ScriptedEngine
 from worker.loading import ReplicaSpec, load_engine
 
@@ -36,6 +40,10 @@ def sums(request):
     return [[sum(ids), *[1] * 383] for ids in request.inputs]
 
 
+def framed(*ids):
+    return [CLS, *ids, SEP]
+
+
 def told(item):
     return round(item.embedding[0] / item.embedding[1])
 
@@ -54,8 +62,8 @@ async def add_scripted(server, name):
 
 @pytest.fixture
 def scripted(serve):
-    async def start(config=None):
-        server = await serve(config, name="mini", source=str(embedding_folder()))
+    async def start(config=None, **model):
+        server = await serve(config, **{"name": "mini", "source": str(embedding_folder())} | model)
         server.engine = await add_scripted(server, "first")
         return server
 
@@ -126,8 +134,8 @@ async def test_check_fails_vectors_that_mean_nothing(scripted):
     [
         ("Hello", [(CLS, HELLO_ID, SEP)]),
         (["Hello", ""], [(CLS, HELLO_ID, SEP), (CLS, SEP)]),
-        ([5, 6], [(5, 6)]),
-        ([[5, 6], [7]], [(5, 6), (7,)]),
+        (framed(5, 6), [(CLS, 5, 6, SEP)]),
+        ([framed(5, 6), framed()], [(CLS, 5, 6, SEP), (CLS, SEP)]),
         ("[SEP]", [(CLS, 1031, 19802, 1033, SEP)]),  # A typed control token stays text.
     ],
 )
@@ -151,8 +159,55 @@ async def test_float_and_base64_are_the_same_numbers(scripted):
 
 
 async def test_dimensions_keeps_the_first_and_normalises_again(scripted):
-    reply = await embed(await scripted(), [2, 2], dimensions=2)
-    assert reply.data[0].embedding == pytest.approx([4 / math.sqrt(17), 1 / math.sqrt(17)])
+    reply = await embed(await scripted(matryoshka=True), framed(), dimensions=2)
+    norm = math.hypot(CLS + SEP, 1)
+    assert reply.data[0].embedding == pytest.approx([(CLS + SEP) / norm, 1 / norm])
+
+
+def altered(folder, file, **settings):
+    """The model's text side, with some settings of one file changed."""
+    shutil.copytree(embedding_folder(), folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    (folder / file).write_text(json.dumps(json.loads((folder / file).read_text()) | settings))
+    return str(folder)
+
+
+@pytest.mark.parametrize(
+    ("stated", "allowed"),
+    [
+        ({}, [384]),
+        ({"is_matryoshka": True}, [64, 100, 384]),
+        ({"matryoshka_dimensions": [64, 128]}, [64, 384]),
+    ],
+)
+async def test_dimensions_are_those_that_the_model_was_trained_for(
+    scripted, tmp_path, stated, allowed
+):
+    server = await scripted(source=altered(tmp_path / "model", "config.json", **stated))
+    for width in 64, 100, 384:
+        reply = (await post(server, "hi", dimensions=width)).json()
+        if width in allowed:
+            assert len(reply["data"][0]["embedding"]) == width
+        else:
+            assert "trained for" in reply["error"]["message"]
+
+
+async def test_a_model_with_no_framing_takes_no_ids(scripted, monkeypatch):
+    server = await scripted()
+    _, served = await pool_of(server)
+    for side in "leading_ids", "trailing_ids":
+        monkeypatch.setattr(served.model.tokenizer, side, [])
+    with pytest.raises(openai.BadRequestError, match=r"takes no token ids.*ctx_length=False"):
+        await embed(server, [HELLO_ID])
+    assert told((await embed(server, "Hello")).data[0]) == HELLO_ID
+
+
+async def test_a_vast_input_is_refused_without_being_read(scripted, monkeypatch):
+    server = await scripted()
+    _, served = await pool_of(server)
+    read = count_reading(served.model.tokenizer, monkeypatch)
+    reply = await post(server, ["short", CSV])
+    assert "256 tokens, and input[1] has more" in reply.json()["error"]["message"]
+    assert sum(read) < 2 * WINDOW
 
 
 @pytest.mark.parametrize(
@@ -163,10 +218,14 @@ async def test_dimensions_keeps_the_first_and_normalises_again(scripted):
         ({"encoding_format": "int8"}, "encoding_format", "base64"),
         ({"input": None}, "input", "input"),
         ({"input": []}, "input", "no token"),
-        ({"input": [[1], []]}, "input", "no token in input[1]"),
+        ({"input": [framed(), []]}, "input", "no token in input[1]"),
         ({"input": [1, "a"]}, "input", "expected text"),
         ({"input": [True]}, "input", "expected text"),
-        ({"input": [30522]}, "input", "outside 0 to 30521"),
+        ({"input": framed(30522)}, "input", "outside 0 to 30521"),
+        ({"input": [[9906, 1917]]}, "input", "check_embedding_ctx_length=False"),
+        ({"input": [[9906, 99999]]}, "input", "check_embedding_ctx_length=False"),
+        ({"input": [framed(), [CLS, 5]]}, "input", "input[1] seem to be another tokenizer's"),
+        ({"input": [5, SEP]}, "input", "the form [101, ..., 102]"),
         ({"input": ["a"] * 2049}, "input", "at most 2048"),
     ],
 )
@@ -203,7 +262,7 @@ async def test_a_large_batch_keeps_its_order_over_replicas_and_outlives_one(scri
     server = await scripted({"limits": {"max_queue": 0}})
     second = await add_scripted(server, "second")
     server.engine.dies_after = 1
-    inputs = [[number] * (1 + number % 50) for number in range(2048)]
+    inputs = [framed(*[number] * (1 + number % 50)) for number in range(2048)]
     reply = await embed(server, inputs)
     assert [told(item) for item in reply.data] == list(map(sum, inputs))
     assert server.engine.dead
@@ -226,7 +285,7 @@ async def test_a_large_batch_leaves_seats_free_and_ends_when_its_client_leaves(s
     server = await scripted()
     _, served = await pool_of(server)
     server.engine.hangs_after = 0
-    asking = asyncio.create_task(post(server, [[1]] * 2048))
+    asking = asyncio.create_task(post(server, [framed(1)] * 2048))
     await until(lambda: server.engine.running == embedding.PACKS_AT_ONCE)
     assert (served.admission.running, served.admission.waiting) == (embedding.PACKS_AT_ONCE, 0)
     asking.cancel()
@@ -240,7 +299,7 @@ async def test_inputs_count_against_the_rate_of_a_key(scripted, tmp_path):
     )
     server = await scripted({"keys_file": str(tmp_path / "keys.yaml")})
     key = {"x-api-key": "thin-secret"}
-    replies = [await post(server, [[1] * 50] * 2, headers) for headers in (None, key, key)]
+    replies = [await post(server, [framed(*[1] * 48)] * 2, headers) for headers in (None, key, key)]
     assert [reply.status_code for reply in replies] == [401, 200, 429]
 
 
