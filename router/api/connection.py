@@ -31,6 +31,8 @@ class Connection:
             return await self._app(scope, receive, send)
         announced = int(Headers(scope=scope).get("content-length", 0))
         body_read = asyncio.Event()
+        if scope["method"] == "GET":  # No handler reads its body, and its reply may be a stream.
+            body_read.set()
         received = 0
         replied = False
 

@@ -12,6 +12,7 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route
 
 from cluster import errors
+from router.store.backend import QuotaError
 from router.telemetry.record import current_record
 
 logger = logging.getLogger(__name__)
@@ -63,6 +64,8 @@ def refusal(protocols: Sequence[Protocol], path: str, error: Exception) -> JSONR
     protocol = next((protocol for protocol in protocols if protocol.owns(path)), protocols[0])
     status, body = protocol.describe(error)
     headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}
-    if isinstance(error, errors.OverloadedError):
+    if isinstance(error, QuotaError):
+        headers["x-should-retry"] = "false"  # OpenAI's clients would retry any 429.
+    elif isinstance(error, errors.OverloadedError):
         headers["retry-after"] = str(math.ceil(error.retry_after_s))
     return JSONResponse(body, status, headers)

@@ -1,29 +1,52 @@
 """What a database must do to hold responses."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
-from cluster.errors import UnavailableError
+from cluster.errors import RateLimitError, UnavailableError
 
 # Covers the tables, the keys, and the JSON in each field. A release that changes any of them
 # raises the number and goes on reading the samples in tests/router/api/responses/samples.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 TIMEOUT_S = 5.0
+
+RECORD_BYTES = 512  # What a record counts for besides its values: its key, and the indexes.
 
 
 class StoreError(UnavailableError):
     """The response store cannot be used."""
 
 
+class QuotaError(RateLimitError):
+    """The store, or the tenant's share of it, is full. Trying again soon does not help."""
+
+
+@dataclass(frozen=True, slots=True)
+class Bytes:
+    """A size, or a quota."""
+
+    tenant: int
+    store: int
+
+
 class Backend(Protocol):
     """Records of named fields, each of which expires whole. Every call is atomic.
+
+    A key is a tenant's name, "#" and more. The bytes of each tenant's records are kept count of.
 
     A call that fails, or takes longer than `TIMEOUT_S`, raises `StoreError`.
     """
 
     async def open(self) -> None:
-        """Set up an empty store, and refuse one of a newer format."""
+        """Set up an empty store, migrate an older one, and refuse one of a newer format."""
+
+    async def reserve(self, key: str, size: int, ttl_s: float, quota: Bytes) -> Bytes | None:
+        """Count `size` bytes for a record until it is put or deleted, or `ttl_s` have passed.
+
+        If they do not fit in the quota, count nothing, and give the bytes that are in use.
+        """
 
     async def put(self, key: str, fields: Mapping[str, bytes], ttl_s: float) -> None: ...
 
@@ -37,6 +60,10 @@ class Backend(Protocol):
     async def delete(self, key: str) -> bool: ...
 
     async def close(self) -> None: ...
+
+
+def tenant_of(key: str) -> str:
+    return key.partition("#")[0]
 
 
 def check_format(found: int, place: str) -> None:

@@ -11,18 +11,11 @@ from urllib.parse import urlsplit
 from redis.asyncio import BlockingConnectionPool, Redis
 from redis.exceptions import RedisError
 
-from router.store.backend import FORMAT_VERSION, TIMEOUT_S, StoreError, check_format
+from router.store import redis_scripts as scripts
+from router.store.backend import FORMAT_VERSION, TIMEOUT_S, Bytes, StoreError, check_format
+from router.store.redis_scripts import PREFIX
 
-_PREFIX = "tokenyard:responses:"
-_FORMAT_KEY = f"{_PREFIX}format"
-
-_UPDATE = """
-if redis.call('EXISTS', KEYS[1]) == 0 or redis.call('HEXISTS', KEYS[1], ARGV[1]) == 1 then
-    return 0
-end
-redis.call('HSET', KEYS[1], unpack(ARGV, 2))
-return 1
-"""
+_FORMAT_KEY = f"{PREFIX}format"
 
 
 class RedisBackend:
@@ -33,41 +26,46 @@ class RedisBackend:
 
     async def open(self) -> None:
         async with self._redis() as redis:
-            found = await redis.get(_FORMAT_KEY)
+            found, migrating = await redis.mget(_FORMAT_KEY, f"{PREFIX}migration")
             if found is None:
                 await redis.set(_FORMAT_KEY, FORMAT_VERSION, nx=True)
                 found = await redis.get(_FORMAT_KEY)
-            check_format(int(found), self._place)
+            version = int(found)
+        check_format(version, self._place)
+        migrating = migrating or version < FORMAT_VERSION
+        while migrating:
+            migrating = await self._run(scripts.MIGRATE)
+
+    async def reserve(self, key: str, size: int, ttl_s: float, quota: Bytes) -> Bytes | None:
+        arguments = key, size, _ms(ttl_s), quota.tenant, quota.store
+        while (used := await self._run(scripts.RESERVE, *arguments)) == b"again":
+            pass
+        return Bytes(*used) if used else None
 
     async def put(self, key: str, fields: Mapping[str, bytes], ttl_s: float) -> None:
-        async with self._redis() as redis, redis.pipeline() as steps:
-            steps.delete(_PREFIX + key).hset(_PREFIX + key, mapping=fields)
-            await steps.pexpire(_PREFIX + key, math.ceil(ttl_s * 1000)).execute()
+        await self._run(scripts.PUT, key, _ms(ttl_s), *chain(*fields.items()))
 
     async def read(self, key: str, *fields: str) -> list[bytes | None]:
         async with self._redis() as redis:
-            return list(await redis.hmget(_PREFIX + key, fields))
+            return list(await redis.hmget(PREFIX + key, fields))
 
     async def update(self, key: str, fields: Mapping[str, bytes], unless: str) -> bool:
-        async with self._redis() as redis:
-            return bool(
-                await redis.eval(_UPDATE, 1, _PREFIX + key, unless, *chain(*fields.items()))
-            )
+        return bool(await self._run(scripts.UPDATE, key, unless, *chain(*fields.items())))
 
     async def renew(self, keys: Sequence[str], ttl_s: float) -> None:
-        async with self._redis() as redis, redis.pipeline() as steps:
-            for key in keys:
-                steps.pexpire(_PREFIX + key, math.ceil(ttl_s * 1000))
-            await steps.execute()
+        await self._run(scripts.RENEW, _ms(ttl_s), *keys)
 
     async def delete(self, key: str) -> bool:
-        async with self._redis() as redis:
-            return bool(await redis.delete(_PREFIX + key))
+        return bool(await self._run(scripts.DELETE, key))
 
     async def close(self) -> None:
         if client := self._client:
             self._client = None
             await client.aclose()
+
+    async def _run(self, script: str, *arguments: object) -> Any:
+        async with self._redis() as redis:
+            return await redis.register_script(script)(args=arguments)
 
     @asynccontextmanager
     async def _redis(self) -> AsyncIterator[Any]:
@@ -81,3 +79,7 @@ class RedisBackend:
         except (RedisError, OSError, ValueError) as error:
             cause = str(error).rstrip(".") or f"no answer in {TIMEOUT_S:g} s"
             raise StoreError(f"The response store {self._place} cannot be used: {cause}.") from None
+
+
+def _ms(seconds: float) -> int:
+    return math.ceil(seconds * 1000)

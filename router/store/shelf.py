@@ -9,19 +9,24 @@ A response is a record with these fields, each of them JSON:
     events.N  the Nth page of a background response's stream
 
 While a background response runs, its router renews a second record, the lease.
+
+Room is reserved before a response is generated, so one that has begun is always kept.
 """
 
-from collections.abc import Sequence
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic_core import from_json, to_json
 
-from router.store.backend import Backend
+from router.store.backend import RECORD_BYTES, Backend, Bytes, QuotaError, StoreError
 
 Json = dict[str, Any]
 
 LEASE_S = 15.0
+RESERVED_S = 900.0  # Then the room that a dead router reserved is free again.
 
 _ORPHANED = {
     "code": "server_error",
@@ -38,15 +43,36 @@ class Turn:
 
 
 class Shelf:
-    def __init__(self, backend: Backend, tenant: str, retention_s: float) -> None:
+    def __init__(self, backend: Backend, tenant: str, retention_s: float, quota: Bytes) -> None:
         self._backend = backend
         self._tenant = tenant
         self._retention_s = retention_s
+        self._quota = quota
+        self._kept: set[str] = set()
+
+    @asynccontextmanager
+    async def reserved(self, response: Json, items: list[Json]) -> AsyncIterator[None]:
+        """Room for all but the output, which is given back unless the block saves or begins it."""
+        key = self._key(response["id"])
+        size = RECORD_BYTES + sum(map(len, (_input(response, items) | _state(response)).values()))
+        give_back = True
+        try:
+            if used := await self._backend.reserve(key, size, RESERVED_S, self._quota):
+                give_back = False
+                raise self._full(used, size)
+            yield
+        except StoreError:
+            give_back = False  # To ask the store again would double the wait for the refusal.
+            raise
+        finally:
+            if give_back and key not in self._kept:
+                with suppress(StoreError):
+                    await asyncio.shield(self._backend.delete(key))
 
     async def save(self, response: Json, items: list[Json]) -> None:
         """Keep a response that has ended."""
         fields = _input(response, items) | _ending(response)
-        await self._backend.put(self._key(response["id"]), fields, self._retention_s)
+        await self._keep(response["id"], fields)
 
     async def begin(self, response: Json, items: list[Json], events: list[Json]) -> None:
         """Keep a response that this router will go on with, for as long as it calls `hold`."""
@@ -54,7 +80,7 @@ class Shelf:
         fields = _input(response, items) | _state(response)
         if events:
             fields["events.0"] = to_json(events)
-        await self._backend.put(self._key(response["id"]), fields, self._retention_s)
+        await self._keep(response["id"], fields)
 
     async def hold(self, id: str) -> None:
         await self._backend.put(self._key(id, "lease"), {"held": b"true"}, LEASE_S)
@@ -106,6 +132,24 @@ class Shelf:
 
     async def delete(self, id: str) -> bool:
         return await self._backend.delete(self._key(id))
+
+    async def _keep(self, id: str, fields: dict[str, bytes]) -> None:
+        await self._backend.put(key := self._key(id), fields, self._retention_s)
+        self._kept.add(key)
+
+    def _full(self, used: Bytes, size: int) -> QuotaError:
+        quota = self._quota
+        # How much the store holds is other tenants' business too, and is not told.
+        cause = (
+            f"This tenant's stored responses take {used.tenant} of its {quota.tenant} bytes "
+            "(responses.max_tenant_bytes)"
+            if used.tenant + size > quota.tenant
+            else "The response store is at its quota (responses.max_bytes)"
+        )
+        return QuotaError(
+            f"{cause}, and this one needs {size}. Send store: false, delete some responses, "
+            "or raise the quota."
+        )
 
     async def _update(self, id: str, fields: dict[str, bytes]) -> None:
         await self._backend.update(self._key(id), fields, unless="output")

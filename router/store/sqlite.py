@@ -12,14 +12,14 @@ from typing import TypeVar
 
 from filelock import FileLock
 
-from router.store.backend import FORMAT_VERSION, TIMEOUT_S, StoreError, check_format
+from router.store.backend import RECORD_BYTES, TIMEOUT_S, Bytes, StoreError, check_format, tenant_of
 
 Result = TypeVar("Result")
 
 _APPLICATION_ID = int.from_bytes(b"TYRS")
 _SWEPT_AT_ONCE = 64
 
-_SCHEMA = f"""
+_FORMAT_1 = f"""
 PRAGMA journal_mode = WAL;
 BEGIN IMMEDIATE;
 CREATE TABLE records (key TEXT PRIMARY KEY, expires REAL NOT NULL);
@@ -31,9 +31,33 @@ CREATE TABLE fields (
     PRIMARY KEY (key, name)
 );
 PRAGMA application_id = {_APPLICATION_ID};
-PRAGMA user_version = {FORMAT_VERSION};
+PRAGMA user_version = 1;
 COMMIT;
 """
+
+_TO_FORMAT_2 = f"""
+BEGIN IMMEDIATE;
+CREATE TABLE sizes (
+    key TEXT PRIMARY KEY REFERENCES records ON DELETE CASCADE,
+    tenant TEXT NOT NULL,
+    bytes INTEGER NOT NULL
+);
+CREATE TABLE usage (tenant TEXT PRIMARY KEY, bytes INTEGER NOT NULL);
+CREATE TRIGGER count_record AFTER INSERT ON sizes BEGIN
+    INSERT INTO usage VALUES (new.tenant, new.bytes)
+    ON CONFLICT (tenant) DO UPDATE SET bytes = bytes + new.bytes;
+END;
+CREATE TRIGGER uncount_record AFTER DELETE ON sizes BEGIN
+    UPDATE usage SET bytes = bytes - old.bytes WHERE tenant = old.tenant;
+END;
+INSERT INTO sizes
+SELECT key, substr(key, 1, instr(key, '#') - 1), {RECORD_BYTES} + sum(length(value))
+FROM fields GROUP BY key;
+PRAGMA user_version = 2;
+COMMIT;
+"""
+
+_USED = "SELECT total(bytes) FILTER (WHERE tenant = :tenant), total(bytes) FROM"
 
 
 def default_path() -> Path:
@@ -57,6 +81,27 @@ class SqliteBackend:
                 db.execute("DELETE FROM records WHERE key = ? AND expires <= ?", (key, now))
 
         await self._run(check_and_sweep)
+
+    async def reserve(self, key: str, size: int, ttl_s: float, quota: Bytes) -> Bytes | None:
+        def fits(tenant: float, store: float) -> bool:
+            return tenant + size <= quota.tenant and store + size <= quota.store
+
+        def reserve(db: sqlite3.Connection) -> Bytes | None:
+            db.execute("BEGIN IMMEDIATE")
+            given = {"tenant": tenant_of(key), "now": (now := time.time())}
+            tenant, store = db.execute(f"{_USED} usage", given).fetchone()
+            if not fits(tenant, store):
+                # Expired records are erased a few at a time, and stop counting at once.
+                query = f"{_USED} records CROSS JOIN sizes USING (key) WHERE expires <= :now"
+                expired = db.execute(query, given).fetchone()
+                tenant, store = tenant - expired[0], store - expired[1]
+                if not fits(tenant, store):
+                    return Bytes(int(tenant), int(store))
+            db.execute("INSERT INTO records VALUES (?, ?)", (key, now + ttl_s))
+            _count(db, key, size)
+            return None
+
+        return await self._run(reserve)
 
     async def put(self, key: str, fields: Mapping[str, bytes], ttl_s: float) -> None:
         def put(db: sqlite3.Connection) -> None:
@@ -126,11 +171,13 @@ class SqliteBackend:
             db = sqlite3.connect(self._path, timeout=TIMEOUT_S)
             on_failure.callback(db.close)
             if not db.execute("SELECT 1 FROM sqlite_master").fetchall():
-                db.executescript(_SCHEMA)
+                db.executescript(_FORMAT_1)
             if _pragma(db, "application_id") != _APPLICATION_ID:
                 raise StoreError(
                     f"{self._path} is not a response store. Set responses.store to a new file."
                 )
+            if _pragma(db, "user_version") == 1:
+                db.executescript(_TO_FORMAT_2)
             # A flush to disk for each write would bound the rate of responses by the disk's.
             for setting in "foreign_keys = ON", "secure_delete = ON", "synchronous = NORMAL":
                 db.execute(f"PRAGMA {setting}")
@@ -145,3 +192,10 @@ def _pragma(db: sqlite3.Connection, name: str) -> int:
 def _set(db: sqlite3.Connection, key: str, fields: Mapping[str, bytes]) -> None:
     rows = [(key, name, value) for name, value in fields.items()]
     db.executemany("INSERT OR REPLACE INTO fields VALUES (?, ?, ?)", rows)
+    (size,) = db.execute("SELECT total(length(value)) FROM fields WHERE key = ?", (key,)).fetchone()
+    _count(db, key, RECORD_BYTES + int(size))
+
+
+def _count(db: sqlite3.Connection, key: str, size: int) -> None:
+    db.execute("DELETE FROM sizes WHERE key = ?", (key,))
+    db.execute("INSERT INTO sizes VALUES (?, ?, ?)", (key, tenant_of(key), size))

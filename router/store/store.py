@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from cluster.config import Responses
-from router.store.backend import Backend
+from router.store.backend import Backend, Bytes
 from router.store.shelf import Shelf
 from router.store.sqlite import SqliteBackend, default_path
 
@@ -18,7 +18,8 @@ class Store:
             self._backends[config.store] = _backend(config)
         backend = self._backends[config.store]
         await backend.open()
-        return Shelf(backend, tenant, config.retention_days * 24 * 3600)
+        quota = Bytes(config.max_tenant_bytes, config.max_bytes)
+        return Shelf(backend, tenant, config.retention_days * 24 * 3600, quota)
 
     async def close(self) -> None:
         for backend in self._backends.values():

@@ -3,12 +3,13 @@
 import asyncio
 import secrets
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
 from starlette.responses import Response
 
 from cluster.config import Config
+from router.api.memory import Lease
 from router.api.respond import json_response, respond
 from router.api.responses.background import Background, follow
 from router.api.responses.errors import failure
@@ -25,22 +26,38 @@ from router.store.shelf import Json, Shelf
 from router.tenants.caller import Caller
 
 
-async def create(service: Service, caller: Caller, body: ResponseRequest) -> Response:
+async def create(
+    service: Service, caller: Caller, body: ResponseRequest, memory: Lease
+) -> Response:
     served = await service.catalog.open(body.model, caller.key)
     shelf = await service.shelf(caller) if body.store else None
-    earlier, items = await _gather(service, caller, body)
+    earlier, items = await _gather(service, caller, body, memory)
     task, run, model = await asyncio.to_thread(body.task, earlier + items), Run(), served.model
     settings = body.settings(served.name, model.metadata.sampling_defaults)
     output = Output(settings, with_events=body.stream)
-    start = service.generate(served, caller, task, run)
-    if body.background and shelf:
-        queued = output.response
-        service.outlive_request(await Background(shelf, output, run).start(start, items))
-        if body.stream:
-            return EventStream(follow(shelf, queued), AsyncExitStack(), {})
-        return json_response(queued)
-    reply = _Reply(output, run, shelf, items)
-    return await respond(start, reply.streamed if body.stream else reply.whole)
+    async with AsyncExitStack() as reservation:
+        if shelf:
+            await reservation.enter_async_context(shelf.reserved(output.response, items))
+        start = service.generate(served, caller, task, run)
+        if body.background and shelf:
+            queued = output.response
+            work = await Background(shelf, output, run).start(start, items)
+            service.outlive_request(work)
+            memory.keep_for(work)
+            if body.stream:
+                return EventStream(follow(shelf, queued), AsyncExitStack(), {})
+            return json_response(queued)
+        reply = _Reply(output, run, shelf, items)
+        start = _within(reservation.pop_all(), start)
+        return await respond(start, reply.streamed if body.stream else reply.whole)
+
+
+@asynccontextmanager
+async def _within(
+    resources: AsyncExitStack, start: AbstractAsyncContextManager[Generation]
+) -> AsyncIterator[Generation]:
+    async with resources, start as generation:
+        yield generation
 
 
 def why_missing(config: Config) -> str:
@@ -52,10 +69,10 @@ def why_missing(config: Config) -> str:
 
 
 async def _gather(
-    service: Service, caller: Caller, body: ResponseRequest
+    service: Service, caller: Caller, body: ResponseRequest, memory: Lease
 ) -> tuple[list[Json], list[Json]]:
     """The items of earlier turns, and this request's own."""
-    history = History(lambda: service.shelf(caller), why_missing(service.config))
+    history = History(lambda: service.shelf(caller), why_missing(service.config), memory)
     previous = body.previous_response_id
     earlier = [] if previous is None else await history.through(previous)
     items = [

@@ -4,7 +4,7 @@ from typing import Any
 
 from cluster.errors import RequestError
 from router.api.openai import errors as openai
-from router.store.backend import StoreError
+from router.store.backend import QuotaError, StoreError
 
 
 class BrokenChainError(RequestError):
@@ -18,6 +18,8 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
         fault["code"] = "previous_response_not_found"
     elif isinstance(error, StoreError):
         fault["code"] = "store_unavailable"
+    elif isinstance(error, QuotaError):
+        fault["type"] = fault["code"] = "insufficient_quota"
     if fault["param"] == "messages":  # The pipeline's name for a conversation.
         fault["param"] = "input"
     return status, body

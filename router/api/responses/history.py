@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 
 from cluster.errors import RequestError
+from router.api.memory import Lease
 from router.api.responses.errors import BrokenChainError
 from router.api.responses.output import ENDED, response_of_item
 from router.store.shelf import Json, Shelf, Turn
@@ -16,7 +17,10 @@ _PREVIOUS = "previous_response_id"
 class History:
     """It opens the store only if the request needs something from it."""
 
-    def __init__(self, open_shelf: Callable[[], Awaitable[Shelf]], why_missing: str) -> None:
+    def __init__(
+        self, open_shelf: Callable[[], Awaitable[Shelf]], why_missing: str, memory: Lease
+    ) -> None:
+        self._memory = memory
         self._open_shelf = open_shelf
         self._opened: Shelf | None = None
         self._why_missing = why_missing
@@ -68,4 +72,5 @@ class History:
                 f"{MAX_HISTORY_BYTES} bytes. Start again, with the latest turns as input.",
                 param,
             )
+        self._memory.add_text(turn.size)
         return turn

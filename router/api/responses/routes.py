@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 from cluster.errors import RequestError
 from router.api.access import caller_of
 from router.api.body import parse_body
+from router.api.memory import lease_of
 from router.api.openapi import documented
 from router.api.respond import json_response
 from router.api.responses import background
@@ -33,7 +34,7 @@ def routes(service: Service) -> APIRouter:
     @documented(body=ResponseRequest, reply=ResponseObject, event=ResponseEvent)
     async def create_response(request: Request) -> Response:
         body = parse_body(await request.body(), ResponseRequest)
-        return await create(service, caller_of(request), body)
+        return await create(service, caller_of(request), body, lease_of(request))
 
     _add_stored_routes(api, service)
     add_stop_route(api, service)

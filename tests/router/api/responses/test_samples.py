@@ -19,7 +19,12 @@ def restore(version, store):
         sample = SAMPLES / f"{version}.redis.json"
         with Redis.from_url(store) as redis:
             for key, value in json.loads(sample.read_bytes()).items():
-                redis.hset(key, mapping=value) if isinstance(value, dict) else redis.set(key, value)
+                if isinstance(value, dict):
+                    redis.hset(key, mapping=value)
+                elif isinstance(value, list):
+                    redis.zadd(key, dict(value))
+                else:
+                    redis.set(key, value)
     else:
         shutil.copyfile(sample := SAMPLES / f"{version}.sqlite3", store)
     return json.loads((SAMPLES / "ids.json").read_bytes())[sample.name]
