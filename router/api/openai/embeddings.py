@@ -11,6 +11,7 @@ from typing_extensions import TypedDict
 
 from router.api.access import POOL_HEADER, REPLICA_HEADER, caller_of
 from router.api.body import Body, parse_body
+from router.api.openai.options import CacheSalt
 from router.api.openapi import documented
 from router.api.prompts import RawPrompts
 from router.embedding import MAX_INPUTS, Embeddings, Input
@@ -28,6 +29,7 @@ class EmbeddingRequest(Body):
     input: Annotated[RawPrompts, AfterValidator(_not_too_many)]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, ge=1, strict=True)
+    cache_salt: CacheSalt | None = None
 
 
 class Embedding(TypedDict):
@@ -55,6 +57,7 @@ def routes(service: Service) -> APIRouter:
     @documented(body=EmbeddingRequest, reply=EmbeddingList)
     async def embeddings(request: Request) -> Response:
         caller, body = caller_of(request), parse_body(await request.body(), EmbeddingRequest)
+        caller = caller.salted(body.cache_salt)
         served = await service.catalog.open(body.model, caller.key)
         result = await service.embed(served, caller, body.input, body.dimensions)
         # Writing out millions of numbers must not stall the router's streams.

@@ -3,9 +3,10 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager
 
+from cluster.errors import UnknownKeyError
 from router.api.responses.errors import failure
 from router.api.responses.output import ENDED, Output, closing_events
 from router.api.sse import named_event
@@ -116,7 +117,9 @@ async def cancel(shelf: Shelf, id: str) -> Json | None:
     return response
 
 
-async def follow(shelf: Shelf, response: Json, after: int = -1) -> AsyncIterator[bytes]:
+async def follow(
+    shelf: Shelf, response: Json, after: int = -1, check_key: Callable[[], None] = lambda: None
+) -> AsyncIterator[bytes]:
     """The events of a background response that are numbered above `after`, to its end."""
     id, page, count = response["id"], 0, 0
 
@@ -133,8 +136,9 @@ async def follow(shelf: Shelf, response: Json, after: int = -1) -> AsyncIterator
             if response["status"] in ENDED:
                 break
             await asyncio.sleep(TICK_S / 2)
+            check_key()
             response = await shelf.get(id) or response | {"status": "cancelled"}
-    except StoreError as error:
+    except (StoreError, UnknownKeyError) as error:
         # The response itself may yet end well, so this is an error of the stream alone.
         yield named_event(closing_events(response | {"error": failure(error)}, count)[0])
         return

@@ -1,6 +1,7 @@
 """The routes under /v1/responses."""
 
 from contextlib import AsyncExitStack
+from functools import partial
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
@@ -58,7 +59,9 @@ def _add_stored_routes(api: APIRouter, service: Service) -> None:
             return json_response(response)
         if await shelf.events(id, 0) is None:
             raise RequestError("Only a response made with background and stream has one.", "stream")
-        return EventStream(background.follow(shelf, response, starting_after), AsyncExitStack(), {})
+        check_key = partial(service.keys.check, caller_of(request).key)
+        events = background.follow(shelf, response, starting_after, check_key)
+        return EventStream(events, AsyncExitStack(), {})
 
     @api.delete("/responses/{id}")
     @documented(reply=DeletedResponse)

@@ -15,7 +15,7 @@ from cluster.config import ModelConfig, PoolConfig
 from deployments.certification import certify
 from deployments.cli.client import Client
 from router import embedding
-from router.tenants.keys import ANYONE
+from router.tenants.keys import ANYONE, digest_of
 from router.tokenizer.windows import WINDOW
 from tests.models import EMBEDDING_MODEL, embedding_folder, embedding_gguf
 from tests.router.api.conftest import HELLO, until
@@ -308,3 +308,24 @@ async def test_a_broken_vector_is_an_error(scripted, rows):
     server = await scripted()
     server.engine.script = lambda _: rows
     assert (await post(server, "hi")).json()["error"]["code"] == "engine_error"
+
+
+async def test_a_cache_salt_narrows_the_tenants_cache(scripted):
+    server = await scripted()
+    for salt in None, "a", "b", "a":
+        await server.http.post("/v1/embeddings", json={"input": "hi", "cache_salt": salt})
+    none, first, other, again = (request.cache_salt for request in server.engine.requests)
+    assert len({none, first, other}) == 3
+    assert first == again
+
+
+async def test_a_revoked_keys_request_ends(scripted):
+    server = await scripted({"api_key_digests": digest_of("none")})
+    server.engine.hangs_after = 0
+    asking = asyncio.create_task(server.client.embeddings.create(model="mini", input="hi"))
+    await until(lambda: server.engine.running)
+    other = {"api_key_digests": (digest_of("other"),)}
+    server.service.configure(server.service.config.model_copy(update=other))
+    with pytest.raises(openai.AuthenticationError, match="revoked"):
+        await asking
+    await until(lambda: not server.engine.running)
