@@ -15,6 +15,7 @@ from cluster.embedder import Embedder
 from cluster.errors import ContextLengthError, EngineError, RequestError
 from router.model import Model
 from router.prompting import check_ids
+from router.text_threads import in_thread
 from router.tokenizer import TooManyTokensError
 
 MAX_INPUTS = 2048
@@ -41,11 +42,11 @@ async def embed(
     embedder = model.embedder
     _check_dimensions(model, dimensions)
     if any(not isinstance(given, str) for given in inputs):
-        await asyncio.to_thread(_check_given_ids, model, inputs)
+        await in_thread(inputs, lambda: _check_given_ids(model, inputs))
     context = (await engine.info()).context_length
     limit = min(context, embedder.length or context)
-    encoded = await asyncio.to_thread(
-        lambda: [_encode(model, given, name, limit) for name, given in _named(inputs)]
+    encoded = await in_thread(
+        inputs, lambda: [_encode(model, given, name, limit) for name, given in _named(inputs)]
     )
     batches = await _run(engine, list(_packs(encoded)))
     vectors = await asyncio.to_thread(_finish, batches, embedder, dimensions)

@@ -1,6 +1,5 @@
 """The life of a request: prompt to ids, ids to an engine, and its ids back to an answer."""
 
-import asyncio
 import secrets
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -16,6 +15,7 @@ from router.model import Model
 from router.prompting import Prepared, check_ids, prepare, tokenized, too_long
 from router.reader import Reader
 from router.task import Prompt, Task
+from router.text_threads import in_thread
 from router.truncation import shortened
 
 
@@ -28,17 +28,18 @@ async def generate(
     The block is entered at the first token, so a refusal comes before any of a reply is sent.
     """
     # Rendering and tokenizing a long prompt must not stall the router's other streams.
-    prompts = await asyncio.to_thread(
-        lambda: [prepare(model, task, p, cache_salt) for p in task.prompts]
+    prompts = await in_thread(
+        task.prompts, lambda: [prepare(model, task, p, cache_salt) for p in task.prompts]
     )
     check_ids(model, tuple(task.logit_bias), "logit_bias")
 
     info = await engine.info()
-    prompts = await asyncio.to_thread(
+    prompts = await in_thread(
+        task.prompts,
         lambda: [
             _fitting(model, task, given, prompt, info.context_length, media.max_items)
             for given, prompt in zip(task.prompts, prompts, strict=True)
-        ]
+        ],
     )
     prompts = [await with_media(model, prompt, info, media) for prompt in prompts]
 

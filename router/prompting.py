@@ -138,11 +138,17 @@ def _encoded(
 def _raw_ids(
     tokenizer: Tokenizer, prompt: str | tuple[int, ...], last: int | None, limit: int
 ) -> tuple[int, ...]:
-    if isinstance(prompt, str):
-        if last and last < limit:
-            return tuple(tokenizer.encode_last(prompt, last))
-        prompt = tuple(tokenizer.encode(prompt, limit))
-    return prompt[-last:] if last else prompt
+    if not isinstance(prompt, str):
+        return prompt[-last:] if last else prompt
+    if last and last < limit:
+        ids = tokenizer.encode_last(prompt, last)
+    else:
+        ids = tokenizer.encode(prompt, limit)
+        ids = ids[-last:] if last else ids
+    # A text that was cut keeps its BOS, without which many models write nonsense.
+    if len(ids) > len(leading := tokenizer.leading_ids):
+        ids[: len(leading)] = leading
+    return tuple(ids)
 
 
 def _prepare_chat(

@@ -81,9 +81,8 @@ class Lease:
                 return budget.take(size, self._held)
         return await budgets[0].wait_for(size, self._held)
 
-    def add_text(self, length: int) -> None:
-        """For text from elsewhere than the body. Holders do not wait, or they could deadlock."""
-        size = length * TEXT_FACTOR
+    def add(self, size: int) -> None:
+        """For what the body did not show. Holders do not wait, or they could deadlock."""
         for budget in self._open_to(size):
             if budget.has_room(size) or budget.used == self._held[budget]:
                 return budget.take(size, self._held)

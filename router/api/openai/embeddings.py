@@ -11,11 +11,15 @@ from typing_extensions import TypedDict
 
 from router.api.access import POOL_HEADER, REPLICA_HEADER, caller_of
 from router.api.body import Body, parse_body
+from router.api.memory import lease_of
 from router.api.openai.options import CacheSalt
 from router.api.openapi import documented
 from router.api.prompts import RawPrompts
 from router.embedding import MAX_INPUTS, Embeddings, Input
 from router.service import Service
+
+# What a number of the reply takes, in all its copies.
+_NUMBER_BYTES = {"float": 56, "base64": 24}
 
 
 def _not_too_many(inputs: tuple[Input, ...]) -> tuple[Input, ...]:
@@ -59,6 +63,8 @@ def routes(service: Service) -> APIRouter:
         caller, body = caller_of(request), parse_body(await request.body(), EmbeddingRequest)
         caller = caller.salted(body.cache_salt)
         served = await service.catalog.open(body.model, caller.key)
+        numbers = len(body.input) * served.model.embedder.width
+        lease_of(request).add(numbers * _NUMBER_BYTES[body.encoding_format])
         result = await service.embed(served, caller, body.input, body.dimensions)
         # Writing out millions of numbers must not stall the router's streams.
         return await asyncio.to_thread(_reply, result, served.name, body)

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 
 from cluster.errors import RequestError
+from router.api.body_size import TEXT_FACTOR
 from router.api.memory import Lease
 from router.api.responses.errors import BrokenChainError
 from router.api.responses.output import ENDED, response_of_item
@@ -72,5 +73,5 @@ class History:
                 f"{MAX_HISTORY_BYTES} bytes. Start again, with the latest turns as input.",
                 param,
             )
-        self._memory.add_text(turn.size)
+        self._memory.add(turn.size * TEXT_FACTOR)
         return turn

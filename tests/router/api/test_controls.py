@@ -180,13 +180,13 @@ async def test_an_agents_long_turn_loses_its_oldest_calls_and_keeps_its_question
 
 
 async def test_dropping_renders_the_conversation_only_a_few_times(server, monkeypatch):
-    sizes, encode = [], truncation.encode
+    sizes, render = [], truncation.render
 
     def counted(model, conversation, *rest):
         sizes.append(len(conversation.messages))
-        return encode(model, conversation, *rest)
+        return render(model, conversation, *rest)
 
-    monkeypatch.setattr(truncation, "encode", counted)
+    monkeypatch.setattr(truncation, "render", counted)
     assert (await server.post(messages=history(2000), truncation="auto")).is_success
     assert len(sizes) <= math.log2(2000) + 2
     assert sum(sizes) < 2 * 4000

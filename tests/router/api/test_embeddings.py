@@ -329,3 +329,13 @@ async def test_a_revoked_keys_request_ends(scripted):
     with pytest.raises(openai.AuthenticationError, match="revoked"):
         await asking
     await until(lambda: not server.engine.running)
+
+
+async def test_the_vectors_of_a_small_body_count_as_memory(scripted):
+    server = await scripted({"limits": {"max_request_memory_bytes": 64 * 1024**2}})
+    server.engine.hangs_after = 0
+    first = asyncio.create_task(post(server, ["hi"] * 1024))
+    await until(lambda: server.engine.running)
+    assert "max_request_memory_bytes" in (await post(server, ["hi"] * 1024)).text
+    first.cancel()
+    await until(lambda: not server.engine.running)

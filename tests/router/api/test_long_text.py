@@ -85,3 +85,11 @@ async def test_it_is_counted_a_window_at_a_time(server, read):
     one, two, many = [await count(row * times) for times in (1, 2, 10_001)]
     assert many == one + 10_000 * (two - one)
     assert max(read) < 2 * WINDOW
+
+
+async def test_a_cut_text_keeps_its_first_token(server, monkeypatch):
+    served = await server.service.catalog.open(None, ANYONE)
+    end = served.model.tokenizer.encode(CSV[-100:])[-9:]
+    monkeypatch.setattr(served.model.tokenizer, "leading_ids", [1])
+    await server.http.post("/generate", json={"inputs": CSV, "parameters": {"truncate": 10}})
+    assert list(server.request.prompt) == [1, *end]
