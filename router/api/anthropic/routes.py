@@ -1,6 +1,7 @@
 """The routes under /v1/messages."""
 
 import asyncio
+from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
@@ -14,6 +15,7 @@ from router.api.respond import respond
 from router.prompting import prompt_length
 from router.service import Service
 from router.task import Task
+from router.text_threads import in_thread
 
 
 def routes(service: Service) -> APIRouter:
@@ -36,8 +38,8 @@ def routes(service: Service) -> APIRouter:
         served = await service.catalog.open(body.model, caller.key)
         conversation, choice = await asyncio.to_thread(body.conversation), body.choice()
         if not conversation.attachments:
-            length = await asyncio.to_thread(prompt_length, served.model, conversation, choice)
-            return {"input_tokens": length}
+            count = partial(prompt_length, served.model, conversation, choice)
+            return {"input_tokens": await in_thread([conversation], count)}
         task = Task((conversation,), max_tokens=0, tool_choice=choice, cache_salt=body.cache_salt)
         async with service.generate(served, caller, task) as generation:
             async for _ in generation:
