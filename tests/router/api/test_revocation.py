@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 
 import pytest
 
@@ -9,6 +10,7 @@ from router.tenants.keys import digest_of
 from tests.router.api.conftest import HELLO, until
 
 BLUE = "keys:\n  - {key: blue, tenant: team}\n"
+AS_BLUE = {"authorization": "Bearer blue"}
 REVOKED = "This API key has been revoked"
 BODIES = {
     "/v1/chat/completions": {"messages": HELLO},
@@ -74,11 +76,19 @@ async def test_running_and_queued_background_responses_fail(server):
     server.revoke()
     await until(lambda: not server.service._background)
     for id in ids:
-        reply = await server.http.get(
-            f"/v1/responses/{id}", headers={"authorization": "Bearer blue"}
-        )
+        reply = await server.http.get(f"/v1/responses/{id}", headers=AS_BLUE)
         assert reply.json()["status"] == "failed"
         assert REVOKED in reply.json()["error"]["message"]
+
+
+async def test_a_revoked_key_stops_following_another_keys_response(server):
+    body = BODIES["/v1/responses"] | {"background": True, "stream": True}
+    async with server.http.stream("POST", "/v1/responses", json=body, headers=AS_BLUE) as made:
+        id = re.search(r"resp_\w+", await anext(made.aiter_text()))[0]
+    async with server.http.stream("GET", f"/v1/responses/{id}?stream=true") as following:
+        server.revoke()
+        assert REVOKED in (await following.aread()).decode()
+    assert not (await server.http.get(f"/v1/responses/{id}", headers=AS_BLUE)).json()["error"]
 
 
 async def test_a_body_that_arrives_after_the_revocation_starts_nothing(server, monkeypatch):
