@@ -95,9 +95,13 @@ class Request:
         remembers = self.grammar or sampling.presence_penalty or sampling.frequency_penalty
         wanted = {
             Capability.PROMPT_LOGPROBS: self.prompt_logprobs is not None,
+            Capability.GRAMMAR: self.grammar is not None,
+            Capability.GRAMMAR_LOGPROBS: self.grammar is not None and self.logprobs is not None,
             Capability.EXACT_RESUME: self.generated and remembers,
             Capability.ADAPTERS: self.adapter,
             Capability.GGUF_ADAPTERS: self.adapter and self.adapter.is_gguf,
+            Capability.MIN_P: sampling.min_p and sampling.temperature,
+            Capability.LOGIT_BIAS: sampling.logit_bias,
             Capability.TYPICAL_P: sampling.typical_p < 1,
             Capability.TFS_Z: sampling.tfs_z < 1,
             Capability.MIROSTAT: sampling.mirostat,
