@@ -13,7 +13,7 @@ from cluster.model_files import ModelFiles, Progress, fetch, fetch_projector, si
 from worker.supervision import Pace
 from worker.vllm.lora_capacity import LoraCapacity
 
-DEFAULT_SEQUENCES = {"llamacpp": 16, "vllm": 256}
+DEFAULT_SEQUENCES = {"llamacpp": 16, "vllm": None}  # vLLM chooses by the GPU.
 _MOST_VLLM_CHOOSES = 1024  # On a GPU with 70 GiB or more.
 
 
@@ -28,7 +28,7 @@ class ReplicaSpec:
     revision: str | None
     trust_remote_code: bool
     context_length: int | None
-    max_sequences: int
+    max_sequences: int | None
     threads: int
     gpus: int
     accelerator: str | None
@@ -118,14 +118,14 @@ def _load_llamacpp(spec: ReplicaSpec, files: ModelFiles) -> LocalEngine:
             path,
             embedder,
             context_length=spec.context_length,
-            max_sequences=spec.max_sequences,
+            max_sequences=spec.sequence_limit,
             threads=spec.threads,
             step_tokens=args.step_tokens,
         )
     return LlamaCppEngine(
         path,
         context_length=spec.context_length,
-        max_sequences=spec.max_sequences,
+        max_sequences=spec.sequence_limit,
         threads=spec.threads,
         kv_tokens=args.kv_tokens,
         step_tokens=args.step_tokens,

@@ -14,11 +14,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from llguidance import LLTokenizer
 
+from cluster.config import ModelConfig, PoolConfig
 from cluster.contract import Load, Request, Sampling
 from cluster.errors import ConfigError, ModelError, RequestError
 from cluster.model_files import ModelFiles
 from tests.conftest import SMALL_MODEL
 from tests.models import small_folder
+from worker.loading import ReplicaSpec
 from worker.vllm.engine import VllmEngine
 from worker.vllm.launch import explain_failure
 from worker.vllm.logs import handlers_kept_open
@@ -71,7 +73,8 @@ def test_room_for_adapters_is_made_only_if_asked_for(gpus, count, places):
 
 
 def test_what_the_config_leaves_open_is_left_to_vllm():
-    settings = SETTINGS | {"context_length": None, "max_sequences": None}
+    spec = ReplicaSpec.of(ModelConfig(name="m", source="m"), PoolConfig(engine="vllm"))
+    settings = {name: getattr(spec, name) for name in SETTINGS}
     arguments = engine_arguments(Path("m"), **settings, gpus=1, engine_args={})
     assert "max_num_seqs" not in arguments
     assert arguments["max_model_len"] == -1
