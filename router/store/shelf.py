@@ -96,7 +96,8 @@ class Shelf:
         await self._update(response["id"], _ending(response))
 
     async def ask_to_cancel(self, id: str) -> None:
-        await self._update(id, {"cancel": b"true"})
+        if await self._exists(id):
+            await self._update(id, {"cancel": b"true"})
 
     async def is_wanted(self, id: str) -> bool:
         """Whether a running response is neither cancelled, deleted, nor given up for dead."""
@@ -131,7 +132,11 @@ class Shelf:
         await self._backend.renew([self._key(id) for id in ids], self._retention_s)
 
     async def delete(self, id: str) -> bool:
-        return await self._backend.delete(self._key(id))
+        return await self._exists(id) and await self._backend.delete(self._key(id))
+
+    async def _exists(self, id: str) -> bool:
+        """One for which room is only reserved does not, though a stream has told its id."""
+        return await self._backend.read(self._key(id), "response") != [None]
 
     async def _keep(self, id: str, fields: dict[str, bytes]) -> None:
         await self._backend.put(key := self._key(id), fields, self._retention_s)

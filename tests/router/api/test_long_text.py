@@ -1,10 +1,14 @@
 """Text far past the context, on every route: how much of it the tokenizer is given."""
 
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from router.tenants.keys import ANYONE
 from router.tokenizer.windows import WINDOW
-from tests.router.api.conftest import HELLO
+from tests.router.api.conftest import HELLO, until
 
 CSV = "".join(f"{n},Oslo,{n % 97}.5,rain\n" for n in range(100_000))
 PASTED = [{"role": "user", "content": CSV}]
@@ -93,3 +97,24 @@ async def test_a_cut_text_keeps_its_first_token(server, monkeypatch):
     monkeypatch.setattr(served.model.tokenizer, "leading_ids", [1])
     await server.http.post("/generate", json={"inputs": CSV, "parameters": {"truncate": 10}})
     assert list(server.request.prompt) == [1, *end]
+
+
+async def test_vast_texts_leave_threads_for_small_ones(server, monkeypatch):
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(2))
+    tokenizer = (await server.service.catalog.open(None, ANYONE)).model.tokenizer
+    encode, stuck, go_on = tokenizer._encode, [], threading.Event()
+
+    def slow_on_csv(texts):
+        if "Oslo" in texts[-1]:
+            stuck.append(True)
+            go_on.wait()
+        return encode(texts)
+
+    monkeypatch.setattr(tokenizer, "_encode", slow_on_csv)
+    vast = asyncio.gather(*(server.post(messages=PASTED) for _ in range(2)))
+    try:
+        await until(lambda: len(stuck) == 2)
+        assert (await server.post()).status_code == 200
+    finally:
+        go_on.set()
+    assert [reply.status_code for reply in await vast] == [400, 400]

@@ -74,7 +74,10 @@ async def test_a_response_that_is_not_kept_gives_its_room_back(router, backend):
         assert (await post(server, input=LONG * 2, **fields)).status_code == 400
     assert (await used(backend)).store == 0
     stream = await create(server, stream=True)
-    assert (await used(backend)).store > 0
+    path, reserved = f"/v1/responses/{(await anext(stream)).response.id}", await used(backend)
+    for reply in await server.http.post(f"{path}/cancel"), await server.http.delete(path):
+        assert reply.status_code == 404
+    assert 0 < reserved.store == (await used(backend)).store
     await stream.close()
     await until(lambda: not server.engine.running)
     async with asyncio.timeout(20):

@@ -164,14 +164,14 @@ async def test_a_newer_format_is_refused_and_left_alone(router, store):
     before = stored_values(store)
     if store.startswith("redis"):
         with Redis.from_url(store) as redis:
-            redis.set("tokenyard:responses:format", 2)
+            redis.set("tokenyard:responses:format", 3)
     else:
         with closing(sqlite3.connect(store)) as db:
-            db.execute("PRAGMA user_version = 2")
+            db.execute("PRAGMA user_version = 3")
     for asked in server, await router():
         reply = await post(asked)
         assert reply.status_code == 503
-        assert "has format 2, and this release reads up to format 1" in reply.text
+        assert "has format 3, and this release reads up to format 2" in reply.text
     assert stored_values(store) == before
 
 
@@ -234,7 +234,14 @@ async def test_a_locked_file_holds_nothing_else_up(router_on, tmp_path):
     server = await router_on(str(tmp_path / "store"))
     await create(server)
     with closing(sqlite3.connect(tmp_path / "store")) as db:
-        db.execute("BEGIN IMMEDIATE")
+        script = server.engine.script
+
+        def lock_once(request):
+            server.engine.script = script
+            db.execute("BEGIN IMMEDIATE")
+            return script(request)
+
+        server.engine.script = lock_once
         saving = asyncio.create_task(create(server))
         await until(lambda: len(server.engine.requests) == 2 and not server.engine.running)
         await server.chat()
