@@ -97,7 +97,7 @@ class Carrier:
             if as_parts:
                 yield replace(attachment, kind=kind)
             else:
-                yield placeholder + self._placement.after
+                yield self._placement.before + placeholder + self._placement.after
             yield text
 
     def _kind(self, attachment: Attachment) -> Kind:

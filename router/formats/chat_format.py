@@ -44,8 +44,8 @@ class ChatFormat:
     ) -> tuple[str, tuple[Spot, ...]]:
         """The prompt, and where in it the placeholders are."""
         writer = self.with_tools if conversation.tools else self.without_tools
-        if self.placement and self.placement.bare:
-            conversation = _last_alone(conversation)
+        if not writer.abilities.history:
+            conversation = _one_turn(conversation, writer.abilities)
         if not conversation.attachments:
             return _written(writer, self._adapted(conversation, writer, quote)), ()
         if self.placement is None:
@@ -67,13 +67,20 @@ class ChatFormat:
         return with_tool_prompt(conversation, abilities, self.dialect.name)
 
 
-def _last_alone(conversation: Conversation) -> Conversation:
-    last = replace(conversation, messages=conversation.messages[-1:])
-    if conversation.attachments and not last.attachments:
+def _one_turn(conversation: Conversation, abilities: Abilities) -> Conversation:
+    turns = [message for message in conversation.messages if message.role != "system"]
+    if len(turns) > 1:
         raise RequestError(
-            "This model reads the last message alone. Send the image in that message.", "messages"
+            f"This model's chat format takes a single turn, and the conversation has {len(turns)}. "
+            "Send the question, with any image, as one user message.",
+            "messages",
         )
-    return last
+    if not turns or abilities.system != "nowhere":
+        return conversation
+    # Before media is placed, as these models need their image ahead of all the text.
+    systems = (message for message in conversation.messages if message.role == "system")
+    opening = [piece for system in systems if system.pieces for piece in (*system.pieces, "\n\n")]
+    return replace(conversation, messages=(turns[0].holding([*opening, *turns[0].pieces]),))
 
 
 def _written(writer: Writer, conversation: Conversation) -> str:

@@ -18,27 +18,36 @@ class PlainMarkup:
     assistant: str
     stops: tuple[str, ...]
     cue: str | None = None  # What starts the answer, if not the start of an assistant's turn.
-    default_system: str | None = ""  # None to write no system turn unless one is sent.
+    opening: str = ""  # What starts the prompt, in the place of BOS.
+    default_system: str | None = None  # For a conversation that brings none.
     system_anywhere: bool = False
-    user_after_system: str | None = None
+    system_inside_user: bool = False  # Whether it starts the text of the first user's turn.
+    trims: bool = False  # Whether a turn's text loses the whitespace at its ends.
+    history: bool = True  # Whether it can write more than one turn.
     placement: Placement | None = None  # If it takes parts, they go ahead of their turn.
 
     @property
     def abilities(self) -> Abilities:
-        plain = Abilities(tools=False, calls=False, results=False)
+        plain = Abilities(tools=False, calls=False, results=False, history=self.history)
         if self.system_anywhere:
             return plain
         return replace(plain, system="first" if self.system else "nowhere")
 
     def write(self, conversation: Conversation) -> str:
         messages = list(conversation.messages)
-        if self.system and self.default_system is not None and not _has_system(messages):
+        if self.default_system and not _has_system(messages):
             messages.insert(0, Message("system", self.default_system))
+        if self.system and self.system_inside_user and _has_system(messages):
+            system = self.system.format(messages.pop(0).content)
+            first = messages.pop(0) if messages and messages[0].role == "user" else Message("user")
+            messages.insert(0, first.holding([system, *first.pieces]))
+        cue = self.assistant.partition("{}")[0] if self.cue is None else self.cue
+        return self.opening + "".join(map(self._turn, messages)) + cue
+
+    def _turn(self, message: Message) -> str:
         patterns = {"system": self.system or "", "user": self.user, "assistant": self.assistant}
-        turns = [self._media(turn) + patterns[turn.role].format(turn.content) for turn in messages]
-        if self.user_after_system and [turn.role for turn in messages[:2]] == ["system", "user"]:
-            turns[1] = self.user_after_system.format(messages[1].content)
-        return "".join(turns) + (self.cue or self.assistant.partition("{}")[0])
+        text = message.content.strip() if self.trims else message.content
+        return self._media(message) + patterns[message.role].format(text)
 
     def _media(self, message: Message) -> str:
         if not (own := self.placement):

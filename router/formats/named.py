@@ -1,4 +1,4 @@
-"""The formats that can be chosen by name. Their markup, oddities and all, is llama-cpp-python's."""
+"""The formats that can be chosen by name, each as its model's publisher writes it."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from router.conversation import Tool
 from router.formats.markup import PlainMarkup, ToolMarkup
-from router.formats.placements import Placement
+from router.formats.placements import TEXT_FIRST, Placement
 from router.formats.typescript import Namespace
 
 _ASSISTANT = "You are an assistant. Answer the user clearly and accurately."
@@ -18,21 +18,30 @@ _CHATML = PlainMarkup(
     user="<|im_start|>user\n{}<|im_end|>\n",
     assistant="<|im_start|>assistant\n{}<|im_end|>\n",
     stops=("<|im_end|>",),
+    system_anywhere=True,
 )
 _LLAMA_3 = PlainMarkup(
     system="<|start_header_id|>system<|end_header_id|>\n\n{}<|eot_id|>",
     user="<|start_header_id|>user<|end_header_id|>\n\n{}<|eot_id|>",
     assistant="<|start_header_id|>assistant<|end_header_id|>\n\n{}<|eot_id|>",
     stops=("<|eot_id|>",),
-    default_system=None,
     system_anywhere=True,
+    trims=True,
 )
-_MEETKAI = Namespace(
-    margin="", step="    ", integer="number", array="{}[]", full_stop=True, ending=""
+_QWEN = replace(
+    _CHATML, stops=("<|im_end|>", "<|endoftext|>"), default_system="You are a helpful assistant."
 )
-_EARLY_MEETKAI = Namespace(
-    margin="  ", step="  ", integer="integer", array="Array<{}>", full_stop=False, ending="\n"
+_VICUNA = PlainMarkup(
+    system="{} ",
+    user="USER: {} ",
+    assistant="ASSISTANT: {}</s>",
+    cue="ASSISTANT:",
+    stops=("</s>",),
+    default_system=_ASSISTANT,
 )
+_LLAVA = replace(_VICUNA, placement=Placement(after="\n"))
+_MEETKAI = Namespace(full_stop=True)
+_EARLY_MEETKAI = Namespace(full_stop=False)
 
 
 def _chatml_functions(tools: Sequence[Tool]) -> str:
@@ -53,9 +62,8 @@ def _chatml_functions(tools: Sequence[Tool]) -> str:
 NAMED_FORMATS: Mapping[str, PlainMarkup | ToolMarkup] = {
     "alpaca": PlainMarkup(
         system="{}\n\n",
-        user="### Instruction: {}\n\n",
-        assistant="### Response: {}</s>",
-        cue="### Response:",
+        user="### Instruction:\n{}\n\n",
+        assistant="### Response:{}</s>\n\n",
         stops=("</s>", "### Instruction:"),
     ),
     "baichuan": PlainMarkup(
@@ -71,11 +79,13 @@ NAMED_FORMATS: Mapping[str, PlainMarkup | ToolMarkup] = {
         stops=("</s>", "<reserved_106>"),
     ),
     "chatglm3": PlainMarkup(
-        system="<|system|>\n{}",
+        opening="[gMASK]sop",
+        system="<|system|>\n {}",
         user="<|user|>\n {}",
         assistant="<|assistant|>\n {}",
         cue="<|assistant|>",
         stops=("</s>", "<|user|>", "<|observation|>"),
+        system_anywhere=True,
     ),
     "chatml": _CHATML,
     "gemma": PlainMarkup(
@@ -83,48 +93,50 @@ NAMED_FORMATS: Mapping[str, PlainMarkup | ToolMarkup] = {
         user="<start_of_turn>user\n{}<end_of_turn>\n",
         assistant="<start_of_turn>model\n{}<end_of_turn>\n",
         stops=("<end_of_turn>",),
+        trims=True,
     ),
     "intel": PlainMarkup(
         system="### System:\n{}\n",
-        user="### User:: {}\n",
-        assistant="### Assistant:: {}\n",
-        cue="### Assistant::",
+        user="### User:\n{}\n",
+        assistant="### Assistant:\n{}\n",
         stops=("</s>", "### User:"),
         default_system=_ASSISTANT,
     ),
     "llama-2": PlainMarkup(
-        system="[INST] <<SYS>>\n{}\n<</SYS>> ",
-        user="<s>[INST]{}  ",
-        user_after_system="{} ",
-        assistant="[/INST]{} </s>",
+        system="<<SYS>>\n{}\n<</SYS>>\n\n",
+        user="<s>[INST] {} [/INST]",
+        assistant=" {} </s>",
+        cue="",
         stops=("</s>",),
-        default_system=None,
+        system_inside_user=True,
+        trims=True,
     ),
     "llama-3": _LLAMA_3,
     "mistral-instruct": PlainMarkup(
-        system=None, user="[INST] {}", assistant=" [/INST]{}</s>", stops=("</s>",)
+        system=None, user="[INST] {} [/INST]", assistant=" {}</s>", cue="", stops=("</s>",)
     ),
     "mistrallite": PlainMarkup(
-        system="<|system|>{}</s>",
-        user="<|prompter|>{} ",
-        assistant="</s>\n<|assistant|>{} ",
+        system=None,
+        user="<|prompter|>{}</s>",
+        assistant="<|assistant|>{}</s>",
         stops=("</s>", "<|prompter|>"),
     ),
     "oasst_llama": PlainMarkup(
-        system="[INST] <<SYS>>\n{}\n<</SYS>>\n\n",
+        system="<|system|>{}</s>",
         user="<|prompter|>{}</s>",
         assistant="<|assistant|>{}</s>",
         stops=("</s>",),
     ),
     "open-orca": PlainMarkup(
-        system="{}<|end_of_turn|>\n",
-        user="User: {}<|end_of_turn|>\n",
-        assistant="Assistant: {}<|end_of_turn|>\n",
-        stops=("<|end_of_turn|>", "\nUser:"),
+        system="{}<|end_of_turn|>",
+        user="User: {}<|end_of_turn|>",
+        assistant="Assistant: {}<|end_of_turn|>",
+        cue="Assistant:",
+        stops=("<|end_of_turn|>",),
         default_system=_ASSISTANT,
     ),
     "openbuddy": PlainMarkup(
-        system="{}\n\n\n",
+        system="{}\n\n",
         user="User: {}\n",
         assistant="Assistant: {}\n",
         cue="Assistant:",
@@ -132,26 +144,26 @@ NAMED_FORMATS: Mapping[str, PlainMarkup | ToolMarkup] = {
         default_system=_ASSISTANT,
     ),
     "openchat": PlainMarkup(
-        system="{}<|end_of_turn|><|end_of_turn|>\n",
-        user="GPT4 Correct User: \n{}<|end_of_turn|>\n",
-        assistant="<|end_of_turn|>GPT4 Correct Assistant: \n{}<|end_of_turn|>\n",
+        system="{}<|end_of_turn|>",
+        user="GPT4 Correct User: {}<|end_of_turn|>",
+        assistant="GPT4 Correct Assistant: {}<|end_of_turn|>",
+        cue="GPT4 Correct Assistant:",
         stops=("<|end_of_turn|>",),
     ),
     "phind": PlainMarkup(
         system="### System Prompt\n{}\n\n",
-        user="### User Message: {}\n\n",
-        assistant="### Assistant: {}\n\n",
-        cue="### Assistant:",
+        user="### User Message\n{}\n\n",
+        assistant="### Assistant\n{}\n\n",
         stops=("</s>", "### User Message"),
         default_system=_PROGRAMMER,
     ),
     "pygmalion": PlainMarkup(
-        system="<|system|>{}\n\n",
-        user="<|user|>\n{}\n\n",
-        assistant="<|model|>\n{}\n\n",
+        system="<|system|>{}",
+        user="<|user|>{}",
+        assistant="<|model|>{}",
         stops=("</s>", "<|user|>"),
     ),
-    "qwen": replace(_CHATML, stops=("<|im_end|>", "<|endoftext|>"), default_system=_ASSISTANT),
+    "qwen": _QWEN,
     "redpajama-incite": PlainMarkup(
         system="{}\n",
         user="<human>: {}\n",
@@ -163,60 +175,36 @@ NAMED_FORMATS: Mapping[str, PlainMarkup | ToolMarkup] = {
         system="<s>system\n{}</s>",
         user="<s>user\n{}</s>",
         assistant="<s>bot\n{}</s>",
-        cue="<s>bot",
         stops=("</s>",),
-        default_system=None,
         system_anywhere=True,
     ),
     "snoozy": PlainMarkup(
-        system="{}\n",
+        system="### Instruction:\n{}\n",
         user="### Prompt: {}\n",
         assistant="### Response: {}\n",
         cue="### Response:",
         stops=("### Prompt", "### Response", "### Instruction"),
         default_system=_ASSISTANT,
     ),
-    "vicuna": PlainMarkup(
-        system="{} ",
-        user="USER: {} ",
-        assistant="ASSISTANT: {}</s>",
-        cue="ASSISTANT:",
-        stops=("</s>",),
-        default_system=_ASSISTANT,
-    ),
+    "vicuna": _VICUNA,
     "zephyr": PlainMarkup(
         system="<|system|>\n{}</s>\n",
-        user="<|user|>\n\n{}</s>\n",
-        assistant="<|assistant|>\n\n{}</s>\n",
+        user="<|user|>\n{}</s>\n",
+        assistant="<|assistant|>\n{}</s>\n",
         stops=("</s>",),
+        system_anywhere=True,
     ),
     "llama-3-vision-alpha": replace(_LLAMA_3, placement=Placement()),
-    "llava-1-5": PlainMarkup(
-        system="{}",
-        user="\nUSER: {}",
-        assistant="\nASSISTANT: {}",
-        stops=("</s>", "\nUSER:"),
-        default_system=_ASSISTANT,
-        placement=Placement(),
-    ),
-    "llava-1-6": PlainMarkup(
-        system="{}",
-        user="{}",
-        assistant="{}",
-        cue="Answer:",
-        stops=("</s>",),
-        default_system=f"{_ASSISTANT} ",
-        placement=Placement(after="\n"),
-    ),
+    "llava-1-5": _LLAVA,
+    "llava-1-6": _LLAVA,
     "minicpm-v-2.6": replace(
-        _CHATML,
-        default_system=_ASSISTANT,
-        placement=Placement(placeholders={"image": "(<image>./</image>)"}),
+        _QWEN, placement=Placement(placeholders={"image": "(<image>./</image>)"}, after="\n")
     ),
     "moondream": PlainMarkup(
         system=None,
         user="Question: {}\n\n",
-        assistant="Answer:{}\n\n",
+        assistant="Answer: {}\n\n",
+        cue="Answer:",
         stops=("<|endoftext|>", "\n\nQuestion:"),
         placement=Placement(after="\n\n", text_key="text"),
     ),
@@ -226,15 +214,14 @@ NAMED_FORMATS: Mapping[str, PlainMarkup | ToolMarkup] = {
         assistant="<|im_start|>assistant\n{}<|im_end|>",
         stops=("<|im_end|>",),
         default_system=_ASSISTANT,
-        placement=Placement(),
+        placement=Placement(after="\n"),
     ),
     "obsidian": PlainMarkup(
         system="<|im_start|>system\n{}\n###\n",
-        user="<|im_start|>user\n{}###\n",
-        assistant="<|im_start|>assistant\n{}###\n",
+        user="<|im_start|>user\n{}\n###\n",
+        assistant="<|im_start|>assistant\n{}\n###\n",
         stops=("###",),
-        default_system=_ASSISTANT,
-        placement=Placement(),
+        placement=Placement(TEXT_FIRST, before="\n"),
     ),
     "chatml-function-calling": ToolMarkup(
         dialect="chatml-function-calling",
@@ -255,7 +242,7 @@ NAMED_FORMATS: Mapping[str, PlainMarkup | ToolMarkup] = {
     "functionary": ToolMarkup(
         dialect="functionary",
         system="system:\n{}\n",
-        user="user:\n</s>{}</s>\n",
+        user="user:\n</s>{}\n",
         assistant="assistant:\n{}\n",
         cue="assistant:\n",
         cue_with_tools="assistant",
@@ -263,7 +250,7 @@ NAMED_FORMATS: Mapping[str, PlainMarkup | ToolMarkup] = {
         declare=_EARLY_MEETKAI.write,
         preamble=_CALLER,
         text_before_calls="assistant:\n{}\n",
-        call="assistant to=functions.{name}:\n{arguments}</s>\n",
+        call="assistant to=functions.{name}:\n{arguments}</s>",
         result="function name=functions.{name}:\n{}\n",
         parallel_calls=False,
     ),

@@ -16,10 +16,11 @@ class Placement:
     order: tuple[str, ...] = MEDIA_FIRST  # Within a turn. Empty keeps the client's.
     # By kind of media. `{}` is the item's number. A video with none takes an image's.
     placeholders: Mapping[str, str] = field(default_factory=lambda: {"image": "<image>"})
+    before: str = ""  # What precedes each placeholder.
     after: str = ""  # What follows each placeholder.
     # If set, a user's turn goes to the format as parts, and the format writes the placeholders.
     text_key: str | None = None
-    bare: bool = False  # The prompt is the last message alone, with no template.
+    bare: bool = False  # The prompt is one message, with no template.
     # With the client's order: a turn's only text goes after its media all the same.
     text_last: bool = False
 

@@ -92,13 +92,18 @@ def probe(template: ChatTemplate) -> tuple[ChatTemplate, Abilities]:
     """The template with the shapes that it reads, and what it can write by itself."""
     trial = _Trial(template)
     _learn_chat(trial)
+    history = _keeps_history(trial)
     tools = _learn_tools(trial)
     calls = _learn_calls(trial)
     # A plain template prints any role that it is given, though its model has never seen it.
     results = (tools or calls) and _learn_results(trial, _CALL if calls else _ANSWER)
     ending = (_CALL, _RESULT) if calls and results else (_ANSWER,)
     abilities = Abilities(
-        system=_system_place(trial, ending), tools=tools, calls=calls, results=results
+        history=history,
+        system=_system_place(trial, ending),
+        tools=tools,
+        calls=calls,
+        results=results,
     )
     _learn_reasoning(trial, abilities)
     if calls:
@@ -118,6 +123,12 @@ def _learn_chat(trial: _Trial) -> None:
     demands: list[dict[str, Any]] = [{}, {"always_reasoning": True}]
     demands += {"content": "parts"}, {"content": "parts, but the assistant's"}
     trial.settle(demands, "zqanswer", _USER, _ANSWER, _USER)
+
+
+def _keeps_history(trial: _Trial) -> bool:
+    """A template that refuses a second turn says so itself. This finds one that drops turns."""
+    prompt = trial.prompt(Message("user", "zqearlier"), _ANSWER, _USER)
+    return not prompt or all(word in prompt for word in ("zqearlier", "zqanswer", "zquser"))
 
 
 def _learn_tools(trial: _Trial) -> bool:

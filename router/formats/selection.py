@@ -40,7 +40,7 @@ _BY_ARCHITECTURE = (
     ({"baichuan"}, None, "baichuan-2"),
 )
 _CONFIGURED = "media_placement names it"
-_BARE = PlainMarkup(system=None, user="{}", assistant="{}", stops=())
+_BARE = PlainMarkup(system=None, user="{}", assistant="{}", stops=(), history=False)
 
 
 class NoFormatError(ModelError):
@@ -98,8 +98,7 @@ def _placed(chosen: ChatFormat, metadata: Metadata, wanted: Placement | None) ->
         return replace(chosen, placement_reason=reason)
     else:
         return replace(chosen, placement_reason="This model takes text alone, and no media.")
-    placement = replace(in_text(placement, model_type), bare=chosen.name == "bare")
-    return replace(chosen, placement=placement, placement_reason=reason)
+    return replace(chosen, placement=in_text(placement, model_type), placement_reason=reason)
 
 
 def _chosen(
@@ -143,6 +142,9 @@ def _named(name: str, reason: str, bos: str, configured: Dialect | None) -> Chat
 def _marked_up(
     name: str, markup: PlainMarkup | ToolMarkup, reason: str, bos: str, configured: Dialect | None
 ) -> ChatFormat:
+    if isinstance(markup, PlainMarkup) and markup.opening:
+        bos = ""
+
     def write(conversation: Conversation) -> str:
         return bos + markup.write(conversation).removeprefix(bos)
 

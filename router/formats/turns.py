@@ -18,6 +18,7 @@ IdShape = Literal["any", "nine characters", "numbered"]
 class Abilities:
     """What a format can write by itself. The rest is done for it."""
 
+    history: bool = True  # Without it, a conversation of several turns is refused.
     system: SystemPlace = "anywhere"
     tools: bool = True
     calls: bool = True

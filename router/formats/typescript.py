@@ -11,6 +11,7 @@ from router.conversation import Tool
 _IN_THE_TYPE = frozenset(
     {"type", "enum", "$ref", "anyOf", "oneOf", "items", "properties", "required", "description"}
 )
+_INDENT = "    "
 _LABELS = {
     "default": "Default",
     "format": "Format",
@@ -23,32 +24,25 @@ _LABELS = {
 
 @dataclass(frozen=True, slots=True)
 class Namespace:
-    """The details in which generations of Functionary differ."""
-
-    margin: str
-    step: str
-    integer: str
-    array: str
-    full_stop: bool
-    ending: str
+    full_stop: bool  # Whether a parameter's description gets one, as from Functionary v1 on.
 
     def write(self, tools: Sequence[Tool]) -> str:
         declarations = "".join(line for tool in tools for line in self._declarations(tool))
         return (
             "// Supported function definitions that should be called when necessary.\n"
-            f"namespace functions {{\n\n{declarations}}} // namespace functions{self.ending}"
+            f"namespace functions {{\n\n{declarations}}} // namespace functions"
         )
 
     def _declarations(self, tool: Tool) -> Iterator[str]:
-        margin, schema = self.margin, _mapping(tool.parameters)
+        schema = _mapping(tool.parameters)
         # Shared definitions stay named: written out in place, they may never end.
         shared = {**_mapping(schema.get("$defs")), **_mapping(schema.get("definitions"))}
         for name, definition in shared.items():
-            yield f"{margin}type {name} = {self._type(definition, margin, margin + self.step)};\n"
-        yield f"{margin}// {_one_line(tool.description or '')}\n"
+            yield f"type {name} = {self._type(definition, '', _INDENT)};\n"
+        yield f"// {_one_line(tool.description or '')}\n"
         takes = schema.keys() - {"type"}
-        parameter = f"_: {self._type(schema, margin, margin * 2)}" if takes else ""
-        yield f"{margin}type {tool.name} = ({parameter}) => any;\n\n"
+        parameter = f"_: {self._type(schema, '', '')}" if takes else ""
+        yield f"type {tool.name} = ({parameter}) => any;\n\n"
 
     def _type(self, schema: Any, outer: str, inner: str) -> str:
         schema = _mapping(schema)
@@ -65,10 +59,10 @@ class Namespace:
     def _kind(self, kind: str, schema: Mapping[str, Any], outer: str, inner: str) -> str:
         if kind == "array":
             item = self._type(schema.get("items"), outer, inner)
-            return self.array.format(f"({item})" if " | " in item and item[0] != "{" else item)
+            return f"({item})[]" if " | " in item and item[0] != "{" else f"{item}[]"
         if kind == "object":
             return "{\n" + "".join(self._fields(schema, inner)) + outer + "}"
-        return self.integer if kind == "integer" else kind
+        return "number" if kind == "integer" else kind
 
     def _fields(self, schema: Mapping[str, Any], indent: str) -> Iterator[str]:
         required = set(map(str, _list(schema.get("required", []))))
@@ -76,7 +70,7 @@ class Namespace:
             if comment := self._comment(_mapping(field)):
                 yield f"{indent}// {comment}\n"
             mark = "" if name in required else "?"
-            yield f"{indent}{name}{mark}: {self._type(field, indent, indent + self.step)},\n"
+            yield f"{indent}{name}{mark}: {self._type(field, indent, indent + _INDENT)},\n"
 
     def _comment(self, schema: Mapping[str, Any]) -> str:
         description = str(schema.get("description") or "")

@@ -1,12 +1,13 @@
-"""The named formats, against llama-cpp-python and MeetKai's published formats."""
+"""The named formats, against what their publishers write."""
 
 import html
+import json
 import re
 
 import pytest
 from llama_cpp.llama_chat_format import get_chat_completion_handler
 
-from router.conversation import Tool
+from router.conversation import Attachment, Tool
 from router.formats.selection import format_names
 from tests.router.formats.conversations import (
     AWKWARD_CHAT,
@@ -19,6 +20,7 @@ from tests.router.formats.conversations import (
     result,
     ring,
     system,
+    templated,
     user,
 )
 
@@ -62,74 +64,137 @@ def test_there_are_34_and_each_has_stops():
     assert all(named(name).stops for name in format_names())
 
 
-SAME = [
-    *("baichuan", "baichuan-2", "chatglm3", "chatml", "chatml-function-calling", "llama-2"),
-    *("llama-3", "mistrallite", "oasst_llama", "openchat", "pygmalion", "qwen"),
-    *("redpajama-incite", "snoozy", "zephyr"),
-]
+CHATML = (
+    "<|im_start|>system\nSYS<|im_end|>\n<|im_start|>user\nU1<|im_end|>\n"
+    "<|im_start|>assistant\nA1<|im_end|>\n<|im_start|>user\nU2<|im_end|>\n<|im_start|>assistant\n"
+)
+LLAMA_3 = (
+    "<|start_header_id|>system<|end_header_id|>\n\nSYS<|eot_id|>"
+    "<|start_header_id|>user<|end_header_id|>\n\nU1<|eot_id|>"
+    "<|start_header_id|>assistant<|end_header_id|>\n\nA1<|eot_id|>"
+    "<|start_header_id|>user<|end_header_id|>\n\nU2<|eot_id|>"
+    "<|start_header_id|>assistant<|end_header_id|>\n\n"
+)
+VICUNA = "SYS USER: U1 ASSISTANT: A1</s>USER: U2 ASSISTANT:"
+# `CHAT` as each publisher writes it. docs/formats.md names the sources.
+PUBLISHED = {
+    "alpaca": (
+        "SYS\n\n### Instruction:\nU1\n\n### Response:A1</s>\n\n"
+        "### Instruction:\nU2\n\n### Response:"
+    ),
+    "baichuan": "SYS<reserved_102>U1<reserved_103>A1<reserved_102>U2<reserved_103>",
+    "baichuan-2": "SYS<reserved_106>U1<reserved_107>A1<reserved_106>U2<reserved_107>",
+    "chatglm3": (
+        "[gMASK]sop<|system|>\n SYS<|user|>\n U1<|assistant|>\n A1<|user|>\n U2<|assistant|>"
+    ),
+    "chatml": CHATML,
+    "gemma": (
+        "<start_of_turn>user\nSYS\n\nU1<end_of_turn>\n<start_of_turn>model\nA1<end_of_turn>\n"
+        "<start_of_turn>user\nU2<end_of_turn>\n<start_of_turn>model\n"
+    ),
+    "intel": "### System:\nSYS\n### User:\nU1\n### Assistant:\nA1\n### User:\nU2\n### Assistant:\n",
+    "llama-2": "<s>[INST] <<SYS>>\nSYS\n<</SYS>>\n\nU1 [/INST] A1 </s><s>[INST] U2 [/INST]",
+    "llama-3": LLAMA_3,
+    "mistral-instruct": "[INST] SYS\n\nU1 [/INST] A1</s>[INST] U2 [/INST]",
+    "mistrallite": "<|prompter|>SYS\n\nU1</s><|assistant|>A1</s><|prompter|>U2</s><|assistant|>",
+    "oasst_llama": (
+        "<|system|>SYS</s><|prompter|>U1</s><|assistant|>A1</s><|prompter|>U2</s><|assistant|>"
+    ),
+    "open-orca": (
+        "SYS<|end_of_turn|>User: U1<|end_of_turn|>Assistant: A1<|end_of_turn|>"
+        "User: U2<|end_of_turn|>Assistant:"
+    ),
+    "openbuddy": "SYS\n\nUser: U1\nAssistant: A1\nUser: U2\nAssistant:",
+    "openchat": (
+        "SYS<|end_of_turn|>GPT4 Correct User: U1<|end_of_turn|>"
+        "GPT4 Correct Assistant: A1<|end_of_turn|>"
+        "GPT4 Correct User: U2<|end_of_turn|>GPT4 Correct Assistant:"
+    ),
+    "phind": (
+        "### System Prompt\nSYS\n\n### User Message\nU1\n\n### Assistant\nA1\n\n"
+        "### User Message\nU2\n\n### Assistant\n"
+    ),
+    "pygmalion": "<|system|>SYS<|user|>U1<|model|>A1<|user|>U2<|model|>",
+    "qwen": CHATML,
+    "redpajama-incite": "SYS\n<human>: U1\n<bot>: A1\n<human>: U2\n<bot>:",
+    "saiga": "<s>system\nSYS</s><s>user\nU1</s><s>bot\nA1</s><s>user\nU2</s><s>bot\n",
+    "snoozy": (
+        "### Instruction:\nSYS\n### Prompt: U1\n### Response: A1\n### Prompt: U2\n### Response:"
+    ),
+    "vicuna": VICUNA,
+    "zephyr": (
+        "<|system|>\nSYS</s>\n<|user|>\nU1</s>\n<|assistant|>\nA1</s>\n"
+        "<|user|>\nU2</s>\n<|assistant|>\n"
+    ),
+    "llama-3-vision-alpha": LLAMA_3.replace("U1", "<image>U1"),
+    "llava-1-5": VICUNA.replace("U1", "<image>\nU1"),
+    "llava-1-6": VICUNA.replace("U1", "<image>\nU1"),
+    "minicpm-v-2.6": CHATML.replace("U1", "(<image>./</image>)\nU1"),
+    "moondream": "<image>\n\nQuestion: SYS\n\nU1\n\nAnswer: A1\n\nQuestion: U2\n\nAnswer:",
+    "nanollava": CHATML.replace("U1", "<image>\nU1").replace("<|im_end|>\n", "<|im_end|>"),
+    "obsidian": CHATML.replace("U1", "U1\n<image>").replace("<|im_end|>", "\n###"),
+}
 
 
-@pytest.mark.parametrize("name", SAME)
-def test_markup_is_the_references(name):
-    for chat in (CHAT[:2], CHAT):
-        assert ours(name, chat) == reference(name, chat)
-    if name not in ("qwen", "snoozy"):  # These have a default system prompt, and ours is our own.
-        # Llama 2's starts with a space, which would stand between two BOS tokens.
-        assert ours(name, CHAT[1:]) == reference(name, CHAT[1:]).removeprefix(" ")
+@pytest.mark.parametrize("name", [name for name in format_names() if "function" not in name])
+def test_markup_is_the_publishers(name):
+    pieces = [Attachment("image", ""), "U1"] if "<image>" in PUBLISHED[name] else ["U1"]
+    assert ours(name, (CHAT[0], CHAT[1].holding(pieces), *CHAT[2:])) == PUBLISHED[name]
+
+
+@pytest.mark.parametrize("name", format_names())
+def test_no_empty_system_turn_is_made_up(name):
+    empty = ours(name, (system("zq"), user("U1"))).replace("zq", "")
+    if name not in ("baichuan", "baichuan-2"):  # Their system turn has no markup.
+        assert ours(name, [user("U1")]) != empty
 
 
 @pytest.mark.parametrize(
-    ("name", "fixed_prompt"),
+    ("name", "template"),
     [
-        ("vicuna", r"A chat.*questions\."),
-        ("openbuddy", r"You are a helpful.*OpenAI\."),
-        ("phind", r"You are.*assistant\."),
-        ("intel", r"\{system_message\}"),
+        ("llama-2", "code-llama-instruct"),
+        ("llama-3", "llama-3-instruct"),
+        ("chatml", "openhermes-2.5"),
+        ("qwen", "qwen1.5-chat"),
+        ("minicpm-v-2.6", "MiniCPM-V-2.6"),
+        ("gemma", "gemma-3-1b-it"),
     ],
 )
-def test_the_system_message_takes_the_place_of_the_references_fixed_one(name, fixed_prompt):
-    expected = re.sub(fixed_prompt, "SYS", reference(name, CHAT), flags=re.DOTALL)
-    assert ours(name, CHAT) == expected
+def test_a_format_writes_what_its_models_template_does(reference_data, name, template):
+    sources = json.loads((reference_data / "chat-templates.json").read_text(encoding="utf-8"))
+    theirs = templated(sources[template])
+    spaced = (user(" U1\n"), assistant(" A1 "), user("U2\n"))
+    for chat in CHAT, CHAT[:2], CHAT[1:], CHAT[1:2], spaced:
+        expected = re.sub(r"^(<s>|<bos>|<\|begin_of_text\|>)", "", render(theirs, *chat))
+        assert ours(name, chat).removeprefix("<s>") == expected
 
 
-@pytest.mark.parametrize("name", ["gemma", "mistral-instruct"])
-def test_the_system_message_that_the_reference_drops_joins_the_first_turn(name):
-    assert ours(name, CHAT) == reference(name, (user("SYS\n\nU1"), *CHAT[2:]))
-
-
-def test_alpaca_is_cued_to_answer():
-    assert ours("alpaca", CHAT) == reference("alpaca", CHAT) + "### Response:"
-
-
-def test_turns_are_kept_that_the_reference_finds_only_under_other_roles():
-    def under(roles):
-        return [{"role": roles.get(m.role, m.role), "content": m.content} for m in CHAT]
-
-    assert ours("saiga", CHAT) == reference("saiga", under({"assistant": "bot"}))
-    orca = reference("open-orca", under({"user": "User", "assistant": "Assistant"}))
-    assert ours("open-orca", CHAT) == "SYS" + orca[orca.index("<|end_of_turn|>") :]
+def test_llama_2_keeps_a_system_message_that_the_assistant_follows():
+    assert ours("llama-2", (CHAT[0], *CHAT[2:])) == (
+        "<s>[INST] <<SYS>>\nSYS\n<</SYS>> [/INST] A1 </s><s>[INST] U2 [/INST]"
+    )
+    assert ours("llama-2", (user("Q"), assistant("A ")), continues=True) == "<s>[INST] Q [/INST] A "
 
 
 def without_preamble(prompt):
-    return re.sub(r"(A chat between|You are an assistant\.)[^\n<]*", "PREAMBLE", prompt)
+    return re.sub(r"You are an assistant\.[^\n<]*", "PREAMBLE", prompt)
 
 
-def test_functionary_is_the_references():
-    assert without_preamble(ours("functionary", CHAT)) == without_preamble(
-        reference("functionary", CHAT)
+def test_functionary_is_meetkais():
+    assert without_preamble(ours("functionary", CHAT)) == (
+        "system:\nPREAMBLE\nsystem:\nSYS\nuser:\n</s>U1\nassistant:\nA1\nuser:\n</s>U2\nassistant:\n"
     )
-    call = {"name": "ring_bell", "arguments": ring("east").arguments}
-    theirs = [
-        user("U1"),
-        {"role": "assistant", "content": "A1", "function_call": call},
-        {"role": "function", "name": "ring_bell", "content": "R1"},
-    ]
-    assert without_preamble(ours("functionary", LOOP, tools=[BELL])) == without_preamble(
-        reference("functionary", theirs, functions=[WIRE_BELL["function"]], function_call="auto")
+    assert without_preamble(ours("functionary", LOOP, tools=[BELL])) == (
+        f"system:\n{NAMESPACE}\n"
+        "system:\nPREAMBLE\nuser:\n</s>U1\nassistant:\nA1\n"
+        'assistant to=functions.ring_bell:\n{"tower": "east"}</s>'
+        "function name=functions.ring_bell:\nR1\nassistant"
     )
 
 
 def test_chatml_function_calling_has_the_references_turns():
+    # llama-cpp-python is this format's publisher.
+    assert ours("chatml-function-calling", CHAT) == reference("chatml-function-calling", CHAT)
     call = {"function": {"name": "ring_bell", "arguments": ring("east").arguments}}
     theirs = [*CHAT, {"role": "assistant", "content": None, "tool_calls": [call]}]
     name = "chatml-function-calling"
@@ -210,5 +275,6 @@ def test_nothing_that_was_sent_is_lost(name):
 
 @pytest.mark.parametrize("name", format_names())
 def test_a_prompt_starts_with_one_bos(name):
+    start = r"\[gMASK\]sop" if name == "chatglm3" else "<s>"
     for chat in (CHAT[:2], CHAT[1:2]):
-        assert re.match(r"<s>(?!\s*<s>)", render(named(name), *chat))
+        assert re.match(rf"{start}(?!\s*<s>)", render(named(name), *chat))

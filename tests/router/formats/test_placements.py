@@ -5,8 +5,6 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from jinja2 import Template
-from llama_cpp import llama_chat_format as handlers
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from cluster.errors import ConfigError, RequestError
@@ -128,12 +126,26 @@ def test_images_are_numbered_through_the_conversation_and_stay_in_their_turns():
     assert prompt == "(<|image_1|>{a}x)(y)(<|image_2|>{b}<|image_3|>{clip}z)(w)(v)"
 
 
-def test_a_bare_prompt_needs_no_template_and_no_image_is_lost_to_it():
+def test_a_bare_prompt_needs_no_template_and_keeps_the_system_message():
     bare = format_of(None, "paligemma")
-    assert placed(bare, user("x", A), assistant("y"), user("z", B)) == "<image>{b}z"
-    assert placed(bare, system("x"), user("z")) == "z"
-    with pytest.raises(RequestError, match="last message alone"):
-        placed(bare, user("x", A), assistant("y"), user("z"))
+    assert placed(bare, user("z", B)) == "<image>{b}z"
+    assert placed(bare, system("x"), user("z")) == "x\n\nz"
+    assert placed(bare, system("x"), user("z", B)) == "<image>{b}x\n\nz"
+
+
+@pytest.mark.parametrize(
+    "chat_format",
+    [
+        *(format_of(media_placement=name) for name, row in PLACEMENTS.items() if row.bare),
+        format_of(reading_parts().replace("in messages", "in messages[-1:]")),
+        format_of(reading_parts().replace("in messages", "in messages[:1]")),
+    ],
+)
+def test_a_format_of_one_turn_refuses_more_and_drops_none(chat_format):
+    assert "z" in placed(chat_format, user("z", A))
+    for first, last in (user("x"), user("z")), (user("x", A), user("z")), (user("x"), user("z", B)):
+        with pytest.raises(RequestError, match="a single turn, and the conversation has 3"):
+            placed(chat_format, first, assistant("y"), last)
 
 
 def test_a_configured_format_outranks_a_bare_placement_from_the_table():
@@ -163,9 +175,9 @@ def test_media_with_no_place_is_refused(options, item, words):
 
 
 def test_media_that_a_template_drops_is_refused():
-    forgetful = format_of(reading_parts().replace("in messages", "in messages[-1:]"))
+    forgetful = format_of(reading_parts().replace("in messages", "in messages[-3:]"))
     with pytest.raises(RequestError, match="each piece of media once"):
-        placed(forgetful, user("x", A), assistant("y"), user("z", B))
+        placed(forgetful, user("x", A), assistant("y"), user("z", B), assistant("w"), user("v"))
 
 
 def test_halves_of_a_placeholder_stay_text_when_a_template_joins_them():
@@ -209,42 +221,6 @@ def test_each_image_gets_one_placeholder_whatever_is_typed_and_whichever_turn(ch
 def test_an_answer_about_an_image_can_be_continued():
     prompt = placed(format_of(reading_parts()), user(A, "x"), assistant("It is"), continues=True)
     assert prompt == "(<own_image>{a}x)(It is"
-
-
-@pytest.mark.parametrize(
-    ("name", "handler"),
-    [
-        ("llava-1-5", handlers.Llava15ChatHandler),
-        ("llava-1-6", handlers.Llava16ChatHandler),
-        ("obsidian", handlers.ObsidianChatHandler),
-        ("moondream", handlers.MoondreamChatHandler),
-        ("nanollava", handlers.NanoLlavaChatHandler),
-        ("llama-3-vision-alpha", handlers.Llama3VisionAlphaChatHandler),
-        ("minicpm-v-2.6", handlers.MiniCPMv26ChatHandler),
-    ],
-)
-def test_a_named_formats_markup_is_the_references(name, handler):
-    chat_format = format_of(chat_format=name)
-
-    def wire(message):
-        if message.role != "user":
-            return {"role": message.role, "content": message.content}
-        mark = chat_format.placement.placeholders["image"]
-        parts = [
-            {"type": "text", "text": piece}
-            if isinstance(piece, str)
-            else {"type": "image_url", "image_url": f"{mark}{{{piece.url}}}"}
-            for piece in message.pieces
-        ]
-        return {"role": "user", "content": parts}
-
-    chat = [user("U1", A, B), assistant("A1"), user("U2"), assistant("A2"), user(B, "U3")]
-    if name not in ("moondream", "llama-3-vision-alpha"):  # The reference drops theirs.
-        chat.insert(0, system("SYS"))
-    expected = Template(handler.CHAT_FORMAT).render(
-        messages=[wire(message) for message in chat], add_generation_prompt=True
-    )
-    assert placed(chat_format, *chat) == expected
 
 
 @pytest.mark.parametrize(
