@@ -65,6 +65,11 @@ def fetch(
     return ModelFiles(source, _get_folder(shelf, weights))
 
 
+def is_local(source: str) -> bool:
+    """Whether the source names something on this machine's disk."""
+    return bool(_existing(source) or _existing(source.partition(":")[0] or source))
+
+
 def fetch_named(
     source: str, revision: str | None, names: list[str], remedy: str, progress: Progress
 ) -> list[Path]:

@@ -6,7 +6,7 @@ from cluster.adapters import fetch_adapter
 from cluster.config import Config
 from cluster.contract import Adapter
 from cluster.errors import ConfigError, ModelError
-from cluster.model_files import Progress, silent
+from cluster.model_files import Progress, is_local, silent
 from cluster.yaml_file import read_yaml
 from router.formats.parser import dialect_named
 from router.formats.placements import placement_named
@@ -16,7 +16,7 @@ from router.tenants.keys import Keys
 
 
 def check_config(config: Config) -> None:
-    """Its formats, dialects, placements and key file. This needs no network."""
+    """Its formats, dialects, placements, local adapters and key file. This needs no network."""
     for position, model in enumerate(config.models):
         key = "tool_parser"
         try:
@@ -31,14 +31,19 @@ def check_config(config: Config) -> None:
                 placement_named(model.media_placement)
         except ConfigError as error:
             raise ConfigError(f"models[{position}].{key}: {error}") from None
+    check_adapters(config, local_only=True)
     if config.keys_file:
         read_yaml(Path(config.keys_file), Keys)
 
 
-def check_adapters(config: Config, progress: Progress = silent) -> None:
+def check_adapters(
+    config: Config, progress: Progress = silent, *, local_only: bool = False
+) -> None:
     """Replicas load an adapter for its first request, which is late to learn of a typo."""
     for position, model in enumerate(config.models):
         for name, adapter in (model.adapters or {}).items():
+            if local_only and not is_local(adapter.source):
+                continue
             try:
                 fetch_adapter(Adapter(adapter.source, adapter.revision), progress)
             except ModelError as error:

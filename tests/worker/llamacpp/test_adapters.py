@@ -82,6 +82,7 @@ async def test_a_bad_adapter_fails_alone_and_says_why(engine, tmp_path):
         (Adapter(str(tmp_path / "absent")), "No file or folder"),
         (cut, "damaged"),
         (adapter_in(tmp_path / "dora", use_dora=True), "use_dora"),
+        (adapter_in(tmp_path / "pissa", init_lora_weights="pissa"), "altered base weights"),
         (Adapter(str(write_adapter(tmp_path / "other", tmp_path))), "wrong base model"),
         (adapter_in(tmp_path / "alpha", alpha_pattern={"(": 2}), "alpha_pattern"),
         (Adapter(str(engine.path)), "adapter"),

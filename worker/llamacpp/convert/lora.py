@@ -34,8 +34,6 @@ _MODULES = {
 }
 # Those whose projections are stored as transformers has them, but for Llama's rotary order.
 _ARCHITECTURES = ("llama", "qwen2", "qwen3", "gemma2", "gemma3")
-# Each makes the adapter more than a low-rank sum.
-_VARIANTS = ("use_dora", "use_qalora", "alora_invocation_tokens", "layer_replication")
 
 
 def ensure_lora(adapter: Adapter, model: Path) -> Path:
@@ -81,8 +79,6 @@ def _tensors(
         raise UnsupportedError(f"its model is a {architecture}, not {', '.join(_ARCHITECTURES)}")
     if config.get("peft_type") != "LORA" or not stored:
         raise UnsupportedError("it is not a LoRA adapter")
-    for variant in filter(config.get, _VARIANTS):
-        raise UnsupportedError(f"it sets {variant}")
     tensors = {}
     for source, tensor in stored.items():
         match = _TENSOR.fullmatch(source)
