@@ -3,19 +3,52 @@
 import math
 import mmap
 import struct
+from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGUFValueType
+from gguf import (
+    GGML_QUANT_SIZES,
+    GGUF_DEFAULT_ALIGNMENT,
+    GGMLQuantizationType,
+    GGUFValueType,
+    LlamaFileType,
+)
 
 from cluster.errors import ModelError
 
 # The `struct` code of each fixed-size GGUFValueType.
 _CODES = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_FLOATS = ("f32", "f16", "bf16")
+
+
+@dataclass(frozen=True, slots=True)
+class _Contents:
+    metadata: dict[str, Any]
+    weights: Counter[int]  # How many there are of each GGMLQuantizationType.
+    size: int  # The least that a file with this header has.
 
 
 def read_header(path: Path) -> dict[str, Any]:
     """The file's metadata, arrays left out. Raises ModelError unless the file is whole."""
+    return _read(path).metadata
+
+
+def read_quantization(path: Path) -> str:
+    """The type of the file's weights as llama.cpp names it, such as q4_k_m, or "" if unknown."""
+    contents = _read(path)
+    types = {kind.value: kind.name.lower() for kind in GGMLQuantizationType}
+    mixes = {kind.value: kind.name.partition("_")[2].lower() for kind in LlamaFileType}
+    named = mixes.get(contents.metadata.get("general.file_type", -1), "")
+    commonest = next((types.get(kind, "") for kind, _ in contents.weights.most_common()), "")
+    # Only the header can name a mix of quantized types, but it may be missing or out of date.
+    if commonest in _FLOATS or named in (*_FLOATS, ""):
+        return commonest or named
+    return named
+
+
+def _read(path: Path) -> _Contents:
     damaged = ModelError(f"{path} is cut short or damaged: delete it and download it again")
     try:
         with path.open("rb") as file:
@@ -25,10 +58,10 @@ def read_header(path: Path) -> dict[str, Any]:
                     "and run `git lfs pull` if it came from a clone"
                 )
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                metadata, size = _walk(_Cursor(data))
-                if size > len(data):
+                contents = _walk(_Cursor(data))
+                if contents.size > len(data):
                     raise damaged
-                return metadata
+                return contents
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error.strerror}") from error
     except (struct.error, ArithmeticError, KeyError, TypeError, ValueError) as error:
@@ -59,8 +92,7 @@ class _Cursor:
             self.offset += 8 + struct.unpack_from("<Q", self._data, self.offset)[0]
 
 
-def _walk(cursor: _Cursor) -> tuple[dict[str, Any], int]:
-    """The metadata, and the least size that a file with this header has."""
+def _walk(cursor: _Cursor) -> _Contents:
     _magic, _version, tensors, keys = cursor.numbers("IIQQ")
     metadata: dict[str, Any] = {}
     for _ in range(keys):
@@ -73,7 +105,7 @@ def _walk(cursor: _Cursor) -> tuple[dict[str, Any], int]:
             metadata[key] = cursor.string()
         else:
             (metadata[key],) = cursor.numbers(_CODES[kind])
-    end = 0
+    end, weights = 0, Counter[int]()
     for _ in range(tensors):
         cursor.string()
         (rank,) = cursor.numbers("I")
@@ -83,5 +115,6 @@ def _walk(cursor: _Cursor) -> tuple[dict[str, Any], int]:
         # llama.cpp may know a newer type than the gguf package: then only its start is checked.
         block, block_bytes = GGML_QUANT_SIZES.get(kind, (1, 0))
         end = max(end, offset + math.prod(shape) // block * block_bytes)
+        weights[kind] += math.prod(shape)
     padding = -cursor.offset % metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
-    return metadata, cursor.offset + (padding + end if tensors else 0)
+    return _Contents(metadata, weights, cursor.offset + (padding + end if tensors else 0))

@@ -10,6 +10,7 @@ from functools import cache
 from llguidance import LLTokenizer
 
 from cluster.contract import Capability, EngineInfo
+from cluster.gguf_header import read_quantization
 from cluster.vocabulary import fingerprint
 from worker.llamacpp.inspection import Inspector
 from worker.llamacpp.loop import Loop
@@ -104,6 +105,7 @@ def _load(resources: ExitStack, plan: Plan, drafts: bool) -> Parts:
         inspector.heads,
         inspector.width,
         inspector.block_values,
+        quantization=read_quantization(plan.path),
     )
     guidance, thread = cache(model.guidance), threading.current_thread()
     return Parts(info, model, context, slots, loop, inspector, senses, guidance, thread)

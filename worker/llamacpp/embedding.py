@@ -13,6 +13,7 @@ from pathlib import Path
 from cluster.contract import EngineInfo, Finish, Load, Request, TokenBatch
 from cluster.embedder import Embedder
 from cluster.errors import EngineError, ModelError, TokenyardError, UnavailableError
+from cluster.gguf_header import read_quantization
 from cluster.vocabulary import fingerprint
 from worker.checks import check_embedding
 from worker.llamacpp.native.model import Model
@@ -90,7 +91,12 @@ class LlamaCppEmbeddingEngine:
             length = _choose_length(context_length, longest)
             self._pooler = stack.enter_context(closing(Pooler(model, self._shape, length)))
             self._vocabulary_size = model.vocabulary_size
-            self._info = EngineInfo("llamacpp", length, fingerprint(model.spellings()))
+            self._info = EngineInfo(
+                "llamacpp",
+                length,
+                fingerprint(model.spellings()),
+                quantization=read_quantization(path),
+            )
             self._resources = stack.pop_all()
 
     async def info(self) -> EngineInfo:

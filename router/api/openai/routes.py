@@ -13,7 +13,7 @@ from router.api.openai.completions import CompletionRequest, CompletionWording
 from router.api.openai.reply import Wording, streamed_reply, whole_reply
 from router.api.openapi import documented
 from router.api.respond import respond
-from router.catalog import Served
+from router.catalog import Catalog, Served
 from router.service import Service
 from router.tenants.caller import Caller
 
@@ -41,12 +41,12 @@ def routes(service: Service) -> APIRouter:
     @api.get("/models")
     async def list_models(request: Request) -> shapes.ModelList:
         names = service.catalog.names(caller_of(request).key)
-        return {"object": "list", "data": [_card(name, created) for name in names]}
+        return {"object": "list", "data": [_card(service.catalog, name, created) for name in names]}
 
     @api.get("/models/{name:path}")
     async def retrieve_model(request: Request, name: str) -> shapes.ModelCard:
         service.catalog.resolve(name, caller_of(request).key)
-        return _card(name, created)
+        return _card(service.catalog, name, created)
 
     return api
 
@@ -65,5 +65,23 @@ async def _answer(
     return await respond(start, lambda g: whole_reply(g, wording, name))
 
 
-def _card(name: str, created: int) -> shapes.ModelCard:
-    return {"id": name, "object": "model", "created": created, "owned_by": "tokenyard"}
+def _card(catalog: Catalog, name: str, created: int) -> shapes.ModelCard:
+    return {
+        "id": name,
+        "object": "model",
+        "created": created,
+        "owned_by": "tokenyard",
+        "quantization": _quantization(catalog, name),
+    }
+
+
+def _quantization(catalog: Catalog, name: str) -> str | None:
+    """Each type among the model's pools that have run. A split has none of its own."""
+    types = (
+        pool.info.quantization
+        for entry in catalog.entries.values()
+        if entry.served and name in entry.config.names
+        for pool in entry.served.admission.pools.values()
+        if pool.info
+    )
+    return ", ".join(dict.fromkeys(filter(None, types))) or None

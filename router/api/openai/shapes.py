@@ -120,6 +120,7 @@ class ModelCard(TypedDict):
     object: Literal["model"]
     created: int
     owned_by: str
+    quantization: str | None
 
 
 class ModelList(TypedDict):

@@ -10,6 +10,7 @@ from filelock import FileLock
 
 from cluster.embedder import embedder_of_folder
 from cluster.errors import ModelError
+from cluster.gguf_header import read_quantization
 from cluster.model_files import ModelFiles, Progress, read_json, silent, weight_files
 from worker.llamacpp.convert.architecture import VISION_TYPES
 from worker.llamacpp.convert.tensors import Quantization
@@ -30,6 +31,12 @@ def ensure_gguf(
 ) -> Path:
     """The model as a GGUF file: its own if it is one, else a cached conversion."""
     if files.is_gguf:
+        if quantization and quantization != (own := read_quantization(files.path)):
+            raise ModelError(
+                f"quantization is {quantization}, but {files.source} is a GGUF file of "
+                f"{own or 'another type'}, which is served as it is: remove the setting, or name "
+                "another file or a safetensors repo"
+            )
         return files.path
     # Vectors are stored, and compared with those that other servers made from the full weights.
     quantization = quantization or ("f16" if embedder_of_folder(files.path) else "q8_0")
