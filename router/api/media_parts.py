@@ -11,6 +11,8 @@ from router.media.sources import is_data_url
 
 MAX_FPS = 1000
 
+_Detail = Literal["auto", "low", "high", "original"]
+
 
 def base64_url(data: str) -> str:
     """Where an API wants bare base64, clients often send a whole data URL."""
@@ -27,7 +29,7 @@ class MediaUrl(Body):
 
 
 class ImageDetail(Body):
-    detail: Literal["auto", "low", "high", "original"] | None = None
+    detail: _Detail | None = None
 
     def image(self, url: str) -> Attachment:
         detail = "high" if self.detail == "original" else self.detail
@@ -51,6 +53,7 @@ class ImageUrlPart(ImageDetail):
 class InputImagePart(ImageDetail):
     type: Literal["input_image"]
     image_url: str
+    detail: _Detail = "auto"  # A listed input item always has one.
 
     @model_validator(mode="before")
     @classmethod

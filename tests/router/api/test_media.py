@@ -129,6 +129,40 @@ def test_an_empty_placeholder_is_an_empty_span():
     assert [(spot.start, spot.end) for spot in prompt.spots] == [(0, 0)]
 
 
+@pytest.mark.parametrize(
+    ("detail", "sent", "size"),
+    [
+        (None, "auto", (1600, 800)),
+        ("low", "low", (512, 256)),
+        ("high", "high", (1600, 800)),
+        ("original", "high", (1600, 800)),
+    ],
+)
+async def test_detail_reaches_the_replica_from_each_api(seeing, detail, sent, size):
+    server = await seeing()
+    url = data_url(image_file(drawing(size=(1600, 800)), "JPEG"))
+    inside = {"type": "image_url", "image_url": {"url": url, "detail": detail}}
+    beside = {"type": "image_url", "image_url": url, "detail": detail}
+    part = {"type": "input_image", "image_url": url, "detail": detail}
+    await server.chat(messages=[user(inside, beside, text("?"))])
+    first = await server.client.responses.create(model="chat", input=[user(part)])
+    await server.client.responses.create(model="chat", input="?", previous_response_id=first.id)
+    media = [placed.media for request in server.engine.requests for placed in request.media]
+    assert [(m.detail, (m.frames[0].width, m.frames[0].height)) for m in media] == [
+        (sent, size)
+    ] * 4
+
+
+async def test_details_share_no_cache_and_anthropics_images_have_the_highest(seeing):
+    server = await seeing()
+    await server.chat(messages=[user(image(RED), image(RED) | {"detail": "high"}, text("?"))])
+    auto, high = (placed.media.digest for placed in server.request.media)
+    body = {"model": "chat", "max_tokens": 9, "messages": [user(block(RED), text("?"))]}
+    (await server.http.post("/v1/messages", json=body)).raise_for_status()
+    assert server.request.media[0].media.digest == high != auto
+    assert "detail" in await refusal(server, image(RED) | {"detail": "ultra"})
+
+
 async def test_digests_and_topics_tell_images_apart(seeing):
     server = await seeing()
     turned = RED.transpose(2)

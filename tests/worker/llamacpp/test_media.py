@@ -31,6 +31,7 @@ from worker.llamacpp.native.model import Model
 from worker.llamacpp.native.projector import Projector
 from worker.llamacpp.planning import Mmproj
 from worker.llamacpp.scheduler import Scheduler
+from worker.llamacpp.vision import buffer
 from worker.llamacpp.vision.cache import EmbeddingCache
 from worker.llamacpp.vision.shots import View
 
@@ -224,6 +225,37 @@ async def test_a_large_image_is_shrunk(sensing):
     engine = sensing(max_image_side=64)
     small, large = [await answer(engine, showing(picture(0, (8 * n, 5 * n)))) for n in (8, 100)]
     assert small.media_tokens == large.media_tokens
+
+
+def detailed(media):
+    return replace(media, detail="high", digest=f"high {media.digest}")
+
+
+async def test_a_high_detail_is_not_shrunk_unless_the_pool_says_so(sensing):
+    wide, token = picture(0, (2048, 16)), 8 * 8  # The pixels of a token.
+    free, capped = (sensing(max_image_side=side, context_length=1024) for side in (None, 1024))
+    auto, high = [await answer(free, showing(each)) for each in (wide, detailed(wide))]
+    assert high.media_tokens - auto.media_tokens == (2048 * 16 - 1024 * 8) // token
+    assert (await answer(capped, showing(detailed(wide)))).media_tokens == auto.media_tokens
+
+
+async def test_an_image_that_outgrows_the_memory_is_refused_alone(sensing, monkeypatch, encoded):
+    initialise = Projector.__init__
+
+    def reserving_little(projector, *args):
+        initialise(projector, *args)
+        assert projector.reserved_side == 46 * 8  # What mtmd warms Qwen2-VL up with.
+        assert projector.buffer_bytes
+        projector.reserved_side = 64
+
+    monkeypatch.setattr(Projector, "__init__", reserving_little)
+    engine = sensing(max_image_side=None)
+    await answer(engine, showing(picture(0, (80, 80))))
+    monkeypatch.setattr(buffer, "available_memory", lambda: 1000)
+    with pytest.raises(RequestError, match=r"144 tokens may need .* lower detail"):
+        await answer(engine, showing(picture(1, (96, 96))))
+    await answer(engine, showing(picture(2, (80, 80))))  # The buffer has grown to this already.
+    assert [shot.size for shot in encoded] == [(80, 80)] * 2
 
 
 @pytest.mark.parametrize("kind", [MROPE, NON_CAUSAL])

@@ -89,6 +89,21 @@ def test_no_picture_is_enlarged_into_tiles(size, max_side, shots):
         assert sum(isinstance(shot, View) for shot in cut(media, max_side, 512)) == expected
 
 
+@pytest.mark.parametrize(
+    ("size", "auto", "high"),
+    [((512, 400), 1, 1), ((640, 480), 1, 3), ((1920, 1080), 3, 13), ((2364, 1773), 5, 17)],
+)
+def test_a_high_detail_gets_the_tiles_that_lose_no_pixel(size, auto, high):
+    for detail, expected in ("auto", auto), ("high", high):
+        media = Media("image", "", (Frame(*size, b""),), detail=detail)
+        assert sum(isinstance(shot, View) for shot in cut(media, None, 512)) == expected
+
+
+def test_a_video_keeps_the_size_that_its_client_chose():
+    (view,) = cut(Media("video", "", (Frame(1280, 720, b""),)), None, None)
+    assert view.size == (1280, 720)
+
+
 async def test_a_conversion_finds_its_projector_unless_told_not_to(folder):
     converted = prepare_files(spec_of(folder))
     assert prepare_files(spec_of(converted.path)).projector == converted.projector

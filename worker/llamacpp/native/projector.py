@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -22,6 +23,8 @@ from worker.llamacpp.sampler import Floats
 from worker.llamacpp.vision.shots import Shot, Sound
 
 Pause = Callable[[], None]
+
+_WARM_UP = re.compile(r"warmup with image size = (\d+)")
 
 
 class Projector:
@@ -51,7 +54,11 @@ class Projector:
             )
         self._pointer = pointer
         self._width: int = llama.llama_model_n_embd_inp(model.pointer)
-        self.size = path.stat().st_size + int(log.allocated_bytes)
+        self.buffer_bytes = int(log.allocated_bytes)
+        self.size = path.stat().st_size + self.buffer_bytes
+        # The side of the image that the buffer was made for. A larger one makes it grow.
+        sides = (int(side) for _, line in log for side in _WARM_UP.findall(line))
+        self.reserved_side = max(sides, default=0)
         offered = {
             Capability.IMAGE: mtmd.mtmd_support_vision(pointer),
             Capability.AUDIO: mtmd.mtmd_get_audio_sample_rate(pointer) == SAMPLE_RATE,

@@ -12,6 +12,7 @@ from worker.llamacpp.loop import Errand
 from worker.llamacpp.native.model import Model
 from worker.llamacpp.native.projector import Pause, Projector
 from worker.llamacpp.positions import Span, Spans
+from worker.llamacpp.vision.buffer import ComputeBuffer
 from worker.llamacpp.vision.cache import CACHE_BYTES, EmbeddingCache
 from worker.llamacpp.vision.layout import Layout
 from worker.llamacpp.vision.shots import Shot, cut
@@ -23,6 +24,7 @@ class Senses:
         self._max_side = max_side
         self._span_tokens = span_tokens
         self._cache = EmbeddingCache()
+        self._buffer = ComputeBuffer(projector)
 
     def lay_out(self, request: Request) -> Layout:
         """For any thread. It encodes nothing, so a prompt that is too long is refused at once."""
@@ -44,7 +46,8 @@ class Senses:
         for key, shot in layout.missing.items():
             # Another request may have come to it first.
             if (encoded := self._cache.get(key)) is None:
-                spans = self._projector.encode(shot, pause)
+                with self._buffer.holding(shot):
+                    spans = self._projector.encode(shot, pause)
                 encoded = {_id(key, number): rows for number, rows in enumerate(spans)}
                 self._cache.put(key, encoded)
             layout.embeddings |= encoded

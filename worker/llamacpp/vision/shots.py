@@ -44,8 +44,9 @@ def cut(media: Media, max_side: int | None, tile: int | None) -> Iterator[Shot |
         return
     frames, moving = media.frames, media.kind == "video"
     width, height = frames[0].width, frames[0].height
-    # Without a side, the router's limit and the projector's own bound the work.
-    max_side = max_side or (max(width, height) if media.detail == "high" else _AUTO_SIDE)
+    # The client chose these sizes, within the router's limit. The projector has its own too.
+    as_sent = moving or media.detail == "high"
+    max_side = max_side or (max(width, height) if as_sent else _AUTO_SIDE)
     scale = min(1, max_side / max(width, height))
     size = max(1, round(width * scale)), max(1, round(height * scale))
     if tile is None:
