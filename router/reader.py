@@ -128,7 +128,8 @@ class Reader:
     def _finish(self, finish: Finish, parts: list[Part]) -> FinishReason:
         callable_calls = False
         if parsing := self._parsing:
-            self._accept(parsing.parser.finish(), parsing, parts)
+            cut_off = finish is Finish.LENGTH or self._stops.hit in self._clients_stops
+            self._accept(parsing.parser.finish(cut_off=cut_off), parsing, parts)
             # A call that broke after its start was sent cannot be taken back, only not endorsed.
             broke = parsing.streams_arguments and parsing.parser.broken_calls
             callable_calls = self._calls > 0 and not broke

@@ -5,31 +5,14 @@ import re
 from collections.abc import Sequence
 
 from router.conversation import Tool
-from router.formats.parser.brackets import Brackets
 from router.formats.parser.cursor import SPACE, BrokenCallError, Cursor, Reading, Write
 from router.formats.parser.dialect import JSON, Form, JsonCall, LiteralCall, NamedJson, TaggedCall
 from router.formats.parser.output import Calls
 from router.formats.parser.schema import ArgumentTypes
-from router.formats.parser.values import (
-    as_json,
-    escape,
-    read_members,
-    read_raw_string,
-    read_string,
-    read_value,
-)
+from router.formats.parser.tags import TaggedArguments
+from router.formats.parser.values import as_json, read_members, read_string, read_value
 
-TAGGED_KEY = re.compile(r'[^<>"\n]*')
-_STRING = frozenset({"string"})
 _ID = re.compile(r"[A-Za-z0-9_-]*")
-_TYPE_BY_INITIAL = {
-    '"': "string",
-    "{": "object",
-    "[": "array",
-    "t": "boolean",
-    "f": "boolean",
-    "n": "null",
-}
 
 
 class Bodies:
@@ -48,7 +31,7 @@ class Bodies:
             case NamedJson() as body:
                 yield from self._named_json(body)
             case TaggedCall() as body:
-                yield from self._tagged_call(body)
+                yield from self._tagged_call(form, body)
             case LiteralCall() as body:
                 yield from self._literal_call(body)
 
@@ -75,7 +58,7 @@ class Bodies:
         cursor, calls = self._cursor, self._calls
         name: str | None = None
         early: list[str] = []  # Arguments that came before the name.
-        has_arguments = False
+        has_arguments = has_id = False
         yield from cursor.expect("{")
         while True:
             key = (yield from self._json_string())[1:-1]
@@ -90,15 +73,16 @@ class Bodies:
                     yield from self._json_arguments(name, None, marked)
                 else:
                     yield from self._json_arguments(None, early.append, marked)
-            # With no marker to go by, any other key shows that this is an answer in JSON.
-            elif key in ("type", "id") or (marked and key not in ("name", "arguments")):
+            elif key == "id":
+                has_id = True
                 yield from read_value(cursor, JSON, lambda _: None)
-            else:
+            # Any other key may be an argument, which the call would lack.
+            elif key != "type" or (yield from self._json_string()) != '"function"':
                 raise BrokenCallError
             if not (yield from cursor.skip(",")):
                 break
         yield from cursor.expect("}")
-        if name is None or not (has_arguments or marked):
+        if name is None or not (has_arguments or (marked and not has_id)):
             raise BrokenCallError
         if early or not has_arguments:
             calls.begin(name)
@@ -135,8 +119,8 @@ class Bodies:
         write = self._calls.write
         yield from read_members(self._cursor, body.notation, write, body.assign, body.close)
 
-    def _tagged_call(self, body: TaggedCall) -> Reading[None]:
-        cursor, write = self._cursor, self._calls.write
+    def _tagged_call(self, form: Form, body: TaggedCall) -> Reading[None]:
+        cursor = self._cursor
         name = yield from self._name()
         yield from cursor.expect(body.name_close)
         # Where nothing closes the name, only what follows shows that it was the whole name.
@@ -145,46 +129,7 @@ class Bodies:
         if name not in self._types:
             self._types[name] = ArgumentTypes(self._tools[name].parameters)
         self._calls.begin(name)
-        write("{")
-        comma = ""
-        while (yield from cursor.skip(body.key_open)):
-            key = yield from cursor.span(TAGGED_KEY)
-            write(f'{comma}"{escape(key)}": ')
-            comma = ", "
-            if body.json_open and (yield from cursor.skip(body.json_open)):
-                types = None
-            else:
-                yield from cursor.expect(body.value_open)
-                types = _STRING if body.json_open else self._types[name].of(key)
-            yield from self._tagged_value(body, types)
-        yield from cursor.expect(body.end)
-        write("}")
-
-    def _tagged_value(self, body: TaggedCall, types: frozenset[str] | None) -> Reading[None]:
-        """`types` is None where the tag itself says that the value is JSON."""
-        cursor, write = self._cursor, self._calls.write
-        closers = (body.padding + body.value_close, body.value_close)
-        yield from cursor.accept(body.padding)
-        if types == _STRING:
-            yield from read_raw_string(cursor, closers, write)
-            return
-        pieces: list[str] = []
-        kind = _TYPE_BY_INITIAL.get((yield from cursor.peek()))
-        if kind in ("array", "object") and (types is None or kind in types):
-            yield from Brackets().copy(cursor, pieces.append)  # Its strings may hold the closer.
-        closer = yield from cursor.copy_until(closers, pieces.append)
-        if closer is None:
-            raise BrokenCallError
-        cursor.position += len(closer)
-        text = "".join(pieces)
-        value = as_json(text)
-        if types is None or "string" not in types:
-            # A word of the wrong type is the client's to refuse, as it would be in a JSON dialect.
-            if value is None and (types is None or kind in ("array", "object")):
-                raise BrokenCallError
-        elif value and _TYPE_BY_INITIAL.get(value[0], "number") not in types - {"string"}:
-            value = None
-        write(value or f'"{escape(text)}"')
+        yield from TaggedArguments(cursor, form, body, self._types[name], self._calls.write).read()
 
 
 def _is_encodable(text: str) -> bool:

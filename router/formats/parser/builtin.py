@@ -66,6 +66,7 @@ def _python_list(before: str = "", after: str = "") -> Form:
         section_open=f"{before}[",
         separator=", ",
         section_close=f"]{after}",
+        leading=not before,
         marked=bool(before),
     )
 
@@ -242,7 +243,7 @@ BUILTIN = (
         "llama3",
         (
             Form(JsonCall("parameters"), section_open="<|python_tag|>", separator="; "),
-            Form(JsonCall("parameters"), separator="; ", marked=False),
+            Form(JsonCall("parameters"), separator="; ", leading=True, marked=False),
         ),
         ends_of_turn=("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"),
         signs=(("dictionary of argument name",),),
@@ -250,7 +251,7 @@ BUILTIN = (
     ),
     Dialect(
         "chatml-function-calling",
-        (Form(NamedJson((":\n",)), "functions.", separator="\n", marked=False),),
+        (Form(NamedJson((":\n",)), "functions.", separator="\n", leading=True, marked=False),),
         ends_of_turn=("<|im_end|>",),
         signs=(("functions.<function_name>:",),),
         headers=Headers(answer=("message:\n",)),

@@ -59,10 +59,18 @@ class Cursor:
         self.text = text
         self.position = 0
         self.ended = ended
+        self.before = "\n"  # The character before `text`.
+        self.taken: list[str] | None = None  # If set, it gets a copy of what `take` returns.
         self._mark = 0
         self._passed: list[str] = []
 
+    @property
+    def at_line_start(self) -> bool:
+        return (self.text[self.position - 1] if self.position else self.before) == "\n"
+
     def feed(self, text: str) -> None:
+        if self.position:
+            self.before = self.text[self.position - 1]
         if self._mark < self.position:
             self._passed.append(self.text[self._mark : self.position])
         self.text = self.text[self.position :] + text
@@ -75,6 +83,8 @@ class Cursor:
         if self._passed:
             text = "".join(self._passed) + text
             self._passed.clear()
+        if self.taken is not None:
+            self.taken.append(text)
         return text
 
     def peek(self, count: int = 1) -> Reading[str]:

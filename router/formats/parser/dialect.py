@@ -86,7 +86,9 @@ class Form:
     separator: str = ""
     section_close: str = ""
     leading: bool = False  # It counts only at the start of a message.
-    marked: bool = True  # Its opening is nothing that an ordinary answer would contain.
+    # Its opening is nothing that an ordinary answer would contain. If it is, the calls count after
+    # text only where they start a line and end the turn.
+    marked: bool = True
 
     @property
     def opening(self) -> str:

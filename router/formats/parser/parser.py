@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 
 from router.conversation import Tool
-from router.formats.events import Content, Parsed, Reasoning
-from router.formats.parser.bodies import Bodies
+from router.formats.events import Call, Content, Parsed, Reasoning
 from router.formats.parser.brackets import Brackets
-from router.formats.parser.cursor import BrokenCallError, Cursor, Reading, words
-from router.formats.parser.dialect import Dialect, Form, JsonCall
+from router.formats.parser.cursor import SPACE, Cursor, Reading, words
+from router.formats.parser.dialect import Dialect
 from router.formats.parser.output import Calls, Channel, merged
+from router.formats.parser.reasoning import ReasoningReader
+from router.formats.parser.sections import Candidates, Sections
 
 
 class Parser:
@@ -33,14 +34,23 @@ class Parser:
         self._dialect = dialect
         self._constrained = constrained
         self._forms = dialect.forms if tools else ()
-        self._inline_forms = [form for form in self._forms if not form.leading]
+        self._tools = tools
+        inline_forms = [form for form in self._forms if not form.leading]
+        self._marked_forms = [form for form in inline_forms if form.marked]
+        self._final_forms = [form for form in inline_forms if not form.marked]
+        for tags in dialect.thinking:
+            begun = begun.rpartition(tags.close)[2]
+        self._past_start = bool(begun.strip()) and not reasoning_open
+        self._cut_off = False
         self._cursor = Cursor()
+        self._cursor.before = begun[-1:] or "\n"
         self._events: list[Parsed] = []
         self._content = Channel(Content, self._events, hold_space=bool(tools))
         self._thoughts = Channel(Reasoning, self._events, hold_space=True)
         self._calls = Calls(self._events, dedupe=dedupe, stream=stream_arguments)
-        self._bodies = Bodies(self._cursor, tools, self._calls)
-        triggers = [trigger for form in self._inline_forms for trigger in form.triggers]
+        self._sections = Sections(self._cursor, dialect, tools, self._calls, self._content)
+        self._candidates = Candidates(self._cursor, dialect, tools)
+        triggers = [trigger for form in inline_forms for trigger in form.triggers]
         stops = [words(framing)[0] for framing in (*triggers, *dialect.headers.next)]
         # A brace starts JSON, in whose strings a marker is only text.
         self._stops = tuple(dict.fromkeys([*stops, "{"])) if stops else ()
@@ -55,8 +65,12 @@ class Parser:
         self._cursor.feed(text)
         return self._advance()
 
-    def finish(self) -> list[Parsed]:
-        """Say that the output has ended, and get all that was held back."""
+    def finish(self, *, cut_off: bool = False) -> list[Parsed]:
+        """Say that the output has ended, and get all that was held back.
+
+        `cut_off` says that a limit ended it, and not the model.
+        """
+        self._cut_off = cut_off
         self._cursor.ended = True
         return self._advance()
 
@@ -87,12 +101,21 @@ class Parser:
     def _think(self, closers: tuple[str, ...]) -> Reading[None]:
         def write(text: str) -> None:
             self._cursor.take()
-            self._thoughts.write(text)
+            thoughts.feed(text)
 
+        thoughts = ReasoningReader(self._dialect, self._tools, self._thoughts)
         self.reasoning = True
         self._thoughts.framing()
         self._content.framing()
-        if closer := (yield from self._cursor.copy_until(closers, write)):
+        closer = yield from self._cursor.copy_until(closers, write)
+        if last := thoughts.finish(ends_turn=not (closer or self._cut_off)):
+            # The model left out the closing tag. As reasoning, its call would be an empty turn.
+            self._calls.broken += last.broke
+            if last.whole:
+                self._send(last.calls)
+            else:
+                self._content.write(last.text)
+        if closer:
             self._cursor.position += len(closer)
             self.reasoning = False
             if self._constrained:  # A grammar allows only this before the answer itself.
@@ -113,7 +136,9 @@ class Parser:
             cursor.take()
             self._content.header()
         else:
-            while (called := (yield from self._any_calls(self._forms))) is True:
+            forms = self._marked_forms if self._past_start else self._forms
+            self._past_start = False
+            while (called := (yield from self._sections.read(forms))) is True:
                 if (yield from cursor.skip(*headers.next)):
                     return True
             if called is None:
@@ -132,14 +157,16 @@ class Parser:
         """Read text and the calls in it. Return whether another message follows."""
         cursor = self._cursor
         if self._stops and (yield from cursor.sees('"[', after_gap=True)):
-            found = yield from self._any_calls(self._inline_forms)
+            found = yield from self._sections.read(self._marked_forms)
             if found is None:
                 yield from Brackets().copy(cursor, self._write)
         while stop := (yield from cursor.copy_until(self._stops, self._write)):
             if (yield from cursor.skip(*self._dialect.headers.next)):
                 self._content.framing()
                 return True
-            if (yield from self._any_calls(self._inline_forms)) is not None:
+            if (yield from self._sections.read(self._marked_forms)) is not None:
+                continue
+            if self._final_forms and cursor.at_line_start and (yield from self._final_calls()):
                 continue
             if stop == "{":
                 yield from Brackets().copy(cursor, self._write)
@@ -148,73 +175,23 @@ class Parser:
                 self._write()
         return False
 
-    def _any_calls(self, forms: Sequence[Form]) -> Reading[bool | None]:
-        """Read the calls that open here, if any do. Return whether the last one was whole."""
-        cursor = self._cursor
-        for form in forms:
-            for trigger in form.triggers:
-                if form.leading and not trigger:
-                    opens = yield from self._bodies.sees_name()
-                else:
-                    opens = (yield from cursor.framing_end(trigger)) is not None
-                if opens:
-                    yield from cursor.skip(form.section_open)
-                    return (yield from self._section(form))
-        return None
+    def _final_calls(self) -> Reading[bool]:
+        """After text, unmarked calls count only if they end the turn. Return whether any opened."""
+        candidate = yield from self._candidates.read(self._final_forms)
+        if not candidate.text:
+            return False
+        space = yield from self._cursor.span(SPACE)
+        self._cursor.take()
+        if candidate.whole and not (yield from self._cursor.peek()) and not self._cut_off:
+            self._send(candidate.calls)
+        else:
+            self._calls.broken += candidate.broke
+            self._content.write(candidate.text + space)
+        return True
 
-    def _section(self, form: Form) -> Reading[bool]:
-        cursor = self._cursor
-        while True:
-            whole, delimited = yield from self._call(form)
-            if not delimited:
-                return False
-            separated = bool(form.separator.strip()) and (yield from cursor.skip(form.separator))
-            if not whole:
-                if separated:
-                    continue
-                return False
-            if form.section_close and (yield from cursor.skip(form.section_close, or_cut_off=True)):
-                cursor.take()
-                return True
-            cursor.take()
-            follows = form.open if form.section_open else ""
-            if not (separated or (follows and (yield from cursor.framing_end(follows)))):
-                return True
-
-    def _call(self, form: Form) -> Reading[tuple[bool, bool]]:
-        """Return whether the call was whole, and whether the cursor is at its end."""
-        cursor = self._cursor
-        framing = None
-        try:
-            yield from cursor.expect(form.open)
-            framing = cursor.take()
-            yield from self._bodies.read(form)
-            yield from self._close(form)
-        except BrokenCallError:
-            self._calls.abandon()
-            body = cursor.take()
-            self._content.write((framing or "") + body)
-            # This may be an answer in JSON. Nothing further inside it is a call.
-            is_object = isinstance(form.body, JsonCall)
-            text = (body if is_object else (framing or "") + body).lstrip()
-            brackets = Brackets()
-            if text.startswith(("{", "[")):
-                brackets.scan(text)
-                yield from brackets.copy(cursor, self._write)
-            return False, is_object and brackets.closed
-        cursor.take()
-        self._calls.complete()
+    def _send(self, calls: Sequence[Call]) -> None:
+        for call in calls:
+            self._calls.begin(call.name)
+            self._calls.write(call.arguments)
+            self._calls.complete()
         self._content.framing()
-        return True, True
-
-    def _close(self, form: Form) -> Reading[None]:
-        """The arguments are complete here, so the output may end anywhere in what closes them."""
-        cursor = self._cursor
-        closed = yield from cursor.skip(form.close, or_cut_off=True)
-        if not closed and form.close not in self._dialect.ends_of_turn:
-            raise BrokenCallError
-        if form.separator.strip() and form.section_close:
-            for framing in (form.separator, form.section_close):
-                if (yield from cursor.framing_end(framing, or_cut_off=True)) is not None:
-                    return
-            raise BrokenCallError

@@ -4,7 +4,7 @@ import json
 import re
 import sys
 import unicodedata
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from router.formats.parser.cursor import SPACE, BrokenCallError, Cursor, Reading, Write
 from router.formats.parser.dialect import JSON, PYTHON, Notation
@@ -35,6 +35,7 @@ class _Container:
     assign: str = ""  # Empty in a list.
     bare_keys: bool = False
     items: int = 0
+    keys: set[str] = field(default_factory=set)
 
 
 def read_value(cursor: Cursor, notation: Notation, write: Write) -> Reading[None]:
@@ -98,13 +99,19 @@ def _read_items(
 def _read_key(
     cursor: Cursor, notation: Notation, write: Write, container: _Container
 ) -> Reading[None]:
-    if not (yield from read_string(cursor, notation, write)):
+    pieces: list[str] = []
+    if not (yield from read_string(cursor, notation, pieces.append)):
         key = (yield from cursor.span(BARE_KEY)).strip() if container.bare_keys else ""
         if not key:
             raise BrokenCallError
-        write(f'"{escape(key)}"')
+        pieces.append(f'"{escape(key)}"')
+    spelled = "".join(pieces)
+    # Whoever loads the JSON would keep one of the two values.
+    if (key := json.loads(spelled)) in container.keys:
+        raise BrokenCallError
+    container.keys.add(key)
     yield from cursor.expect(container.assign)
-    write(": ")
+    write(f"{spelled}: ")
 
 
 def _begin_value(cursor: Cursor, notation: Notation, write: Write) -> Reading[_Container | None]:

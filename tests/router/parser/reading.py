@@ -22,10 +22,11 @@ class Turn:
         return [(name, json.loads(arguments)) for name, arguments in self.raw_calls]
 
 
-def read(dialect, tools, chunks, **options):
+def read(dialect, tools, chunks, cut_off=False, **options):
     parser = Parser(dialect_named(dialect), tools, **options)
     chunks = [chunks] if isinstance(chunks, str) else chunks
-    events = [event for chunk in chunks for event in parser.feed(chunk)] + parser.finish()
+    events = [event for chunk in chunks for event in parser.feed(chunk)]
+    events += parser.finish(cut_off=cut_off)
     calls = []
     for event in events:
         if isinstance(event, Call):
@@ -42,3 +43,10 @@ def read(dialect, tools, chunks, **options):
         [(name, "".join(pieces)) for name, pieces in calls],
         parser.broken_calls,
     )
+
+
+def read_in_any_split(dialect, tools, output, **options):
+    turn = read(dialect, tools, output, **options)
+    for chunks in [list(output), *([output[:at], output[at:]] for at in range(0, len(output), 7))]:
+        assert read(dialect, tools, chunks, **options) == turn
+    return turn

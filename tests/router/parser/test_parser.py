@@ -11,7 +11,7 @@ from router.formats.events import Arguments, Call, Content, Reasoning
 from router.formats.parser import Parser, dialect_named
 from router.formats.parser.values import MAX_DEPTH
 from tests.router.parser.reading import DIALECTS, read
-from tests.router.parser.writing import TEXT_FRAMING, write_calls, write_thinking
+from tests.router.parser.writing import FINAL, LEADING, TEXT_FRAMING, write_calls, write_thinking
 
 every_dialect = pytest.mark.parametrize("dialect", DIALECTS)
 
@@ -21,6 +21,7 @@ FIRST = ("ring", {"text": "north", "data": [1]})
 SECOND = ("ring-twice", {"text": "south"})
 # A raw string has no way to hold these.
 RAW_CLOSERS = ("</parameter>", "</arg_value>", "</｜DSML｜parameter>", '<|"|>')
+RAW_CLOSERS += ("<parameter", "<arg_key>", "<｜DSML｜parameter", "</function>")
 
 
 def fragments(dialect):
@@ -56,6 +57,7 @@ def random_calls(dialect):
 @given(data=st.data(), thinks=st.booleans(), speaks=st.booleans(), stream=st.booleans())
 def test_random_calls_are_read_back(dialect, data, thinks, speaks, stream):
     calls = data.draw(random_calls(dialect))
+    speaks &= dialect not in LEADING
     header, onward = TEXT_FRAMING.get(dialect, ("", "\n"))
     output = (
         write_thinking(dialect, "Hm, 1 < 2.") * thinks
@@ -109,14 +111,14 @@ def test_a_broken_or_undeclared_call_stays_in_content(dialect, old, new):
 
     turn = read(dialect, TOOLS, damaged([FIRST]))
     assert (turn.content, turn.calls) == (damaged([FIRST]), [])
-    if dialect != "pythonic":  # A Python list that holds anything else is just a list.
+    if dialect not in ("pythonic", "chatml-function-calling"):  # There it has begun as text.
         turn = read(dialect, TOOLS, damaged([FIRST, SECOND]))
         assert turn.calls == [SECOND]
         assert "north" in turn.content
         assert "south" not in turn.content
 
 
-@every_dialect
+@pytest.mark.parametrize("dialect", sorted({*DIALECTS} - {*LEADING, *FINAL}))
 def test_text_on_both_sides_is_kept(dialect):
     header, onward = TEXT_FRAMING.get(dialect, ("", ""))
     turn = read(dialect, TOOLS, f"{header}Before. {onward}{write_calls(dialect, [FIRST])}After.")

@@ -104,6 +104,12 @@ TEXT_FRAMING = {
     "chatml-function-calling": ("message:\n", "\n"),
 }
 
+# A call has no marker, and its format puts it at the start of the turn.
+LEADING = ("llama3", "pythonic", "chatml-function-calling")
+# A call has no marker, and after text it must start a line and end the turn.
+FINAL = ("deepseek-v3", "functionary")
+TAGGED = ("qwen3-xml", "seed-oss", "glm4.5", "minimax-m2", "deepseek-v3.2")
+
 THINKING = {
     "harmony": "<|channel|>analysis<|message|>{}<|end|><|start|>assistant",
     "mistral": "[THINK]{}[/THINK]",
