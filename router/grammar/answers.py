@@ -6,6 +6,7 @@ from llguidance import LLTokenizer, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from router.conversation import Constraint
+from router.formats.parser import JSON
 from router.grammar.lark import (
     MAX_PATTERN,
     MAX_SOURCE,
@@ -17,7 +18,8 @@ from router.grammar.lark import (
     one_of,
     regex,
 )
-from router.grammar.schemas import check_schema, standalone
+from router.grammar.loose import LooseValues
+from router.grammar.schemas import check_schema, is_valid, standalone
 
 MAX_GRAMMAR_SOURCE = 1 << 16
 # llguidance follows rules by recursion, and a long chain overflows the process's stack. Each
@@ -29,7 +31,12 @@ def answer_rule(grammar: Grammar, constraint: Constraint, tokenizer: LLTokenizer
     value = constraint.value
     match constraint.kind:
         case "json_schema":
-            check_schema(value)
+            try:
+                check_schema(value)
+            except UnenforceableError:
+                if constraint.strict or not is_valid(value):
+                    raise
+                return LooseValues(grammar, JSON, value, indented=False).value(value)
             return grammar.rule(json_source(standalone(value, value)))
         case "choice":
             if not (isinstance(value, list | tuple) and value):

@@ -4,9 +4,9 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from router.formats.parser import JSON, LiteralCall, Notation, TaggedCall
-from router.formats.parser.bodies import TAGGED_KEY
+from router.formats.parser import JSON, Form, LiteralCall, Notation, TaggedCall
 from router.formats.parser.schema import ALL_TYPES, ArgumentTypes, type_of
+from router.formats.parser.tags import TAGGED_KEY
 from router.formats.parser.values import BARE_KEY, as_json
 from router.grammar.lark import (
     Grammar,
@@ -17,6 +17,7 @@ from router.grammar.lark import (
     json_source,
     literal,
     one_of,
+    phrase_pattern,
     quoted,
     regex,
 )
@@ -42,8 +43,16 @@ _CONTAINER_START = {"array": r"[\[(]", "object": r"\{"}
 _Member = Callable[[str | None, Any], str]
 
 
-def tagged_arguments(grammar: Grammar, body: TaggedCall, schema: Any, root: Any) -> str:
-    tags = _Tags(grammar, body, root)
+def _ends_raw_text(form: Form, body: TaggedCall) -> Lexeme:
+    """Text with a tag at which the parser would end a value, or doubt where it ends."""
+    closing = body.end + form.close
+    following = [phrase_pattern(closing + tag) for tag in (form.open, form.section_close) if tag]
+    following = [phrase_pattern(closing)] if form.close else following
+    return containing(quoted(body.value_close), quoted(body.key_open), *following)
+
+
+def tagged_arguments(grammar: Grammar, form: Form, body: TaggedCall, schema: Any, root: Any) -> str:
+    tags = _Tags(grammar, form, body, root)
     objects = [tags.members(shape.schema) for shape in _argument_shapes(schema, root)]
     return f"{grammar.rule(*objects)} {grammar.join(*grammar.framing(body.gap + body.end))}"
 
@@ -191,7 +200,8 @@ def _has_uniform_items(schema: Mapping[str, Any]) -> bool:
 class _Tags:
     """Arguments between tags, where the parser knows a string from a number only by the schema."""
 
-    def __init__(self, grammar: Grammar, body: TaggedCall, root: Any) -> None:
+    def __init__(self, grammar: Grammar, form: Form, body: TaggedCall, root: Any) -> None:
+        self._cut_short = grammar.lexeme(_ends_raw_text(form, body))
         self._grammar = grammar
         self._body = body
         self._root = root
@@ -268,13 +278,14 @@ class _Tags:
 
     def _word(self, key: str | None, text: str, rivals: frozenset[str]) -> Lexeme:
         value = as_json(text)
-        if self._body.value_close in text or (value and type_of(json.loads(value)) in rivals):
+        tags = (self._body.value_close, self._body.key_open)
+        if any(tag in text for tag in tags) or (value and type_of(json.loads(value)) in rivals):
             raise UnenforceableError(f"at {key!r}, this model has no way to write {text[:80]!r}")
         return literal(text)
 
     def _misread(self, rivals: frozenset[str]) -> list[Lexeme]:
         """Strings that the parser would cut short, or take for something else."""
-        found = [containing(quoted(self._body.value_close))]
+        found = [self._cut_short]
         # A string must also stop being possible where the tag after a scalar starts, or the
         # lexer would stay with the string.
         tag = quoted((self._body.padding + self._body.value_close)[0])

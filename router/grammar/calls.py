@@ -2,17 +2,18 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from router.conversation import Tool
-from router.formats.parser import Dialect, Form, JsonCall, LiteralCall, NamedJson, TaggedCall
+from router.formats.parser import JSON, Dialect, Form, JsonCall, LiteralCall, NamedJson, TaggedCall
 from router.formats.parser.cursor import words
 from router.formats.parser.dialect import MARKER
 from router.grammar.arguments import literal_arguments, tagged_arguments
 from router.grammar.lark import (
     ANY_TEXT,
+    GAP,
     Grammar,
     Lexeme,
     Piece,
@@ -21,23 +22,28 @@ from router.grammar.lark import (
     containing,
     json_source,
     literal,
+    one_of,
+    phrase_pattern,
     quoted,
     regex,
+    sequence,
 )
+from router.grammar.loose import LooseValues, object_shapes
+from router.grammar.loose_tags import LooseTags
 from router.grammar.schemas import check_schema, standalone
+from router.grammar.shapes import Shape
 
 # Where only a name shows that a call has opened, each tool needs its own lexeme for the text
 # before it. Many of those exhaust llguidance's budget for a mask.
 MAX_TOOLS_AFTER_TEXT = 16
 
 _BARE_NAME = re.compile(r"[\w./-]+")
-_GAP = r"[ \t\r\n]*"
 # With any of these, a schema may need keys that its own `properties` does not list.
 _OPEN_ENDED = {"$ref", "allOf", "anyOf", "oneOf", "enum", "const", "minProperties"}
 
 
 @dataclass(frozen=True, slots=True)
-class _Call:
+class CallRule:
     head: tuple[Piece, ...]  # Up to where it is certain which tool is called.
     rest: str
 
@@ -50,25 +56,47 @@ class CallRules:
         self._dialect = dialect
         self._parallel = parallel and not dialect.one_call
         self._names: list[str] = []
-        self._calls: dict[Form, list[_Call]] = {form: [] for form in dialect.forms}
+        self._calls: dict[Form, list[CallRule]] = {form: [] for form in dialect.forms}
 
     def add(self, tool: Tool) -> None:
+        """Hold the tool to its whole schema, with keys in the schema's order."""
         root = tool.parameters or {"properties": {}}
         check_schema(root)
         schema = _arguments_schema(root)
-        by_body: dict[object, _Call] = {}
-        for form, calls in self._calls.items():
-            if form.body not in by_body:
-                by_body[form.body] = self._call(form, tool.name, schema, root)
-            calls.append(by_body[form.body])
-        self._names.append(tool.name)
+        has_bare_name = any(not isinstance(form.body, JsonCall) for form in self._calls)
+        if has_bare_name and not _BARE_NAME.fullmatch(tool.name):
+            raise UnenforceableError(
+                "this model writes a tool's name without quotes, so it may hold only letters, "
+                "digits and _ . / -"
+            )
+        self._add(tool.name, lambda form: self._arguments(form, schema, root))
+
+    def add_loosely(self, name: str, schema: Any) -> None:
+        """Hold the tool to what can be enforced of this schema, and to nothing else."""
+        self._add(name, lambda form: self._loose_arguments(form, schema))
+
+    def _add(self, name: str, arguments_in: Callable[[Form], str]) -> None:
+        by_body: dict[object, str] = {}
+        made = []
+        for form in self._calls:
+            # Tagged arguments include their form's closer.
+            key = form if isinstance(form.body, TaggedCall) else form.body
+            if key not in by_body:
+                by_body[key] = arguments_in(form)
+            made.append(self._call(form, name, by_body[key]))
+        for calls, call in zip(self._calls.values(), made, strict=True):
+            calls.append(call)
+        self._names.append(name)
+
+    def of(self, form: Form) -> list[CallRule]:
+        return self._calls[form]
 
     def calls(self) -> str:
         """One or more calls, from the start of a message."""
         grammar = self._grammar
         return grammar.rule(
             *(
-                grammar.join(*grammar.framing(form.opening), self._any(form), self._more(form))
+                grammar.join(*grammar.framing(form.opening), self.any(form), self.more(form))
                 for form in self._calls
             )
         )
@@ -76,85 +104,148 @@ class CallRules:
     def text_then_calls(self) -> str:
         """Any text in which the parser will see no call, and then perhaps calls."""
         grammar, dialect = self._grammar, self._dialect
-        # Unclosed, reasoning would hide the calls after it.
-        thinking = [regex(f"{_GAP}{_phrase(tags.open)}(?s:.*)") for tags in dialect.thinking]
-        text = all_of(ANY_TEXT, but=[containing(*self._call_signs()), *thinking])
-        options = [grammar.join(text)]
+        # With no header before it, an answer starts where a leading call does.
+        first = [form for form in self._calls if form.leading and not dialect.headers.answer]
+        text, *objects = map(grammar.lexeme, self._texts(first))
+        options = [grammar.join(all_of(text, but=[regex(GAP)]))]  # No turn is empty.
+        options += map(grammar.join, objects)
         if dialect.headers.next:
             onward = grammar.framing(dialect.headers.next[0])
             options.append(grammar.join(text, *onward, self.calls()))
         for form, calls in self._calls.items():
-            if form.leading:
+            if form.leading and form not in first:
                 continue
-            before = [text] if form.marked or len(calls) <= MAX_TOOLS_AFTER_TEXT else []
-            lead, more = [*before, *grammar.framing(form.opening)], self._more(form)
+            after_text = form.marked or len(calls) <= MAX_TOOLS_AFTER_TEXT
+            before = text if after_text and not form.leading else regex(GAP)
+            lead, more = [before, *grammar.framing(form.opening)], self.more(form)
             if form.marked:
-                options.append(grammar.join(*lead, self._any(form), more))
+                options.append(grammar.join(*lead, self.any(form), more))
             else:
                 options += [grammar.join(*lead, *call.head, call.rest, more) for call in calls]
         return grammar.rule(*options)
 
+    def _texts(self, first: list[Form]) -> list[Lexeme]:
+        """Text with no call that starts like no form in `first`, then the JSON answers that do."""
+
+        def starting(*patterns: str) -> list[Lexeme]:
+            return [regex(f"{GAP}({'|'.join(patterns)})(?s:.*)")] if patterns else []
+
+        # Unclosed, reasoning would hide the calls after it.
+        starts = [phrase_pattern(tags.open) for tags in self._dialect.thinking]
+        signs, objects = self._call_signs(), []
+        for form in first:
+            if isinstance(form.body, JsonCall):  # The name need not be its first key.
+                starts.append(rf"{phrase_pattern(form.opening)}{GAP}\{{")
+                but = [containing(*signs, self._unmarked_sign(form))]
+                objects.append(all_of(*starting(starts[-1]), but=but))
+            else:
+                starts.append(self._unmarked_sign(form))
+        but = [*starting(*starts), *([containing(*signs)] if signs else [])]
+        return [all_of(ANY_TEXT, but=but), *objects]
+
     def _call_signs(self) -> list[str]:
         """Patterns, one of which is in every call that can start in the middle of text."""
-        signs = [_marker(framing) for framing in self._dialect.headers.next]
-        names = "|".join(map(quoted, self._names))
+        signs = [marker_pattern(framing) for framing in self._dialect.headers.next]
         for form in self._calls:
             if form.leading:
                 # The parser looks for a name past an answer's header that is only whitespace.
                 if any(header.isspace() for header in self._dialect.headers.answer):
-                    signs.append(rf"({names}){_GAP}\{{")
+                    signs.append(rf"({'|'.join(map(quoted, self._names))}){GAP}\{{")
             elif form.marked:
-                signs += map(_marker, form.triggers)
-            elif isinstance(form.body, JsonCall):
-                signs.append(rf'"name"{_GAP}:{_GAP}"(({names})"|[^"\\\n]*\\)')
+                signs += map(marker_pattern, form.triggers)
             else:
-                bracket = quoted(form.body.open) if isinstance(form.body, LiteralCall) else ""
-                after = f"{_GAP}{bracket}" if bracket else ""
-                signs.append(f"{_phrase(form.opening)}{_GAP}({names}){after}")
+                signs.append(self._unmarked_sign(form))
         return signs
 
-    def _any(self, form: Form) -> str:
+    def _unmarked_sign(self, form: Form) -> str:
+        names = "|".join(map(quoted, self._names))
+        if isinstance(form.body, JsonCall):
+            return rf'"name"{GAP}:{GAP}"(({names})"|[^"\\\n]*\\)'
+        after = GAP + quoted(form.body.open) if isinstance(form.body, LiteralCall) else ""
+        return f"{phrase_pattern(form.opening)}{GAP}({names}){after}"
+
+    def any(self, form: Form) -> str:
+        """A call to one of the tools, from after the form's opening."""
         # Unfused, the head is cut into the same lexemes as an answer in JSON that starts like it.
         join = self._grammar.join
-        return self._grammar.rule(
-            *(" ".join([*map(join, call.head), call.rest]) for call in self._calls[form])
-        )
+        by_start: dict[str, list[str]] = {}
+        for call in self._calls[form]:
+            head = [*map(join, call.head)]
+            # What all tools share is written once, as the parser's work grows with the choices.
+            start, own = (head[:-1], head[-1:]) if isinstance(form.body, JsonCall) else ([], head)
+            by_start.setdefault(" ".join(start), []).append(" ".join([*own, call.rest]))
+        rule = self._grammar.rule
+        return rule(*(f"{start} {rule(*calls)}" for start, calls in by_start.items()))
 
-    def _more(self, form: Form) -> str:
+    def more(self, form: Form) -> str:
         """All that follows the first call's arguments."""
         grammar = self._grammar
         # The engine allows a token that ends the turn wherever the grammar may end.
-        close = "" if form.close in self._dialect.ends_of_turn else form.close
-        end = grammar.join(*grammar.framing(close + form.section_close))
-        if not self._parallel:
+        closed = form.close in self._dialect.ends_of_turn or isinstance(form.body, TaggedCall)
+        close = "" if closed else form.close
+        end = grammar.join(*grammar.spaced(close + form.section_close))
+        if grammar.exact:
+            repeats = self._parallel
+        else:  # Text may follow, and so another call is a new opening, unless they share a section.
+            repeats = bool(form.section_close or form.separator.strip())
+        if not repeats:
             return end
         onward = self._dialect.headers.next[:1] if form.leading else ()
-        between = grammar.framing("".join([close, *onward, form.separator, form.open]))
-        return f"({grammar.join(*between, self._any(form))})* {end}"
+        between = grammar.spaced("".join([close, *onward, form.separator, form.open]))
+        return f"({grammar.join(*between, self.any(form))})* {end}"
 
-    def _call(self, form: Form, name: str, schema: Mapping[str, Any], root: Any) -> _Call:
+    def _call(self, form: Form, name: str, arguments: str) -> CallRule:
         grammar, body = self._grammar, form.body
-        if not isinstance(body, JsonCall) and not _BARE_NAME.fullmatch(name):
-            raise UnenforceableError(
-                "this model writes a tool's name without quotes, so it may hold only letters, "
-                "digits and _ . / -"
-            )
         match body:
             case JsonCall():
-                arguments = grammar.rule(json_source(standalone(schema, root)))
-                key = [regex(", ?"), literal(json.dumps(body.arguments_key)), regex(": ?")]
-                return _Call(_json_head(name, form), grammar.join(*key, arguments, literal("}")))
+                keys = [body.arguments_key] if grammar.exact else ["arguments", "parameters"]
+                key = one_of(literal(json.dumps(key)) for key in keys)
+                comma, end = regex(", ?"), [literal("}")]
+                if not grammar.exact:
+                    comma, end = sequence(grammar.spaced(", ")), grammar.spaced(" }")
+                rest = grammar.join(comma, key, regex(": ?"), arguments, *end)
+                return CallRule(self._json_head(name, form), rest)
             case NamedJson():
-                arguments = grammar.rule(json_source(standalone(schema, root)))
-                between = grammar.framing(body.between[0])
-                rest = grammar.join(self._id(body), *between, arguments)
-                return _Call((literal(name),), rest)
+                ways = body.between[:1] if grammar.exact else body.between
+                if not form.marked:  # Only what follows a name shows that it is one.
+                    head = (literal(name), *grammar.framing(ways[0]))
+                    return CallRule(head, arguments)
+                between = grammar.rule(*(grammar.join(*grammar.spaced(way)) for way in ways))
+                return CallRule((literal(name),), grammar.join(self._id(body), between, arguments))
             case TaggedCall():
-                head = (literal(name), *grammar.framing(body.name_close))
-                return _Call(head, tagged_arguments(grammar, body, schema, root))
+                return CallRule((literal(name), *grammar.framing(body.name_close)), arguments)
             case LiteralCall():
-                head = (literal(name), *grammar.framing(body.open))
-                return _Call(head, literal_arguments(grammar, body, schema, root))
+                return CallRule((literal(name), *grammar.framing(body.open)), arguments)
+
+    def _arguments(self, form: Form, schema: Mapping[str, Any], root: Any) -> str:
+        grammar = self._grammar
+        match form.body:
+            case TaggedCall() as body:
+                arguments = tagged_arguments(grammar, form, body, schema, root)
+                return f"{arguments} {grammar.join(*grammar.framing(form.close))}"
+            case LiteralCall() as body:
+                return literal_arguments(grammar, body, schema, root)
+        return grammar.rule(json_source(standalone(schema, root)))
+
+    def _loose_arguments(self, form: Form, schema: Any) -> str:
+        grammar, body = self._grammar, form.body
+        if isinstance(body, TaggedCall):
+            return LooseTags(grammar, form, body, schema).arguments(schema)
+        notation = body.notation if isinstance(body, LiteralCall) else JSON
+        values = LooseValues(grammar, notation, schema, indented=not grammar.exact)
+        shapes = object_shapes(schema, schema)
+        if isinstance(body, LiteralCall):
+            lists = (values.members(s, body.assign, body.close, bare=True) for s in shapes)
+            return f"{values.opening('')} {grammar.rule(*lists)}"
+        return values.one_of([Shape("object", {"type": "object", **shape}) for shape in shapes])
+
+    def _json_head(self, name: str, form: Form) -> tuple[Piece, ...]:
+        exact = self._grammar.exact
+        # Llama often puts a type first. Free text could not become a call once it had done so.
+        typed = [] if form.marked and exact else [regex('("type": "function", )?')]
+        spelled = literal(json.dumps(name, ensure_ascii=False))
+        opening = self._grammar.spaced("{" if exact else "{ ")
+        return (*opening, *typed, literal('"name"'), regex(": ?"), spelled)
 
     def _id(self, body: NamedJson) -> str:
         if not body.id_open:
@@ -163,30 +254,29 @@ class CallRules:
         return call_id if body.id_required else f"({call_id})?"
 
 
-def _json_head(name: str, form: Form) -> tuple[Lexeme, ...]:
-    # Llama often puts a type first. Free text could not become a call once it had done so.
-    typed = [] if form.marked else [regex('("type": "function", )?')]
-    spelled = literal(json.dumps(name, ensure_ascii=False))
-    return (literal("{"), *typed, literal('"name"'), regex(": ?"), spelled)
-
-
 def _arguments_schema(root: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The tool's schema, held to objects, and to the keys it lists if it is silent on others."""
     stated = root.get("type", "object")
     if "object" not in (stated if isinstance(stated, list) else [stated]):
         raise UnenforceableError(f"at #, the type is {stated!r}, but arguments are an object")
-    schema = {**root, "type": "object"}
-    lists_all = "properties" in root and set(root.get("required", ())) <= root["properties"].keys()
-    if lists_all and not _OPEN_ENDED & root.keys():
-        schema.setdefault("additionalProperties", False)
-    return schema
+    return {**closed(root), "type": "object"}
 
 
-def _phrase(framing: str) -> str:
-    return _GAP.join(map(quoted, words(framing)))
+def closed(schema: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Held to the keys that it lists, if it is silent on others."""
+    properties, required = schema.get("properties"), schema.get("required", [])
+    if not (isinstance(properties, Mapping) and isinstance(required, list)):
+        return schema
+    if _OPEN_ENDED & schema.keys() or any(key not in properties for key in map(str, required)):
+        return schema
+    return {**schema, "additionalProperties": schema.get("additionalProperties", False)}
 
 
-def _marker(framing: str) -> str:
-    """A pattern for as little of the framing as shows what it is."""
+def marker_of(framing: str) -> str:
+    """The marker with which the framing starts, if it starts with one."""
     first = words(framing)[0]
-    return quoted(first) if MARKER.fullmatch(first) else _phrase(framing)
+    return first if MARKER.fullmatch(first) else ""
+
+
+def marker_pattern(framing: str) -> str:
+    """A pattern for as little of the framing as shows what it is."""
+    return quoted(marker_of(framing)) or phrase_pattern(framing)

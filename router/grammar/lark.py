@@ -6,12 +6,14 @@ lexeme with the text that ends it, which is what `Grammar.join` is for.
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer, regex_to_lark
+
+from router.formats.parser.cursor import words
 
 MAX_SOURCE = 1 << 20
 MAX_PATTERN = 1 << 14
@@ -23,6 +25,9 @@ _OPTIONS = '%llguidance {"no_forcing": true}'
 
 # Whitespace between JSON's tokens is one optional space, so that it cannot use up max_tokens.
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+GAP = r"[ \t\r\n]*"
+_LAYOUT = r"[ \t\r\n]{0,8}"  # Bounded, so that it cannot use up max_tokens.
 
 
 class UnenforceableError(Exception):
@@ -54,6 +59,15 @@ def quoted(text: str) -> str:
     return "".join(c if c.isalnum() else f"\\x{{{ord(c):x}}}" for c in text)
 
 
+def phrase_pattern(framing: str) -> str:
+    """A pattern for the framing as the parser takes it."""
+    return GAP.join(map(quoted, words(framing)))
+
+
+def sequence(pieces: Iterable[Piece]) -> Lexeme:
+    return Lexeme(f"({' '.join(p.source for p in pieces if isinstance(p, Lexeme))})")
+
+
 def one_of(lexemes: Iterable[Lexeme]) -> Lexeme:
     return Lexeme(f"({' | '.join(lexeme.source for lexeme in lexemes)})")
 
@@ -75,10 +89,16 @@ def json_source(schema: Mapping[str, Any]) -> str:
 
 
 class Grammar:
-    """A growing set of definitions. `tokens` are the markers that text cannot spell."""
+    """A growing set of definitions. `tokens` are the markers that text cannot spell.
 
-    def __init__(self, tokens: Mapping[str, int]) -> None:
+    Unless it is `exact`, the whitespace in framing is the model's to choose.
+    """
+
+    def __init__(self, tokens: Mapping[str, int], *, exact: bool = True) -> None:
+        self.exact = exact
+        self.shared: dict[str, str] = {}  # Rules that several tools may use, by what they match.
         self._tokens = tokens
+        self._text_of = {f"<[{token}]>": text for text, token in tokens.items()}
         longest_first = sorted(tokens, key=len, reverse=True)
         self._token_text = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         self._lines: list[str] = []
@@ -90,6 +110,34 @@ class Grammar:
         """A dialect's own text. Nothing from a user may come this way, and become a token."""
         parts = filter(None, self._token_text.split(text))
         return [f"<[{self._tokens[p]}]>" if p in self._tokens else literal(p) for p in parts]
+
+    def spaced(self, text: str) -> list[Piece]:
+        """Framing in which whitespace is only layout."""
+        spell = self.framing
+        if self.exact:
+            return spell(text)
+        parts = filter(None, re.split(r"(\s+)", text))
+        return [p for part in parts for p in ([regex(_LAYOUT)] if part.isspace() else spell(part))]
+
+    def spellings(self, text: str, spell: Callable[[str], list[Piece]]) -> list[list[Piece]]:
+        """The parser cannot tell a marker's token from its letters, so both are the marker."""
+        pieces = spell(text)
+        letters = [literal(self._text_of[p]) if isinstance(p, str) else p for p in pieces]
+        return [pieces] if letters == pieces else [pieces, [*letters]]
+
+    def until(self, *pieces: Piece) -> str:
+        """Open-ended text, to the first place where the rest matches. Cheaper than a negation."""
+        if not all(isinstance(piece, Lexeme) for piece in pieces):
+            return self.join(*pieces)
+        return self._named("r", self.join(*pieces), "[lazy]")
+
+    def first_token(self, framing: str) -> int | None:
+        match = self._token_text.search(framing)
+        return self._tokens[match[0]] if match else None
+
+    def lexeme(self, lexeme: Lexeme) -> Lexeme:
+        """The same under a name, so that its source is written once."""
+        return Lexeme(self.join(lexeme))
 
     def join(self, *pieces: Piece) -> str:
         """A sequence in which neighbouring lexemes are one."""
@@ -114,14 +162,14 @@ class Grammar:
     def text(self, start: str) -> str:
         return "\n".join([_OPTIONS, f"start: {start}", *self._lines, ""])
 
-    def _named(self, prefix: str, body: str) -> str:
+    def _named(self, prefix: str, body: str, options: str = "") -> str:
         # Repeats count too: they add no text, but building them took time.
         self._size += len(body)
         if self._size > MAX_GRAMMAR:
             raise UnenforceableError(f"its grammar is too large (over {MAX_GRAMMAR} characters)")
-        if (key := prefix + body) not in self._names:
+        if (key := prefix + options + body) not in self._names:
             self._names[key] = self.reserve(prefix)
-            self.define(self._names[key], body)
+            self.define(self._names[key] + options, body)
         return self._names[key]
 
 

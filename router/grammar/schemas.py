@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator, Mapping, Sized
 from itertools import islice
 from typing import Any
 
+import jsonschema
+
 from router.formats.parser.schema import referent
 from router.grammar.lark import MAX_PATTERN, MAX_SOURCE, UnenforceableError, fault, json_source
 
@@ -117,6 +119,14 @@ def check_schema(schema: Any) -> None:
     if pending:
         reference = references[int(next(iter(pending)).rpartition("/")[2])]
         raise UnenforceableError(f"at {reference}, no finite value fits, as it requires itself")
+
+
+def is_valid(schema: Any) -> bool:
+    """Whether it is a schema at all, by some draft, and not too large to find out."""
+    drafts = (jsonschema.Draft7Validator, jsonschema.Draft4Validator)
+    return len(json.dumps(schema)) <= MAX_SOURCE and any(
+        draft(draft.META_SCHEMA).is_valid(schema) for draft in drafts
+    )
 
 
 def _can_end(schema: Any, ending: set[str]) -> bool:

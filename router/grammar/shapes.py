@@ -9,7 +9,7 @@ from router.grammar.lark import Lexeme, UnenforceableError, all_of, regex
 
 MAX_ALTERNATIVES = 1000
 
-_KEYWORDS = {
+KEYWORDS = {
     "string": {"minLength", "maxLength", "pattern", "format"},
     "number": {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"},
     "boolean": set(),
@@ -20,7 +20,7 @@ _KEYWORDS = {
 }
 _APPLICATORS = ("$ref", "allOf", "anyOf", "oneOf")
 # `check_schema` has refused every other keyword that asserts something.
-_ASSERTIONS = set().union(*_KEYWORDS.values(), _APPLICATORS, ("type", "enum", "const"))
+_ASSERTIONS = set().union(*KEYWORDS.values(), _APPLICATORS, ("type", "enum", "const"))
 # Keywords of one group change each other's meaning if they are put side by side.
 _ENTANGLED = (
     {"properties", "additionalProperties", "patternProperties"},
@@ -98,7 +98,7 @@ def _combined(first: dict[str, Any], branch: Any) -> dict[str, Any] | None:
 
 
 def _by_type(schema: dict[str, Any]) -> list[Shape]:
-    stated = schema.get("type", list(_KEYWORDS))
+    stated = schema.get("type", list(KEYWORDS))
     types = stated if isinstance(stated, list) else [stated]
     if "const" in schema or "enum" in schema:
         if len(schema.keys() - {"type"}) > 1:
@@ -111,7 +111,7 @@ def _by_type(schema: dict[str, Any]) -> list[Shape]:
         return [Shape("enum", {"enum": values})] if values else []
     kinds = {name: "number" if name == "integer" else name for name in types}
     return [
-        Shape(kind, {"type": name} | {k: v for k, v in schema.items() if k in _KEYWORDS[kind]})
+        Shape(kind, {"type": name} | {k: v for k, v in schema.items() if k in KEYWORDS[kind]})
         for name, kind in kinds.items()
     ]
 

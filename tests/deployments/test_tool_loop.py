@@ -2,6 +2,7 @@
 
 import json
 
+import jsonschema
 import pytest
 
 from tests.serving import serving
@@ -48,3 +49,29 @@ def test_a_tool_loop(client, stream):
     answered = turn()
     assert (answered.finish_reason, answered.message.tool_calls) == ("stop", None)
     assert "17" in answered.message.content
+
+
+def test_an_unforced_call_is_held_to_its_schema(client):
+    # The model has no way to guess this code, and `uniqueItems` cannot be enforced.
+    parameters = {
+        "type": "object",
+        "properties": {
+            "city": {"type": "string", "pattern": "^[A-Z]{3}-[0-9]$"},
+            "days": {"type": "array", "items": {"type": "integer"}, "uniqueItems": True},
+        },
+        "required": ["city"],
+    }
+    tool = {"type": "function", "function": {**WEATHER["function"], "parameters": parameters}}
+
+    def turn(question):
+        messages = [{"role": "user", "content": question}]
+        fields = {"temperature": 0, "max_tokens": 50, "logprobs": True, "tools": [tool]}
+        return client.chat.completions.create(model="chat", messages=messages, **fields).choices[0]
+
+    asked = turn("What is the weather in Oslo?")
+    assert asked.finish_reason == "tool_calls", asked.message.content
+    jsonschema.validate(json.loads(asked.message.tool_calls[0].function.arguments), parameters)
+    # Logprobs are the model's own, so they show where the mask overruled it.
+    assert min(token.logprob for token in asked.logprobs.content) < -2
+    greeted = turn("Hello!")
+    assert (greeted.message.tool_calls, bool(greeted.message.content)) == (None, True)

@@ -1,10 +1,12 @@
 """Which tokens a grammar allows next."""
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLTokenizer
 
 from cluster.errors import EngineError
+from cluster.grammar import is_best_effort
 from worker.llamacpp.sampler import Mask
+from worker.matchers import new_matcher
 
 
 class GrammarMask:
@@ -15,14 +17,15 @@ class GrammarMask:
     """
 
     def __init__(self, tokenizer: LLTokenizer, grammar: str, stop_ids: frozenset[int]) -> None:
-        self._matcher = LLMatcher(tokenizer, LLMatcher.grammar_from_lark(grammar), log_level=0)
+        self._matcher = new_matcher(tokenizer, grammar)
+        self._best_effort = is_best_effort(grammar)
         self._end = tokenizer.eos_token
         self._stop_ids = np.fromiter(stop_ids, np.intp)
         self._check()
 
     @property
     def ended(self) -> bool:
-        return self._matcher.is_stopped()
+        return self._matcher.is_stopped() and not self._matcher.is_error()
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)
@@ -38,6 +41,8 @@ class GrammarMask:
         """A flag for each token, or None if the grammar is satisfied and no token can follow."""
         packed = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
+        if self._matcher.is_error():
+            return np.ones(self._end, np.bool_)
         bits = np.unpackbits(packed, bitorder="little").view(np.bool_)
         allowed, may_end = bits[: self._end], bits[self._end]
         allowed[self._stop_ids] = may_end
@@ -49,6 +54,6 @@ class GrammarMask:
 
     def _check(self) -> None:
         # A failed matcher also says that it has stopped, which must not pass for a finished answer.
-        if self._matcher.is_error():
+        if self._matcher.is_error() and not self._best_effort:
             reason = self._matcher.get_error().strip().partition("\n")[0]
             raise EngineError(f"The grammar could not be enforced: {reason}")

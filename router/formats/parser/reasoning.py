@@ -30,7 +30,7 @@ class ReasoningReader:
         next(self._reader, None)
 
     def finish(self, *, ends_turn: bool) -> Candidate | None:
-        """If the turn ends here, all from its last calls on. It is whole if nothing follows them."""
+        """If the turn ends here, all from its last calls on. Whole if nothing follows them."""
         self._cursor.ended, self._ends_turn = True, ends_turn
         next(self._reader, None)
         if not (ends_turn and self._last):

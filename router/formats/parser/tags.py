@@ -120,6 +120,9 @@ class TaggedArguments:
         """Whether the call's closing tags come next. One alone may be text, if text follows it."""
         cursor, form = self._cursor, self._form
         closing = self._body.end + form.close
+        # A grammar lets a call that still lacks a required key go on after them.
+        if (yield from cursor.framing_end(closing + self._body.key_open)) is not None:
+            return (yield from cursor.skip(closing))
         for following in filter(None, (form.open, form.section_close)):
             if (yield from cursor.framing_end(closing + following)) is not None:
                 return True

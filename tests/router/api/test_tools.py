@@ -150,3 +150,40 @@ async def test_a_schema_that_cannot_be_enforced_names_the_part(server):
     reply = await server.post(response_format={"type": "json_object", "schema": schema})
     assert reply.status_code == 400
     assert "uniqueItems" in reply.json()["error"]["message"]
+
+
+async def test_auto_holds_calls_unless_the_turn_cannot_take_a_grammar(server):
+    await server.chat(tools=[WEATHER])
+    assert "get_weather" in server.request.grammar
+    begun = [*HELLO, {"role": "assistant", "content": "Well"}]
+    for fields in (
+        {"tool_choice": "none"},
+        {"ignore_eos": True, "max_tokens": 2},
+        {"messages": begun, "continue_final_message": True},
+    ):
+        assert (await server.post(tools=[WEATHER], **fields)).status_code == 200
+        assert server.request.grammar is None
+
+
+async def test_a_call_in_reasoning_that_never_closes_is_made(server):
+    server.say(f"<think>I need the weather.\n{OSLO}")
+    whole = (await server.chat(tools=[WEATHER])).choices[0]
+    streamed, _ = await assembled(server, extra_body={"tools": [WEATHER]})
+    for choice in whole, streamed:
+        assert (cities(choice.message), choice.finish_reason) == (["Oslo"], "tool_calls")
+    server.say(f"<think>Perhaps\n{OSLO} Or not.")
+    stopped = (await server.chat(tools=[WEATHER], stop=" Or")).choices[0]
+    assert (cities(stopped.message), stopped.finish_reason) == ([], "stop")
+
+
+@pytest.mark.parametrize(("strict", "status"), [(None, 200), (False, 200), (True, 400)])
+async def test_only_a_strict_schema_is_refused_for_what_cannot_be_enforced(server, strict, status):
+    schema = {"type": "object", "properties": {"v": {"type": "string", "format": "path"}}}
+    wanted = {"name": "save"} | ({} if strict is None else {"strict": strict})
+    tools = [{"type": "function", "function": {**wanted, "parameters": schema}}]
+    for fields in (
+        {"tools": tools},
+        {"tools": tools, "tool_choice": "required"},
+        {"response_format": {"type": "json_schema", "json_schema": {**wanted, "schema": schema}}},
+    ):
+        assert (await server.post(**fields)).status_code == status

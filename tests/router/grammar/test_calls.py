@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import jsonschema
 import pytest
@@ -9,7 +10,7 @@ from router.formats.parser import dialect_named
 from router.grammar.calls import MAX_TOOLS_AFTER_TEXT
 from tests.router.grammar.walking import VOCABULARIES, allows, grammar_for, walk
 from tests.router.parser.reading import DIALECTS, read
-from tests.router.parser.writing import TEXT_FRAMING, write_calls
+from tests.router.parser.writing import LEADING, TEXT_FRAMING, write_calls
 
 REQUIRED = ToolChoice("required")
 SEEDS = range(3)
@@ -110,7 +111,7 @@ def test_a_strict_tool_leaves_text_free_and_holds_calls(dialect, vocabulary):
     prose = header + 'I could book [a] <b> {"name": "Bo"}.'
     good, bad = (write_calls(dialect, [call]) for call in [("ping", {}), ("book", {"hours": 99})])
     assert allows(grammar, prose, vocabulary)
-    for lead in ("", prose + onward):
+    for lead in [""] if dialect in LEADING else ["", prose + onward]:
         assert allows(grammar, lead + good, vocabulary)
         assert not allows(grammar, lead + bad, vocabulary)
     if allows(grammar, header + bad, vocabulary):
@@ -155,11 +156,11 @@ def test_many_strict_tools_stay_within_the_budget_for_a_mask(dialect, count):
     call = write_calls(dialect, [(names[-1], {})])
     assert allows(grammar, call)
     assert allows(grammar, 'See [get] and {"name": "get"}.')
-    assert allows(grammar, f"Now:\n{call}") == (dialect == "hermes" or count < 128)
+    assert allows(grammar, f"Now:\n{call}") == (dialect != "deepseek-v3" or count < 128)
 
 
 def test_nothing_to_constrain_gives_no_grammar():
-    assert grammar_for("hermes", [PLAN]) is None
+    assert grammar_for("hermes", [PLAN], only_if_asked=True) is None
     assert grammar_for("hermes", [BOOK], ToolChoice("none"), may_reason=True) is None
     assert grammar_for("harmony") is None
 
@@ -190,7 +191,7 @@ def test_names_keys_and_words_stay_text(dialect):
 )
 def test_what_cannot_be_enforced_is_named(dialect, bad, words):
     with pytest.raises(RequestError, match=words) as caught:
-        grammar_for(dialect, [bad], REQUIRED)
+        grammar_for(dialect, [replace(bad, strict=True)], REQUIRED)
     assert caught.value.param == "tools"
 
 

@@ -66,7 +66,7 @@ def allows(grammar, text, vocabulary="plain"):
     )
 
 
-def walk(grammar, dialect, seed, vocabulary="plain", temptations=()):
+def walk(grammar, dialect, seed, vocabulary="plain", temptations=(), start=""):
     """One finished output. It often tries framing, which both ends values and tests the guards."""
     rng = random.Random(seed)
     tokenizer = tokenizer_for(vocabulary)
@@ -78,7 +78,8 @@ def walk(grammar, dialect, seed, vocabulary="plain", temptations=()):
     snippets = [tokenizer.encode_rendered(text) for text in texts]
     endings = [tokenizer.encode_rendered(text) for text in (*closers, '"', "}", "]", ")")]
     matcher = _matcher(grammar, guidance)
-    output, planned = [], []
+    output, planned = tokenizer.encode_rendered(start), []
+    assert matcher.consume_tokens(output), matcher.get_error()
     for _ in range(4000):
         if matcher.is_stopped():
             break

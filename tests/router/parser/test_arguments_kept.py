@@ -70,9 +70,9 @@ def test_a_repeated_key_breaks_the_call(dialect):
         ("mistral", '[TOOL_CALLS]ls[ARGS]{"path": "a"}, "depth": 2}'),
         ("glm4", 'ls\n{"path": "a"}{"depth": 2}'),
         ("llama3", '{"name": "ls", "parameters": {"path": "a"}}, "depth": 2}}'),
-        ("qwen3-xml", "<tool_call><function=ls><parameter=path>a<parameter=depth>2</parameter></function></tool_call>"),
-        ("qwen3-xml", "<tool_call><function=ls><parameter=path>\na\n<parameter=all>\n1\n</parameter></function></tool_call>"),
-        ("glm4.5", "<tool_call>ls<arg_key>path</arg_key><arg_value>a<arg_key>all</arg_key><arg_value>1</arg_value></tool_call>"),
+        ("qwen3-xml", "<tool_call><function=ls><parameter=path>a<parameter=depth>2</parameter></function></tool_call>"),  # noqa: E501
+        ("qwen3-xml", "<tool_call><function=ls><parameter=path>\na\n<parameter=all>\n1\n</parameter></function></tool_call>"),  # noqa: E501
+        ("glm4.5", "<tool_call>ls<arg_key>path</arg_key><arg_value>a<arg_key>all</arg_key><arg_value>1</arg_value></tool_call>"),  # noqa: E501
     ],
 )  # fmt: skip
 def test_a_call_whose_arguments_are_in_doubt_is_broken(dialect, output):
