@@ -12,6 +12,7 @@ from router.grammar.lark import (
     Grammar,
     Lexeme,
     all_of,
+    containing,
     literal,
     one_of,
     quoted,
@@ -22,6 +23,7 @@ from router.grammar.relaxed import relaxed_shapes
 from router.grammar.shapes import Shape
 
 _FREE_KEY = regex(r'[^<>"\n]{1,64}')
+_MAX_COUNTED = 32
 _CONSTANTS = {"boolean": (True, False), "null": (None,)}
 
 
@@ -116,11 +118,19 @@ class LooseTags:
             rules.append(grammar.rule(*ways))
         return tuple(rules)
 
+    def _text(self, schema: Mapping[str, Any]) -> Lexeme:
+        if not (schema.get("minLength") or "pattern" in schema):
+            return loose_raw_string(schema)
+        # A value that does not fit yet must not take in its closing tag. With a long count as
+        # well, a mask would be more work than llguidance allows.
+        kept = {k: v for k, v in schema.items() if k != "maxLength" or v <= _MAX_COUNTED}
+        return all_of(loose_raw_string(kept), but=[containing(quoted(self._body.value_close))])
+
     def _texts_and_others(self, shapes: list[Shape]) -> tuple[Lexeme | None, list[Shape]]:
         """What may be written raw, and the values that are written as JSON."""
         body = self._body
         words = [word for shape in shapes if shape.kind == "enum" for word in shape.schema["enum"]]
-        texts = [loose_raw_string(shape.schema) for shape in shapes if shape.kind == "string"]
+        texts = [self._text(shape.schema) for shape in shapes if shape.kind == "string"]
         others = [shape for shape in shapes if shape.kind not in ("string", "enum")]
         constants = [word for word in words if not isinstance(word, str)]
         if body.json_open:

@@ -124,10 +124,7 @@ class _Turn:
                 elif not loose_schemas and (not required or is_valid(tool.parameters or {})):
                     calls.add_loosely(tool.name, {})
                 elif not (required and _added_whole(calls, tool)):
-                    schema = _loose_schema(tool)
-                    calls.add_loosely(
-                        tool.name, closed(schema) if required or constraint else schema
-                    )
+                    calls.add_loosely(tool.name, closed(_loose_schema(tool)))
         answer = None
         if constraint and not required:
             with _blaming(constraint.param, constraint.param):

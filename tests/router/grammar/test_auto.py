@@ -122,7 +122,8 @@ def shuffled(value, random):
 @given(VALID, st.randoms(use_true_random=False), st.booleans(), st.sampled_from(VOCABULARIES[:2]))
 def test_all_that_a_schema_allows_stays_possible(dialect, call, random, beside_strict, vocabulary):
     tools = [*TOOLS, Tool("halt", strict=beside_strict)]
-    text = write_calls(dialect, [(call[0], shuffled(call[1], random))])
+    arguments = {k: v for k, v in call[1].items() if not (beside_strict and k == "unlisted")}
+    text = write_calls(dialect, [(call[0], shuffled(arguments, random))])
     assert allows(grammar_for(dialect, tools, vocabulary=vocabulary), text, vocabulary), text
 
 
