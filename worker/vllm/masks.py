@@ -12,6 +12,9 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
+from cluster.grammar import is_best_effort
+from worker.matchers import new_matcher
+
 # A grammar is the only thing that vLLM hands from a request to its matcher, so the rules travel as
 # a comment on a trivial one. That also spares the event loop a second validation of the real one.
 _ENVELOPE = 'start: "."\n// '
@@ -48,9 +51,9 @@ class Masks:
         self._ended = False
         self._matcher: LLMatcher | None = None
         if rules.grammar is not None:
-            self._matcher = LLMatcher(tokenizer, LLMatcher.grammar_from_lark(rules.grammar))
+            self._matcher = new_matcher(tokenizer, rules.grammar)
             self._matcher.consume_tokens(rules.generated)
-            if self._matcher.is_error():
+            if not self._gives_way() and self._matcher.is_error():
                 raise ValueError(self._matcher.get_error())
 
     def fill_bitmask(self, bitmask: Any, index: int) -> None:
@@ -62,6 +65,8 @@ class Masks:
             row[:] = 0xFF
         else:
             self._fill_from(self._matcher, row)
+            if self._gives_way():
+                row[:] = 0xFF
 
     def accept_tokens(self, request_id: str, tokens: list[int]) -> bool:
         """False makes vLLM fail the request."""
@@ -88,6 +93,12 @@ class Masks:
 
     def reset(self) -> None:
         self.rollback(self._taken)
+
+    def _gives_way(self) -> bool:
+        """Drop a failed matcher, if the sequence may go on without."""
+        if self._matcher and self._matcher.is_error() and is_best_effort(self._rules.grammar):
+            self._matcher = None
+        return self._matcher is None
 
     def _fill_from(self, matcher: LLMatcher, row: NDArray[np.uint8]) -> None:
         mask = np.frombuffer(matcher.compute_bitmask(), np.uint8)[: len(row)]
@@ -117,6 +128,7 @@ class Masks:
             allowed = matcher is None or (
                 matcher.validate_tokens([token]) == 1 and matcher.consume_token(token)
             )
+            allowed = allowed or self._gives_way()
         self._taken += allowed
         return allowed
 
