@@ -7,6 +7,7 @@ from itertools import accumulate, pairwise
 from typing import Protocol
 
 from cluster.capability import Capability as Capability
+from cluster.grammar import is_best_effort
 from cluster.inspection import Insight, Inspection
 from cluster.media import Placed
 
@@ -93,10 +94,11 @@ class Request:
     def needs(self) -> set[Capability]:
         sampling, inspection = self.sampling, self.inspection
         remembers = self.grammar or sampling.presence_penalty or sampling.frequency_penalty
+        constrained = self.grammar is not None and not is_best_effort(self.grammar)
         wanted = {
             Capability.PROMPT_LOGPROBS: self.prompt_logprobs is not None,
-            Capability.GRAMMAR: self.grammar is not None,
-            Capability.GRAMMAR_LOGPROBS: self.grammar is not None and self.logprobs is not None,
+            Capability.GRAMMAR: constrained,
+            Capability.GRAMMAR_LOGPROBS: constrained and self.logprobs is not None,
             Capability.EXACT_RESUME: self.generated and remembers,
             Capability.ADAPTERS: self.adapter,
             Capability.GGUF_ADAPTERS: self.adapter and self.adapter.is_gguf,

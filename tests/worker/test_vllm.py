@@ -15,12 +15,14 @@ from hypothesis import strategies as st
 from llguidance import LLTokenizer
 
 from cluster.config import ModelConfig, PoolConfig
-from cluster.contract import Load, Request, Sampling
+from cluster.contract import Capability, Load, Request, Sampling
 from cluster.errors import ConfigError, ModelError, RequestError
+from cluster.grammar import BEST_EFFORT
 from cluster.model_files import ModelFiles
 from tests.conftest import SMALL_MODEL
 from tests.models import small_folder
 from worker.loading import ReplicaSpec
+from worker.vllm.capabilities import within
 from worker.vllm.engine import VllmEngine
 from worker.vllm.launch import explain_failure
 from worker.vllm.logs import handlers_kept_open
@@ -117,6 +119,24 @@ def test_configuring_logging_closes_no_earlier_handler():
     with handlers_kept_open():
         logging.config.dictConfig({"version": 1, "disable_existing_loggers": False})
     assert serves.target is target
+
+
+@pytest.mark.parametrize(
+    ("offered", "logprobs", "kept"),
+    [
+        (set(), None, False),
+        ({Capability.GRAMMAR}, None, True),
+        ({Capability.GRAMMAR, Capability.GRAMMAR_LOGPROBS}, 0, False),
+        ({Capability.GRAMMAR, Capability.LOGITS}, 0, True),
+    ],
+)
+def test_a_grammar_that_nobody_asked_for_yields_to_a_missing_hook(offered, logprobs, kept):
+    asked = Request("a", (1,), 1, grammar='start: "a"\n', logprobs=logprobs)
+    unasked = Request("a", (1,), 1, grammar=asked.grammar + BEST_EFFORT, logprobs=logprobs)
+    assert Capability.GRAMMAR in asked.needs
+    assert within(asked, offered) == asked
+    assert not unasked.needs
+    assert (within(unasked, offered).grammar is not None) == kept
 
 
 def step(**fields):

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from cluster.contract import Capability, Engine, Request, Sampling, TokenBatch
 from cluster.errors import EngineError, RequestError, UnavailableError
+from cluster.grammar import is_best_effort
 from cluster.inspection import Inspection
 from worker.vllm.borrowed import Hook
 from worker.vllm.tap import OFFERS
@@ -37,6 +38,14 @@ def expected(hooks: Set[Hook], can_tap: bool, has_adapters: bool) -> set[Capabil
     if Hook.ADAPTERS in hooks and has_adapters:
         capabilities.add(Capability.ADAPTERS)
     return capabilities
+
+
+def within(request: Request, offered: Set[Capability]) -> Request:
+    """A grammar that the client did not ask for must cost it neither an answer nor raw logprobs."""
+    needed = Capability.GRAMMAR if request.logprobs is None else Capability.LOGITS
+    if is_best_effort(request.grammar) and needed not in offered:
+        return replace(request, grammar=None)
+    return request
 
 
 async def failing_hooks(engine: Engine) -> set[Capability]:

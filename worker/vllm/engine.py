@@ -126,6 +126,7 @@ class VllmEngine:
         if self._embeds:
             yield await self._embed(request)
             return
+        request = capabilities.within(request, self._info.capabilities)
         check_generation(request, self._info, self._model.vocabulary_size)
         check_request(request)
         if request.inspection:
