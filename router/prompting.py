@@ -52,10 +52,11 @@ class Encoded:
 
 def prepare(model: Model, task: Task, prompt: Prompt, callers_salt: str | None = None) -> Prepared:
     """All that can be done, and refused, before the context's length is known."""
+    salt = callers_salt if task.cache_prompt else None
     if isinstance(prompt, Conversation):
-        prepared = _prepare_chat(model, task, prompt, callers_salt if task.cache_prompt else None)
+        prepared = _prepare_chat(model, task, prompt, salt)
     else:
-        prepared = _prepare_completion(model, task, prompt)
+        prepared = _prepare_completion(model, task, prompt, salt)
     hidden = prepared.hidden_ids | prepared.stop_ids
     if task.ignore_eos:
         prepared = replace(prepared, stop_ids=frozenset(), stop_strings=())
@@ -160,7 +161,7 @@ def _prepare_chat(
     reasoning_open = reasoning_is_open(dialect, prompt.text) or _continues_reasoning(
         model, conversation
     )
-    grammar = _chat_grammar(model, task, conversation, reasoning_open)
+    grammar = _chat_grammar(model, task, conversation, reasoning_open, salt)
     earlier_calls = sum(len(message.tool_calls) for message in conversation.messages)
     stream_arguments = task.stream_tool_arguments
     if stream_arguments is None:
@@ -197,7 +198,7 @@ def _prepare_chat(
 
 
 def _chat_grammar(
-    model: Model, task: Task, conversation: Conversation, reasoning_open: bool
+    model: Model, task: Task, conversation: Conversation, reasoning_open: bool, salt: str | None
 ) -> str | None:
     grammar = build_grammar(
         task.constraint,
@@ -209,6 +210,7 @@ def _chat_grammar(
         tokenizer=model.tokenizer,
         # A grammar starts with its message, masks the end of a turn, and changes inspected scores.
         only_if_asked=conversation.continues or task.ignore_eos or task.inspection is not None,
+        cache_salt=salt,
     )
     if grammar and conversation.continues:
         raise RequestError(
@@ -219,7 +221,9 @@ def _chat_grammar(
     return grammar
 
 
-def _prepare_completion(model: Model, task: Task, prompt: str | tuple[int, ...]) -> Prepared:
+def _prepare_completion(
+    model: Model, task: Task, prompt: str | tuple[int, ...], salt: str | None
+) -> Prepared:
     if not isinstance(prompt, str):
         check_ids(model, prompt, "prompt")
     grammar = build_grammar(
@@ -229,6 +233,7 @@ def _prepare_completion(model: Model, task: Task, prompt: str | tuple[int, ...])
         dialect=dialect_named("hermes"),  # Any dialect that puts no framing round an answer.
         may_reason=False,
         reasoning_open=False,
+        cache_salt=salt,
         tokenizer=model.tokenizer,
     )
     return Prepared(
