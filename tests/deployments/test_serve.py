@@ -13,9 +13,15 @@ import jsonschema
 import openai
 import psutil
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
+from tests.acceptance.machine import gpus
+from tests.acceptance.processes import LOOPBACK, remote_addresses
 from tests.conftest import SMALL_MODEL
+from tests.fleet import answers
+from tests.models import small_folder
 from tests.serving import alive, run, serving, wait_for
+from tests.tiny_adapters import write_adapter
 
 FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
 STORY = [{"role": "user", "content": "Tell me a long story about a lighthouse."}]
@@ -31,22 +37,23 @@ BOOKING = {
 BOOK = {"type": "function", "function": {"name": "book_room", "parameters": BOOKING}}
 
 
-def vllm_pool():
+def vllm_pool(**engine_args):
     import torch
 
-    return {"gpus": int(bool(torch.version.cuda)), "engine_args": {"block_size": 32}}
+    return {"gpus": int(bool(torch.version.cuda)), "engine_args": {"block_size": 32, **engine_args}}
 
 
 @pytest.fixture(scope="module", params=["llamacpp", "vllm"])
-def server(request):
+def server(request, tmp_path_factory):
     engine = request.param
     if not find_spec("llama_cpp" if engine == "llamacpp" else "vllm"):
         pytest.skip(f"{engine} is not installed")
-    pool = {"engine": engine, "threads": 1, "max_sequences": 8} | (
+    pool = {"engine": engine, "threads": 1, "max_sequences": 8, "max_adapters": 1} | (
         vllm_pool() if engine == "vllm" else {}
     )
     model = {"name": "chat", "source": SMALL_MODEL, "context_length": 1024, "pools": [pool]}
-    with serving({"models": [model]}) as started:
+    adapter = write_adapter(tmp_path_factory.mktemp("adapters") / "tuned", small_folder())
+    with serving({"models": [model | {"adapters": {"tuned": str(adapter)}}]}) as started:
         yield started
 
 
@@ -117,11 +124,12 @@ def test_echo_scores_the_prompt(server, max_tokens):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_hanging_up_frees_the_engine(server, stream):
-    body = {"messages": STORY, "ignore_eos": True, "stream": stream, "n": 8}
+    body = {"model": "chat", "messages": STORY, "ignore_eos": True, "stream": stream, "n": 8}
+    patience = 20 if stream else 0.5 if gpus() else 2
     with (
         pytest.raises(httpx.ReadTimeout) if not stream else nullcontext(),
         httpx.stream(
-            "POST", f"{server.url}/v1/chat/completions", json=body, timeout=20 if stream else 2
+            "POST", f"{server.url}/v1/chat/completions", json=body, timeout=patience
         ) as reply,
     ):
         next(reply.iter_lines())
@@ -140,6 +148,71 @@ def test_a_forced_call_is_valid(server, choice, seed):
     (call,) = reply.message.tool_calls
     jsonschema.validate(json.loads(call.function.arguments), BOOKING)
     assert reply.finish_reason == "tool_calls"
+
+
+def test_a_tools_result_reaches_the_model(server):
+    messages = [{"role": "user", "content": "Book a room in Oslo for 2 nights."}]
+    forced = {"tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 120}
+    asked = chat(server, messages=messages, tools=[BOOK], **forced).choices[0].message
+    (call,) = asked.tool_calls
+    for colour in "green", "purple":
+        result = {"role": "tool", "tool_call_id": call.id, "content": f"The room is {colour}."}
+        question = {"role": "user", "content": "What colour is the room?"}
+        turns = [*messages, asked, result, question]
+        either = {"choice": ["The room is green.", "The room is purple."]}
+        reply = chat(server, messages=turns, tools=[BOOK], tool_choice="none", extra_body=either)
+        assert reply.choices[0].message.content == result["content"]
+
+
+def test_logprobs_under_a_schema_are_the_models_own(server):
+    wanted = {"type": "json_schema", "json_schema": {"name": "booking", "schema": BOOKING}}
+    fields = {"logprobs": True, "top_logprobs": 3}
+    free = chat(server, max_tokens=1, **fields).choices[0].logprobs.content[0]
+    held = chat(server, response_format=wanted, max_tokens=80, **fields).choices[0]
+    jsonschema.validate(json.loads(held.message.content), BOOKING)
+    positions = held.logprobs.content
+    assert b"".join(bytes(it.bytes) for it in positions).decode() == held.message.content
+    # After the mask, the only way to begin would be all but certain.
+    assert positions[0].logprob < -3
+    assert positions[0].top_logprobs[0].token == free.token
+
+
+def test_an_adapter_changes_its_own_answers_alone(server):
+    def scores(model):
+        fields = {"prompt": "Once upon a time there was", "echo": True, "logprobs": 0}
+        reply = server.client.completions.create(model=model, max_tokens=0, **fields)
+        return reply.choices[0].logprobs.token_logprobs[1:]
+
+    before, tuned, after = map(scores, ("chat", "tuned", "chat"))
+    assert after == pytest.approx(before, abs=0.2)
+    assert tuned != pytest.approx(before, abs=0.5)
+
+
+def metric(server, name):
+    text = httpx.get(f"{server.url}/metrics").raise_for_status().text
+    samples = (it for family in text_string_to_metric_families(text) for it in family.samples)
+    return sum(it.value for it in samples if it.name == f"tokenyard_{name}")
+
+
+async def test_metrics_follow_the_engine(server):
+    async def until(condition):
+        await asyncio.to_thread(wait_for, condition)
+
+    async def keep_busy(client):
+        fields = {"messages": STORY, "max_tokens": 900, "extra_body": {"ignore_eos": True}}
+        while True:  # A GPU may end an answer between two scrapes.
+            await client.chat.completions.create(model="chat", n=8, **fields)
+
+    assert metric(server, "slots") == 8
+    tokens = metric(server, "generated_tokens_total")
+    async with server.async_client() as client, asyncio.TaskGroup() as tasks:
+        load = tasks.create_task(keep_busy(client))
+        await until(lambda: metric(server, "running_sequences") == 8)
+        await until(lambda: 0 < metric(server, "kv_usage_ratio") <= 1)
+        load.cancel()
+    await until(lambda: metric(server, "running_sequences") + metric(server, "kv_usage_ratio") == 0)
+    await until(lambda: metric(server, "generated_tokens_total") > tokens)
+    await until(lambda: metric(server, "time_to_first_token_seconds_count"))
 
 
 def test_a_schema_through_the_clients_own_parser(server):
@@ -178,7 +251,7 @@ def test_a_prompt_past_the_context_is_refused(server):
 
 
 def test_check_passes_it(server):
-    result = run("check", server.url)
+    result = run("check", server.url, "--model", "chat")
     assert (result.returncode, result.stdout.count("pass")) == (0, 6), result.stdout
 
 
@@ -195,10 +268,39 @@ def test_a_taken_port_is_one_line(server):
 
 
 def test_it_holds_no_connection_beyond_loopback(server):
-    processes = psutil.Process(server.process.pid).children(recursive=True)
-    peers = {c.raddr.ip for p in processes if alive(p) for c in p.net_connections() if c.raddr}
+    peers = remote_addresses(server.process.pid)
     assert peers
-    assert peers <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+    assert peers <= LOOPBACK
+
+
+async def test_answers_outlive_the_only_replica(server):
+    """One kill under four streams, since a vLLM replica takes a minute or more to come back."""
+    (replica,) = server.replicas()
+    victim = psutil.Process(replica["pid"])
+    processes = [victim, *victim.children(recursive=True)]
+    begun = asyncio.Semaphore(0)
+    others = answers.characters, answers.schema, answers.tool_call
+
+    async def counting(client):
+        # It begins last, so that it is under way at the kill however fast the engine is.
+        for _ in others:
+            await begun.acquire()
+        call = client.completions.create(
+            model="chat", prompt="1, 2, 3, 4,", temperature=0, max_tokens=120, **answers.STREAM
+        )
+        choices, finish, usage = await answers.read(call, lambda _: victim.kill())
+        text = "".join(choice.text for choice in choices)
+        assert "".join(f" {number}," for number in range(5, 50)).startswith(text)
+        assert (finish, usage.completion_tokens, len(text)) == ("length", 120, 120)
+
+    async with server.async_client() as client:
+        await asyncio.gather(
+            counting(client), *(answer(client, lambda _: begun.release()) for answer in others)
+        )
+    wait_for(lambda: metric(server, "failovers_total"))
+    assert [it["pid"] != victim.pid for it in server.replicas()] == [True]
+    # vLLM's engine is a process of its own, and would hold the GPU.
+    wait_for(lambda: not any(map(alive, processes)))
 
 
 def test_ctrl_c_leaves_no_process(server):

@@ -1,0 +1,1 @@
+"""Prove the vLLM path on this machine. `docs/acceptance.md` describes the command."""
