@@ -9,6 +9,7 @@ from router.formats.parser.schema import ALL_TYPES, ArgumentTypes, type_of
 from router.formats.parser.tags import TAGGED_KEY
 from router.formats.parser.values import BARE_KEY, as_json
 from router.grammar.lark import (
+    ANY_BYTES,
     Grammar,
     Lexeme,
     UnenforceableError,
@@ -20,12 +21,15 @@ from router.grammar.lark import (
     phrase_pattern,
     quoted,
     regex,
+    sequence,
 )
 from router.grammar.schemas import standalone
 from router.grammar.shapes import Shape, raw_string, shapes
 
 # Each key and each kind of value adds to a chain of rules, which llguidance follows by recursion.
 MAX_PARTS = 500
+# With a longer `maxLength`, to keep tags out of a string too is more work than llguidance allows.
+MAX_COUNTED = 32
 
 _SIMPLE_OBJECT = {"type", "properties", "required", "additionalProperties"}
 _SIMPLE_ARRAY = {"type", "items", "minItems", "maxItems"}
@@ -242,16 +246,21 @@ class _Tags:
         # The types for which the parser might take a string.
         rivals = frozenset() if self._body.json_open else types - {"string"}
         strings: list[Lexeme] = []
+        bounded: list[str] = []
         others: list[Any] = []
-        for shape in shapes(schema, self._root):
+        found = shapes(schema, self._root)
+        or_null = any(shape.kind == "null" for shape in found)
+        for shape in found:
             if shape.kind == "enum":
                 values = shape.schema["enum"]
                 strings += [self._word(key, v, rivals) for v in values if isinstance(v, str)]
                 if rest := [v for v in values if type_of(v) in types - {"string"}]:
                     others.append({"enum": rest})
             elif shape.kind == "string" and (text := raw_string(shape.schema)):
-                if "string" in types:
-                    strings.append(all_of(text, but=self._misread(rivals)))
+                if "string" in types and self._is_long_count(shape.schema):
+                    bounded.append(self._bounded(shape.schema, text, rivals, or_null=or_null))
+                elif "string" in types:
+                    strings.append(all_of(text, but=[self._cut_short, *self._misread(rivals)]))
             elif shape.kind in ("string", "other"):
                 if "string" in types and not self._body.json_open:
                     raise UnenforceableError(
@@ -263,7 +272,7 @@ class _Tags:
                 others.append(shape.schema)
         join = self._grammar.join
         return (
-            self._closed(one_of(strings)) if strings else [],
+            [*(self._closed(one_of(strings)) if strings else []), *bounded],
             [join(_json(self._grammar, other, self._root), *self._close) for other in others],
         )
 
@@ -276,6 +285,27 @@ class _Tags:
             ways.append(grammar.join(unpadded, *grammar.framing(body.value_close)))
         return ways
 
+    def _is_long_count(self, schema: Mapping[str, Any]) -> bool:
+        is_spelled = all(isinstance(piece, Lexeme) for piece in self._close)
+        return is_spelled and schema.get("maxLength", 0) > MAX_COUNTED
+
+    def _bounded(
+        self, schema: Mapping[str, Any], text: Lexeme, rivals: frozenset[str], *, or_null: bool
+    ) -> str:
+        """A string that ends at its first closing tag, with no rule against tags inside it."""
+        body = self._body
+        if "pattern" in schema or "format" in schema:
+            but = [containing(quoted(body.value_close)), *self._misread(rivals)]
+            return self._grammar.rule(*self._closed(all_of(text, but=but)))
+        close = (f"({quoted(body.padding)})?" if body.padding else "") + quoted(body.value_close)
+        # To tell null from a string is also too much work, and needless where both are valid.
+        but = self._misread(rivals - {"null"} if or_null else rivals)
+        if least := int(schema.get("minLength", 0)):
+            but.append(sequence([regex(f"(?s:.{{0,{least - 1}}}){close}"), ANY_BYTES]))
+        ways = [all_of(sequence([text, regex(close)]), but=but)]
+        ways += [regex(f"null{close}")] if or_null and "null" in rivals else []
+        return self._grammar.until(one_of(ways))
+
     def _word(self, key: str | None, text: str, rivals: frozenset[str]) -> Lexeme:
         value = as_json(text)
         tags = (self._body.value_close, self._body.key_open)
@@ -284,8 +314,8 @@ class _Tags:
         return literal(text)
 
     def _misread(self, rivals: frozenset[str]) -> list[Lexeme]:
-        """Strings that the parser would cut short, or take for something else."""
-        found = [self._cut_short]
+        """Strings that the parser would take for something else."""
+        found = []
         # A string must also stop being possible where the tag after a scalar starts, or the
         # lexer would stay with the string.
         tag = quoted((self._body.padding + self._body.value_close)[0])

@@ -200,9 +200,8 @@ class CallRules:
             case JsonCall():
                 keys = [body.arguments_key] if grammar.exact else ["arguments", "parameters"]
                 key = one_of(literal(json.dumps(key)) for key in keys)
-                comma, end = regex(", ?"), [literal("}")]
-                if not grammar.exact:
-                    comma, end = sequence(grammar.spaced(", ")), grammar.spaced(" }")
+                comma = regex(", ?") if grammar.exact else sequence(grammar.spaced(", "))
+                end = grammar.spaced("}" if grammar.exact else " }")
                 rest = grammar.join(comma, key, regex(": ?"), arguments, *end)
                 return CallRule(self._json_head(name, form), rest)
             case NamedJson():

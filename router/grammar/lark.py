@@ -82,6 +82,8 @@ def containing(*patterns: str) -> Lexeme:
 
 
 ANY_TEXT = regex("(?s:.*)")
+# Unlike that of any text, llguidance sees at once that the negation of this matches nothing.
+ANY_BYTES = Lexeme(r"(~/[^\s\S]/)")
 
 
 def json_source(schema: Mapping[str, Any]) -> str:

@@ -7,10 +7,12 @@ from typing import Any
 
 from router.formats.parser import JSON, Form, TaggedCall
 from router.formats.parser.tags import TAGGED_KEY, has_key_tags
+from router.grammar.arguments import MAX_COUNTED
 from router.grammar.lark import (
     ANY_TEXT,
     Grammar,
     Lexeme,
+    Piece,
     all_of,
     containing,
     literal,
@@ -23,7 +25,7 @@ from router.grammar.relaxed import relaxed_shapes
 from router.grammar.shapes import Shape
 
 _FREE_KEY = regex(r'[^<>"\n]{1,64}')
-_MAX_COUNTED = 32
+_NO_TAG = regex(r"[^<\n]|\n[^<]")
 _CONSTANTS = {"boolean": (True, False), "null": (None,)}
 
 
@@ -105,25 +107,35 @@ class LooseTags:
         value_open = grammar.join(*grammar.spaced(body.json_open or body.value_open), *padding)
         rules = []
         newline = regex(r"\n?" if has_key_tags(body) else r"\n")
-        endings = (
+        endings: tuple[tuple[list[Lexeme], str], ...] = (
             (padding, body.value_close),
             ([newline], body.key_open),
             ([], f"\n{self._closing}"),
         )
         for lead, ending in endings:
             ways = []
-            for way in grammar.spellings(ending, grammar.framing):
+            spellings = grammar.spellings(ending, grammar.framing)
+            if text == ANY_TEXT and ending == body.value_close:
+                ways.append(f"{text_open} {self._holding_closers(spellings)}")
+            for way in spellings:
                 ways += [f"{text_open} {grammar.until(text, *lead, *way)}"] if text else []
                 ways += [f"{value_open} {value} {grammar.join(*lead, *way)}"] if value else []
             rules.append(grammar.rule(*ways))
         return tuple(rules)
 
+    def _holding_closers(self, spellings: list[list[Piece]]) -> str:
+        """XML with an element named as the value's tag. Its closing tag need not end the value."""
+        grammar = self._grammar
+        element = quoted(self._body.value_close.replace("/", "").removesuffix(">"))
+        first = grammar.until(containing(f"{element}[ >]"), *spellings[-1])
+        more = [grammar.until(_NO_TAG, ANY_TEXT, *way) for way in spellings]
+        return f"{first} {more[-1]}* {grammar.rule(*more)}"
+
     def _text(self, schema: Mapping[str, Any]) -> Lexeme:
         if not (schema.get("minLength") or "pattern" in schema):
             return loose_raw_string(schema)
-        # A value that does not fit yet must not take in its closing tag. With a long count as
-        # well, a mask would be more work than llguidance allows.
-        kept = {k: v for k, v in schema.items() if k != "maxLength" or v <= _MAX_COUNTED}
+        # A value that does not fit yet must not take in its closing tag.
+        kept = {k: v for k, v in schema.items() if k != "maxLength" or v <= MAX_COUNTED}
         return all_of(loose_raw_string(kept), but=[containing(quoted(self._body.value_close))])
 
     def _texts_and_others(self, shapes: list[Shape]) -> tuple[Lexeme | None, list[Shape]]:

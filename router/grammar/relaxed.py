@@ -56,7 +56,7 @@ def relaxed_shapes(schema: Any, root: Any) -> list[Shape]:
 def _usable(schema: Any) -> dict[str, Any]:
     if not isinstance(schema, Mapping):
         return {}
-    kept = {
+    kept: dict[str, Any] = {
         k: v for k, v in schema.items() if k in _KNOWN and isinstance(v, _SHAPED.get(k, object))
     }
     if schema.get("nullable") is True:  # OpenAPI's way to add a type.

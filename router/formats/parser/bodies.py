@@ -129,7 +129,8 @@ class Bodies:
         if name not in self._types:
             self._types[name] = ArgumentTypes(self._tools[name].parameters)
         self._calls.begin(name)
-        yield from TaggedArguments(cursor, form, body, self._types[name], self._calls.write).read()
+        arguments = TaggedArguments(cursor, form, body, self._types[name], self._calls.write)
+        yield from arguments.read(strict=self._tools[name].strict)
 
 
 def _is_encodable(text: str) -> bool:

@@ -57,9 +57,17 @@ class ArgumentTypes:
         """The types that an argument may have. Integers count as numbers."""
         key = key if key in self.declared else None
         if key not in self._known:
-            parts = self._parts(*(self._others if key is None else self.declared[key]))
-            self._known[key] = frozenset().union(*map(_stated_types, parts)) or ALL_TYPES
+            stated = map(_stated_types, self._parts_of(key))
+            self._known[key] = frozenset().union(*stated) or ALL_TYPES
         return self._known[key]
+
+    def takes_fractions(self, key: str) -> bool:
+        """False if the only numbers that an argument may be are integers."""
+        numeric = [part for part in self._parts_of(key) if "number" in _stated_types(part)]
+        return not numeric or any(_is_fractional(part) for part in numeric)
+
+    def _parts_of(self, key: str | None) -> list[Mapping[str, Any]]:
+        return self._parts(*(self._others if key is None else self.declared.get(key, self._others)))
 
     def _parts(self, *schemas: Any) -> list[Mapping[str, Any]]:
         """The schemas, and all that they refer to or combine."""
@@ -74,6 +82,12 @@ class ArgumentTypes:
                     if isinstance(schema.get(keyword), list):
                         pending += schema[keyword]
         return list(found.values())
+
+
+def _is_fractional(schema: Mapping[str, Any]) -> bool:
+    stated = schema.get("type")
+    names = stated if isinstance(stated, list) else [stated]
+    return "number" in names or "integer" not in names
 
 
 def _stated_types(schema: Mapping[str, Any]) -> frozenset[str]:

@@ -129,7 +129,8 @@ class Candidates:
     def read(self, forms: Sequence[Form]) -> Reading[Candidate]:
         """Its text is empty if no call opens here."""
         cursor, broken = self._cursor, self._calls.broken
-        cursor.taken = taken = []
+        taken: list[str] = []
+        cursor.taken = taken
         while (yield from self._sections.read(forms)):
             pass
         cursor.take()

@@ -10,6 +10,7 @@ from router.formats.parser.values import as_json, escape
 
 TAGGED_KEY = re.compile(r'[^<>"\n]*')
 _MAX_KEY = 256  # How far to look ahead for the end of a tag inside a value.
+_FRACTION = re.compile(r"-?[0-9]+[.eE]")
 _STRING = frozenset({"string"})
 _TYPE_BY_INITIAL = {
     '"': "string",
@@ -38,8 +39,11 @@ class TaggedArguments:
         self._types = types
         self._write = write
         self._keys: set[str] = set()
+        self._strict = False
 
-    def read(self) -> Reading[None]:
+    def read(self, *, strict: bool) -> Reading[None]:
+        """With `strict`, no closing tag may be missing: a grammar has not checked what follows."""
+        self._strict = strict
         cursor, body = self._cursor, self._body
         self._write("{")
         while (yield from cursor.skip(body.key_open)):
@@ -53,11 +57,11 @@ class TaggedArguments:
             else:
                 yield from cursor.expect(body.value_open)
                 types = _STRING if body.json_open else self._types.of(key)
-            yield from self._value(types)
+            yield from self._value(key, types)
         yield from cursor.expect(body.end)
         self._write("}")
 
-    def _value(self, types: frozenset[str] | None) -> Reading[None]:
+    def _value(self, key: str, types: frozenset[str] | None) -> Reading[None]:
         """`types` is None where the tag itself says that the value is JSON."""
         cursor, write = self._cursor, self._write
         yield from cursor.accept(self._body.padding)
@@ -79,6 +83,8 @@ class TaggedArguments:
                 raise BrokenCallError
         elif value and _TYPE_BY_INITIAL.get(value[0], "number") not in types - {"string"}:
             value = None
+        elif value and _FRACTION.match(value) and not self._types.takes_fractions(key):
+            value = None  # Such as the version 1.10, where a string or an integer belongs.
         write(value or f'"{escape(text)}"')
 
     def _raw_text(self, write: Write) -> Reading[None]:
@@ -87,18 +93,31 @@ class TaggedArguments:
         closers = (body.padding + body.value_close, body.value_close)
         tags = (body.key_open, words(body.end)[0])
         stops = (*closers, *(f"\n{tag}" for tag in tags), *tags)
+        holds_closer = False
         while stop := (yield from cursor.copy_until(stops, write)):
             if stop in closers:
                 cursor.position += len(stop)
-                return
-            if stop.endswith(body.key_open):
-                if (yield from self._next_argument_opens(stop)):
+                if (yield from self._framing_follows()):
                     return
-            elif (yield from self._call_ends(stop)):
+                holds_closer = True
+                write(stop)
+                continue
+            is_key = stop.endswith(body.key_open)
+            if (yield from (self._next_argument_opens if is_key else self._call_ends)(stop)):
+                # More likely the closer did end the value, and stray text followed it.
+                if holds_closer or self._strict:
+                    raise BrokenCallError
                 return
             cursor.position += len(stop)
             write(stop)
         raise BrokenCallError
+
+    def _framing_follows(self) -> Reading[bool]:
+        """If not, the closing tag before the cursor is part of the value, as in a file of XML."""
+        for tag in (self._body.key_open, self._body.end):
+            if (yield from self._cursor.framing_end(tag, or_cut_off=True)) is not None:
+                return True
+        return False
 
     def _next_argument_opens(self, tag: str) -> Reading[bool]:
         """Whether a key's tag ends the value. If it may be either that or text, the call breaks."""

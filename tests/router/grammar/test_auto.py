@@ -13,7 +13,7 @@ from router.conversation import Tool
 from router.grammar.turn import MAX_FREE_TOOLS
 from tests.router.grammar import test_calls
 from tests.router.grammar.walking import VOCABULARIES, allows, grammar_for, walk
-from tests.router.parser.reading import DIALECTS, read
+from tests.router.parser.reading import DIALECTS, read, read_in_any_split
 from tests.router.parser.writing import (
     FINAL,
     LEADING,
@@ -191,3 +191,26 @@ def test_callers_with_different_salts_share_no_cached_grammar():
     assert is_best_effort(grammars[0])
     assert allows(grammars[0], write_calls("hermes", [BOOKING]))
     assert not is_best_effort(grammar_for("hermes", [Tool("f", strict=True)]))
+
+
+@pytest.mark.parametrize("dialect", TAGGED)
+def test_a_string_may_hold_the_closing_tag(dialect):
+    text = "<a>\n <parameter>1</parameter>\n <parameter>2</parameter>,\n</a>"
+    calls = [("book", {"station": text, "hours": 2})]
+    output = write_calls(dialect, calls)
+    assert allows(grammar_for(dialect, TOOLS), output)
+    assert read_in_any_split(dialect, TOOLS, output).calls == calls
+
+
+@both_vocabularies
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("dialect", TAGGED)
+def test_a_long_bounded_string_stays_within_the_budget_for_a_mask(dialect, strict, vocabulary):
+    note = {"type": ["string", "null"], "minLength": 3, "maxLength": 2000}
+    tools = [test_calls.tool("f", {"note": note}, strict=strict)]
+    grammar = grammar_for(dialect, tools, vocabulary=vocabulary)
+    assert allows(grammar, write_calls(dialect, [("f", {"note": "a <b> é " * 9})]), vocabulary)
+    assert not allows(grammar, write_calls(dialect, [("f", {"note": ""})]), vocabulary)
+    if strict:
+        for note in ("ab", "x" * 2001):
+            assert not allows(grammar, write_calls(dialect, [("f", {"note": note})]), vocabulary)

@@ -1,6 +1,7 @@
 """A call has every argument that the model wrote, or it is no call."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -104,3 +105,23 @@ def test_a_value_with_no_closing_tag_ends_at_the_next_tag(dialect, keys, missing
 def test_a_tag_that_ends_nothing_is_text(dialect, text):
     calls = [("ls", {"path": text})]
     assert read_in_any_split(dialect, TOOLS, write_calls(dialect, calls)).calls == calls
+
+
+def test_stray_text_after_a_closing_tag_joins_no_value():
+    output = write_calls("qwen3-xml", [("ls", ARGUMENTS)])
+    assert_stays_text("qwen3-xml", output.replace("</parameter>", "</parameter> and", 1))
+
+
+@pytest.mark.parametrize(
+    ("types", "value"), [(["string", "integer"], "1.10"), (["string", "number"], 1.1)]
+)
+def test_an_unquoted_fraction_is_a_number_only_where_one_is_allowed(types, value):
+    tools = [Tool("f", parameters={"properties": {"v": {"type": types}}})]
+    output = write_calls("qwen3-xml", [("f", {"v": "1.10"})])
+    assert read("qwen3-xml", tools, output).calls == [("f", {"v": value})]
+
+
+def test_a_strict_tools_call_may_lack_no_closing_tag():
+    output = write_calls("qwen3-xml", [("ls", ARGUMENTS)]).replace("</parameter>\n", "", 1)
+    turn = read("qwen3-xml", [replace(TOOLS[0], strict=True)], output)
+    assert (turn.content, turn.calls) == (output, [])
