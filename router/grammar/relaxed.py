@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from router.formats.parser.schema import referent, type_of
+from router.formats.parser.schema import type_of
 from router.grammar.lark import MAX_PATTERN, fault, json_source
-from router.grammar.shapes import KEYWORDS, Shape
+from router.grammar.shapes import KEYWORDS, Shape, first_applicator
 
 MAX_STEPS = 500
 
@@ -25,7 +25,6 @@ _SHAPED = {
     "oneOf": list,
 }
 _KNOWN = {"type", "const", "$ref", *_SHAPED}.union(*KEYWORDS.values())
-_APPLICATORS = ("$ref", "allOf", "anyOf", "oneOf")
 
 
 def relaxed_shapes(schema: Any, root: Any) -> list[Shape]:
@@ -36,13 +35,10 @@ def relaxed_shapes(schema: Any, root: Any) -> list[Shape]:
         if not pending:
             break
         node = pending.pop()
-        keyword = next((keyword for keyword in _APPLICATORS if keyword in node), None)
-        if keyword is None:
+        keyword, branches, rest = first_applicator(node, root)
+        if not keyword:
             found += _by_type(node)
-            continue
-        rest = {key: value for key, value in node.items() if key != keyword}
-        branches = [referent(root, node[keyword])] if keyword == "$ref" else node[keyword]
-        if len(branches) > MAX_STEPS:
+        elif len(branches) > MAX_STEPS:
             pending.append(rest)
         elif keyword == "allOf":
             # One at a time, so that each branch's own references are resolved before the next.

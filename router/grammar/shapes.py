@@ -65,13 +65,11 @@ def shapes(schema: Any, root: Any) -> list[Shape]:
         if node is False:
             continue
         node = _assertions(node)
-        keyword = next((keyword for keyword in _APPLICATORS if keyword in node), None)
-        if keyword is None:
+        # llguidance has passed `oneOf` only if its branches exclude each other.
+        keyword, branches, rest = first_applicator(node, root)
+        if not keyword:
             found += _by_type(node)
             continue
-        rest = {key: value for key, value in node.items() if key != keyword}
-        # llguidance has passed `oneOf` only if its branches exclude each other.
-        branches = [referent(root, node[keyword])] if keyword == "$ref" else node[keyword]
         if keyword == "allOf":
             branches = branches[:1]
             rest |= {"allOf": node[keyword][1:]} if node[keyword][1:] else {}
@@ -81,6 +79,13 @@ def shapes(schema: Any, root: Any) -> list[Shape]:
         else:
             pending += reversed(combined)
     raise UnenforceableError(f"a value has more than {MAX_ALTERNATIVES} alternatives")
+
+
+def first_applicator(node: dict[str, Any], root: Any) -> tuple[str, list[Any], dict[str, Any]]:
+    """A keyword that brings in other schemas (or ""), those schemas, and the other keywords."""
+    keyword = next((keyword for keyword in _APPLICATORS if keyword in node), "")
+    branches = [referent(root, node[keyword])] if keyword == "$ref" else node.get(keyword, [])
+    return keyword, branches, {key: value for key, value in node.items() if key != keyword}
 
 
 def _assertions(schema: Any) -> dict[str, Any]:

@@ -124,7 +124,13 @@ class TaggedArguments:
         cursor, body = self._cursor, self._body
         is_framing = tag.startswith("\n") or cursor.at_line_start or has_key_tags(body)
         openers = [opener for opener in (body.value_open, body.json_open) if opener]
-        ahead = Cursor((yield from cursor.peek(len(tag) + _MAX_KEY))[len(tag) :], ended=True)
+        while True:  # Until the tags that would open a value could be whole.
+            start = cursor.position + len(tag)
+            text = cursor.text[start : start + _MAX_KEY]
+            if cursor.ended or len(text) == _MAX_KEY or text.count(">") >= openers[0].count(">"):
+                break
+            yield
+        ahead = Cursor(text, ended=True)
         key = yield from ahead.span(TAGGED_KEY)
         if not (yield from ahead.skip(*openers)):
             return False

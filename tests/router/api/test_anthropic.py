@@ -215,7 +215,7 @@ async def test_parallel_tool_use_can_be_disabled(server, ask):
 @pytest.mark.parametrize(
     ("choice", "shown", "allowed"),
     [
-        ({"type": "auto"}, True, set()),
+        ({"type": "auto"}, True, {"get_weather", "get_time"}),
         ({"type": "none"}, False, set()),
         ({"type": "any"}, True, {"get_weather", "get_time"}),
         ({"type": "tool", "name": "get_time"}, True, {"get_time"}),
