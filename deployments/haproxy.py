@@ -14,15 +14,7 @@ from pathlib import Path
 
 _BACKEND = "http-tokenyard"
 _MESSAGE = "The server is starting or stopping. Try again."
-_OPENAI = {
-    "error": {
-        "message": _MESSAGE,
-        "type": "server_error",
-        "param": None,
-        "code": "model_unavailable",
-    }
-}
-# The other APIs' paths, and their bodies for a 503.
+# Each API's paths, and its body for a 503. The first match counts.
 _BY_PATH = {
     "^/v1/messages(/|$)": {
         "type": "error",
@@ -31,6 +23,14 @@ _BY_PATH = {
     "^/($|(models|generate|generate_stream|tokenize|info)(/|$))": {
         "error": _MESSAGE,
         "error_type": "overloaded",
+    },
+    "^": {
+        "error": {
+            "message": _MESSAGE,
+            "type": "server_error",
+            "param": None,
+            "code": "model_unavailable",
+        }
     },
 }
 
@@ -48,21 +48,41 @@ def variables() -> dict[str, str]:
     }
 
 
-def with_refusals(config: str) -> str:
+def with_refusals(config: str, started: bool) -> str:
     """Serve's configuration, but that it answers 503 in each API's shape while no router is up."""
-    rules = [f"http-request return {_reply(b)} if {{ path_reg '{p}' }}" for p, b in _BY_PATH.items()]
-    rules.append(f"http-request return {_reply(_OPENAI)}")
-    config = re.sub(r"http-request return status 404 .*", lambda _: "\n    ".join(rules), config)
+    refusals = _refusals("http-request", "path")
+    config = re.sub(r" *http-request return status 404 .*\n", lambda _: refusals, config)
+    # Serve's own proxy is the backup, and holds a request until a router takes it. That bridges a
+    # reload, during which Serve lists no router, but a server that starts should say so.
+    condition = f"{{ nbsrv({_BACKEND}) gt 0 }}" if started else "FALSE"
+    config = re.sub(rf"^( +use_backend {_BACKEND} if \S+)$", rf"\1 {condition}", config, flags=re.M)
+    # In a drain, that proxy loses the route before HAProxy does. A router's 404 is in JSON.
+    lost = "{ status 404 } { res.hdr(content-type) -m beg text/plain }"
+    rules = (
+        "    http-request set-var(txn.path) path\n"
+        + _refusals("http-response", "var(txn.path)", lost)
+        # For a router that left before its health check showed it. Serve would make that a 500.
+        + f"    http-error {_reply(_BY_PATH['^'])}\n"
+    )
+    heading = f"\nbackend {_BACKEND}\n"
+    return config.replace(heading, heading + rules)
+
+
+def _refusals(phase: str, path: str, condition: str = "") -> str:
+    return "".join(
+        f"    {phase} return {_reply(body)} if {{ {path} -m reg '{pattern}' }} {condition}\n"
+        for pattern, body in _BY_PATH.items()
+    )
+
+
+def _has_started(config: str, marker: Path) -> bool:
+    """Whether the routers' application has had a router. `marker` remembers it between runs."""
     section = re.search(rf"^backend {_BACKEND}\n((?:[ \t].*\n|\n)*)", config, re.M)
     if section is None:
-        return config
-    # The backup is Serve's own proxy, which would hold a request until a router has started.
-    routers = re.findall(r"^ +server (?!.* backup$)", section[1], re.M)
-    condition = f"{{ nbsrv({_BACKEND}) gt 0 }}" if routers else "FALSE"
-    config = re.sub(rf"^( +use_backend {_BACKEND} if \S+)$", rf"\1 {condition}", config, flags=re.M)
-    # For a router that left before its health check showed it. Serve would make that a 500.
-    heading = f"\nbackend {_BACKEND}\n"
-    return config.replace(heading, f"{heading}    http-error {_reply(_OPENAI)}\n")
+        marker.unlink(missing_ok=True)
+    elif re.search(r"^ +server (?!.* backup$)", section[1], re.M):
+        marker.touch()
+    return marker.exists()
 
 
 def _reply(body: object) -> str:
@@ -73,7 +93,8 @@ def main(haproxy: str, *args: str) -> None:
     if "-f" in args:
         file = Path(args[args.index("-f") + 1])
         if _MESSAGE not in (config := file.read_text()):  # Serve may start it twice on one file.
-            file.write_text(with_refusals(config))
+            started = _has_started(config, file.with_suffix(".started"))
+            file.write_text(with_refusals(config, started))
     # HAProxy unblocks every signal, but leaves an ignored SIGTERM ignored.
     if signal.SIGTERM in signal.pthread_sigmask(signal.SIG_BLOCK, ()):
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
