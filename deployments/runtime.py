@@ -17,12 +17,16 @@ from urllib.parse import urlsplit
 import psutil
 
 from cluster.errors import ConfigError
-from deployments import environment
+from deployments import environment, haproxy
 from deployments.resolution import Hardware
 
 # Tokens travel over gRPC, so the object store stays all but empty. This is Ray's minimum.
 _OBJECT_STORE_BYTES = 80 * 1024 * 1024
 _PR_SET_CHILD_SUBREAPER = 36
+_TOKEN_REMEDY = (
+    "Give every node the token of `ray get-auth-token --generate` in ~/.ray/auth_token, and run "
+    '`eval "$(python -m deployments.environment)"` before its `ray start`.'
+)
 
 
 def check_port(host: str, port: int) -> None:
@@ -42,7 +46,7 @@ def private_machine() -> Iterator[Path]:
     """Set this process up to start Ray on loopback, and afterwards end all that it started."""
     # Ray's sockets live here, and a socket's path is limited to about a hundred bytes.
     folder = Path(tempfile.mkdtemp(prefix="ty", dir="/tmp"))
-    os.environ.update(environment.embedded(folder))
+    os.environ.update(environment.embedded(folder) | haproxy.variables())
     if sys.platform == "linux":
         # A process whose parent dies, such as a lost proxy's HAProxy, stays ours to end.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -68,21 +72,41 @@ def start_embedded() -> None:
     # `ray.init` has no switch for them. They cost seconds at the start, and 170 MB.
     for needless in "start_monitor", "start_log_monitor", "start_api_server":
         setattr(Node, needless, lambda *_, **__: None)
-    ray.init(
-        address="local",
-        # No replica reserves CPUs here, and Ray would start an idle worker for each.
-        num_cpus=0,
-        object_store_memory=_OBJECT_STORE_BYTES,
-        include_dashboard=False,
-        log_to_driver=False,
-        logging_level=logging.ERROR,
-        _node_ip_address="127.0.0.1",
-    )
+    with sigterm_blocked():
+        ray.init(
+            address="local",
+            # No replica reserves CPUs here, and Ray would start an idle worker for each.
+            num_cpus=0,
+            object_store_memory=_OBJECT_STORE_BYTES,
+            include_dashboard=False,
+            log_to_driver=False,
+            logging_level=logging.ERROR,
+            _node_ip_address="127.0.0.1",
+        )
+
+
+@contextmanager
+def sigterm_blocked() -> Iterator[None]:
+    """Processes that start in here never get a SIGTERM, and nor do their descendants.
+
+    systemd sends it to every process of a service, and open requests need them all. A blocked
+    signal stays blocked across `exec`, and under the handlers that Ray's processes install.
+    """
+    handler = signal.getsignal(signal.SIGTERM)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    try:
+        yield
+    finally:
+        # Ray installs a handler of its own, which would exit without cleaning up.
+        signal.signal(signal.SIGTERM, handler)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def join(address: str) -> None:
     os.environ["RAY_USAGE_STATS_ENABLED"] = os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
+    os.environ["RAY_AUTH_MODE"] = "token"
     import ray
+    from ray.exceptions import AuthenticationError
 
     remedy = "Give the head's HOST:PORT, and run this on one of the cluster's nodes."
     try:
@@ -92,10 +116,52 @@ def join(address: str) -> None:
             if head.port is None:
                 raise ValueError("it has no port")
             socket.create_connection((head.hostname, head.port), timeout=5).close()
-        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+        with sigterm_blocked():
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    except AuthenticationError:
+        raise ConfigError(
+            f"Cannot join Ray at {address}: its token is missing here, or wrong. {_TOKEN_REMEDY}"
+        ) from None
     except (OSError, ValueError, RuntimeError) as error:
         cause = " ".join(str(error).split())
         raise ConfigError(f"Cannot join Ray at {address} ({cause}). {remedy}") from None
+    if not _head_requires_token():
+        raise ConfigError(
+            f"The Ray at {address} has no token authentication, so anyone who can reach a replica "
+            f"could run code there. {_TOKEN_REMEDY}"
+        )
+
+
+def _head_requires_token() -> bool:
+    """A Ray without authentication takes any token. One with it lets no node join without."""
+    import ray
+    from ray._private.authentication.authentication_utils import is_token_auth_enabled
+
+    from deployments.serve.names import ON_THE_HEAD
+
+    ask = ray.remote(is_token_auth_enabled).options(num_cpus=0, resources=ON_THE_HEAD)
+    return bool(ray.get(ask.remote()))
+
+
+def serve_is_running() -> bool:
+    from ray.serve.context import _get_global_client
+
+    return _get_global_client(raise_if_no_controller_running=False) is not None
+
+
+def listener() -> tuple[str, int]:
+    """Where the running Serve takes requests."""
+    from deployments.serve.survey import serve_client
+
+    http = serve_client().http_config
+    return http.host, http.port
+
+
+def free_resources() -> list[dict[str, float]]:
+    """Of each node."""
+    from ray._private.state import available_resources_per_node
+
+    return list(available_resources_per_node().values())  # type: ignore[no-untyped-call]
 
 
 def start_serve(host: str, port: int, embedded: bool) -> None:

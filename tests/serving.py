@@ -1,6 +1,7 @@
 """Runs the real `tokenyard serve`, which keeps Ray on loopback by itself."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -16,12 +17,12 @@ import yaml
 
 from deployments.environment import free_ports
 
-TOKENYARD = (str(Path(sys.executable).with_name("tokenyard")),)
+TOKENYARD = (sys.executable, "-P", "-m", "deployments.cli")
 ROOT = Path(__file__).parent.parent
 
 
-def run(*args, **options):
-    command = [*TOKENYARD, *map(str, args)]
+def run(*args, command=TOKENYARD, **options):
+    command = [*command, *map(str, args)]
     return subprocess.run(command, capture_output=True, text=True, timeout=400, **options)
 
 
@@ -42,7 +43,7 @@ def alive(process):
 
 class Server:
     def __init__(self, process, port, log, config_file):
-        self.process, self._log, self._config_file = process, log, config_file
+        self.process, self._log, self.config_file = process, log, config_file
         self.url = f"http://127.0.0.1:{port}"
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
 
@@ -74,15 +75,26 @@ class Server:
         (found,) = (m for m in self.status()["models"] if m["name"] == model)
         return next(pool for pool in found["pools"] if name in (None, pool["name"]))
 
-    def apply(self, config):
-        applied = self.log.count("is in force")
-        self._config_file.write_text(yaml.safe_dump(config))
+    def reload(self, config):
+        """What the server logs up to the reload's outcome."""
+        start = len(self.log)
+        self.config_file.write_text(yaml.safe_dump(config))
         self.process.send_signal(signal.SIGHUP)
-        self.await_line("is in force", applied + 1)
+
+        def outcome():
+            ended, said = self.process.poll() is not None, self.log[start:]
+            assert not ended, self.log
+            return re.search("is in force|The reload failed.*\n", said) and said
+
+        return wait_for(outcome, 400)
+
+    def apply(self, config):
+        said = self.reload(config)
+        assert "is in force" in said, said
 
 
 @contextmanager
-def serving(target, *flags, command=TOKENYARD, env=None, port=None):
+def serving(target, *flags, command=TOKENYARD, env=None, port=None, ready=True):
     """`target` is a model, or a configuration as a dictionary."""
     port = port or free_ports(1)[0]
     with tempfile.TemporaryDirectory() as folder:
@@ -100,7 +112,8 @@ def serving(target, *flags, command=TOKENYARD, env=None, port=None):
             )
         try:
             server = Server(process, port, log, config_file)
-            server.await_line("Ready at")
+            if ready:
+                server.await_line("Ready at")
             yield server
         finally:
             process.send_signal(signal.SIGINT)

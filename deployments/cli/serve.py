@@ -1,7 +1,8 @@
 """`tokenyard serve`."""
 
-from contextlib import suppress
+import os
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
@@ -32,13 +33,35 @@ def serve(
     gpus: Annotated[int | None, typer.Option(min=0, help="GPUs for each replica.")] = None,
     max_sequences: Annotated[int | None, _count("Sequences that a replica runs at once.")] = None,
     context_length: Annotated[int | None, _count("Tokens of prompt plus answer.")] = None,
+    quantization: Annotated[
+        str | None,
+        typer.Option(
+            help="The weights' type: q8_0, f16 or f32 on llama.cpp, or with --engine vllm one of "
+            "its methods, such as fp8."
+        ),
+    ] = None,
     chat_format: Annotated[
         str | None, typer.Option(help="A format's name or a .jinja file.")
     ] = None,
     tool_parser: Annotated[str | None, typer.Option(help="A dialect's name.")] = None,
     routers: Annotated[int | None, _count("Router processes.")] = None,
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")] = 8000,
+    host: Annotated[
+        str | None, typer.Option(help="The address to listen on.", show_default="127.0.0.1")
+    ] = None,
+    port: Annotated[
+        int | None,
+        typer.Option(min=1, max=65535, help="The port to listen on.", show_default="8000"),
+    ] = None,
+    api_key: Annotated[
+        str | None,
+        typer.Option(
+            help="Require this key, which is an operator's. A server with no other keys also "
+            "takes it from TOKENYARD_API_KEY."
+        ),
+    ] = None,
+    no_auth: Annotated[
+        bool, typer.Option("--no-auth", help="Take any caller, as behind a gateway.")
+    ] = False,
     address: Annotated[
         str | None, typer.Option(help="A Ray cluster to join, in place of an embedded one.")
     ] = None,
@@ -46,14 +69,19 @@ def serve(
         bool,
         typer.Option("--detach", help="With --address: exit when ready, and leave it serving."),
     ] = False,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="With --address: take over the fleet that runs there.")
+    ] = False,
 ) -> None:
     """Serve one model, or the models of a configuration file."""
     from deployments.cli.launch import Launch
+    from deployments.cli.request_log import showing_requests
     from deployments.cli.target import config_of, is_config_file
-    from deployments.serve.logs import showing_requests
+    from deployments.exposure import Access
 
-    if detach and address is None:
-        raise ConfigError("--detach needs --address: an embedded cluster ends with this command.")
+    for flag, given in ("--detach", detach), ("--replace", replace):
+        if given and address is None:
+            raise ConfigError(f"{flag} needs --address: an embedded cluster is this command's own.")
     read = partial(
         config_of,
         target,
@@ -65,14 +93,22 @@ def serve(
         gpus=gpus,
         max_sequences=max_sequences,
         context_length=context_length,
+        quantization=quantization,
         chat_format=chat_format,
         tool_parser=tool_parser,
     )
-    launch = Launch(host, port, address)
-    with suppress(KeyboardInterrupt), launch.serving(read(), detach=detach):
-        if detach:
-            launch.show_example()
-            return
-        with showing_requests():
-            launch.show_example()
-            launch.attend(read if is_config_file(target) else None)
+    config = read()
+    access = Access.of(config, api_key, no_auth, os.environ.get("TOKENYARD_API_KEY"))
+    file = str(Path(target).absolute()) if is_config_file(target) else None
+    launch = Launch(host, port, address, origin=file, detach=detach, replace=replace)
+    try:
+        with launch.serving(access.applied_to(config)):
+            if detach:
+                launch.show_example(access)
+                return
+            with showing_requests():
+                launch.show_example(access)
+                launch.attend((lambda: access.applied_to(read())) if file else None)
+    except KeyboardInterrupt:
+        if detach:  # A script must not take this for a fleet that is ready.
+            raise typer.Exit(130) from None

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -14,18 +14,24 @@ def status(
     api_key: ApiKey = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print /status as it is.")] = False,
 ) -> None:
-    """Show a running server's models, pools and replicas."""
+    """Show a running server's models, pools and replicas. Exits with 1 if anything failed."""
     report = Client(url, api_key).json("/status")
     if as_json:
         print(json.dumps(report, indent=2))
-        return
+    else:
+        _print_report(report)
+    states = [pool["state"] for model in report["models"] for pool in model["pools"]]
+    raise typer.Exit(1 if report["problems"] or "failed" in states else 0)
+
+
+def _print_report(report: dict[str, Any]) -> None:
     models = report["models"]
     pools = [(model["name"], pool) for model in models for pool in model["pools"]]
     columns = ("name", "state", "format", "dialect", "running", "waiting")
     print_table(("model", *columns[1:]), ([model.get(c) for c in columns] for model in models))
-    columns = ("engine", "state", "ready", "target", "min", "max")
+    columns = ("engine", "quantization", "state", "ready", "target", "min", "max")
     print_table(
-        ("model", "pool", *columns), ([m, p["name"], *(p[c] for c in columns)] for m, p in pools)
+        ("model", "pool", *columns), ([m, p["name"], *map(p.get, columns)] for m, p in pools)
     )
     print_table(
         ("replica", "model", "pool", "state", "node", "pid"),

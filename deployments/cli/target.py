@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from cluster.config import Config
+from cluster.config import Config, LlamaCppArgs
 from cluster.errors import ConfigError
 from cluster.yaml_file import validated
 from deployments.resolution import anchored, read_config
@@ -22,15 +22,31 @@ def config_of(target: str, routers: int | None = None, **flags: Any) -> Config:
     if is_config_file(target):
         for name in flags:
             flag = "--" + name.replace("_", "-")
-            raise ConfigError(f"{flag} applies to a single model: set {name} in {target} instead.")
+            key = f"engine_args.{name}" if name == "quantization" else name
+            raise ConfigError(f"{flag} applies to a single model: set {key} in {target} instead.")
         config = read_config(Path(target))
     else:
         pool = {name: flags.pop(name) for name in _POOL_FLAGS & flags.keys()}
+        if quantization := flags.pop("quantization", None):
+            pool |= _quantized(pool, quantization)
         model = {"name": _default_name(target), "source": target, "pools": [pool], **flags}
         config = anchored(validated({"models": [model]}, Config, "The flags"), Path.cwd())
     if routers is None:
         return config
     return validated(config.model_dump() | {"routers": routers}, Config, "The flags")
+
+
+def _quantized(pool: dict[str, Any], quantization: str) -> dict[str, Any]:
+    """Each engine has types of its own, so the flag settles an engine that was left open."""
+    engine = pool.get("engine", "auto")
+    if engine == "auto":
+        engine = "vllm" if pool.get("gpus") else "llamacpp"
+    if engine == "llamacpp":
+        try:
+            validated({"quantization": quantization}, LlamaCppArgs, "The flags")
+        except ConfigError as error:
+            raise ConfigError(f"{error} For one of vLLM's methods, add --engine vllm.") from None
+    return {"engine": engine, "engine_args": {"quantization": quantization}}
 
 
 def _default_name(source: str) -> str:

@@ -1,29 +1,33 @@
-"""Turns a resolved configuration into Serve applications, and applies them."""
+"""Turns a resolved configuration into Serve applications, and hands them to Serve."""
 
 import hashlib
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from importlib.metadata import version
+from types import MappingProxyType
 from typing import Any
 
 import ray
+from pydantic import BaseModel
 from ray import serve
 from ray.serve.config import AutoscalingConfig, AutoscalingPolicy, RequestRouterConfig
 
 from cluster.board import PoolId
 from cluster.config import Bounds, Config, ModelConfig, PoolConfig
-from cluster.errors import ConfigError
-from deployments.resolution import Hardware
+from cluster.version import VERSION
+from deployments.lora import spec_with_lora
+from deployments.resolution import Hardware, thread_limit
 from deployments.serve import names, placement
 from deployments.serve.autoscaling import Policy
 from deployments.serve.replica import PoolEntrance, ReplicaDeployment
 from deployments.serve.request_router import ChosenReplicaRouter
 from deployments.serve.router import RouterDeployment
-from deployments.serve.survey import applications, read_group, serve_client
-from worker.loading import ReplicaSpec, load_engine
+from deployments.serve.survey import applications, read_group
+from worker.loading import load_engine
 
 REQUESTS_PER_ROUTER = 80
+# A restart starts this part of a pool, and at least one replica, before it stops any.
+_SURGE_PERCENT = 25
 
 _COMMON: dict[str, Any] = {
     "logging_config": {"enable_access_log": False},
@@ -35,40 +39,58 @@ _COMMON: dict[str, Any] = {
 }
 
 
-def apply(config: Config, choices: Mapping[str, Any], hardware: Hardware) -> None:
-    """Start what is new, update what has changed and delete what is gone. Waits for none of it."""
-    targets = [
-        _pool(config, model, pool, hardware) for model in config.models for pool in model.pools
+class Release(BaseModel, frozen=True):
+    """A resolved configuration, and where it came from. The routers hold the one in force."""
+
+    config: Config
+    choices: dict[str, Any] = {}  # See `Resolver`.
+    origin: str | None = None  # The file that it was read from.
+    owner: str | None = None  # The run of `serve` that applied it.
+    reload_error: str | None = None  # Why a later one is not in force.
+    rejected: str | None = None  # The digest of that one, if its replicas were tried.
+
+
+def current_release() -> Release | None:
+    application = applications().get(names.ROUTER_APP)
+    if application and application["status"] != "DELETING":
+        for deployment in application["deployments"].values():
+            return Release.model_validate(deployment["deployment_config"]["user_config"])
+    return None
+
+
+def pool_targets(
+    release: Release,
+    hardware: Hardware,
+    in_place: Collection[str] = (),
+    initial: Mapping[str, int] = MappingProxyType({}),
+) -> list[serve.RunTarget]:
+    """Applications that are `in_place` stop a replica before they start its successor."""
+    pools = {names.pool_app(m, p): (m, p) for m in release.config.models for p in m.pools}
+    return [
+        _pool(release, model, pool, hardware, app not in in_place, initial.get(app))
+        for app, (model, pool) in pools.items()
     ]
-    targets.append(_routers(config, choices, hardware))
-    for name, application in applications().items():
+
+
+def deploy(targets: list[serve.RunTarget]) -> None:
+    """Start what is new and update what has changed. Waits for none of it."""
+    running = applications()
+    for name in running.keys() & {target.name for target in targets}:
         # Serve does not try a version again that it has given up on, and the cause may be gone.
-        if (group := read_group(application)).failure and not group.processes:
+        if (group := read_group(running[name])).failure and not group.processes:
             serve.delete(name)
     serve.run_many(
         targets, wait_for_ingress_deployment_creation=False, wait_for_applications_running=False
     )
-    for name in applications().keys() - {target.name for target in targets}:
+
+
+def delete(apps: Iterable[str]) -> None:
+    """Their replicas finish their streams first. This does not wait for that."""
+    for name in apps:
         serve.delete(name, _blocking=False)
 
 
-def applied_choices() -> dict[str, Any]:
-    """The `choices` of the configuration that is running, if one is."""
-    for deployment in applications().get(names.ROUTER_APP, {}).get("deployments", {}).values():
-        return dict(deployment["deployment_config"]["user_config"]["choices"])
-    return {}
-
-
 def router_status() -> dict[str, Any]:
-    """Wait until the routers have the configuration that was last applied, and ask one."""
-    while True:
-        group = read_group(applications()[names.ROUTER_APP])
-        if group.failure:
-            raise ConfigError(f"The router did not start: {group.failure}")
-        if not group.updating:
-            break
-        time.sleep(0.2)
-    serve_client().wait_for_proxies_serving()
     handle: Any = serve.get_app_handle(names.ROUTER_APP)
     if not handle.is_initialized:
         handle._init(_run_router_in_separate_loop=True)  # The command line has no event loop.
@@ -84,21 +106,21 @@ def drain() -> None:
 
 
 def remove() -> None:
-    for name in applications():
-        serve.delete(name, _blocking=False)
+    delete(applications())
     with suppress(ValueError):
         ray.kill(ray.get_actor(names.COORDINATOR, "serve"))
 
 
-def _routers(config: Config, choices: Mapping[str, Any], hardware: Hardware) -> serve.RunTarget:
+def router_target(release: Release, hardware: Hardware) -> serve.RunTarget:
+    config = release.config
     deployment = serve.deployment(
         serve.ingress()(RouterDeployment),
         name=names.ROUTER,
-        user_config={"config": config.model_dump(mode="json"), "choices": dict(choices)},
+        user_config=release.model_dump(mode="json"),
         # Each model's own queue is the bound, and it refuses in the API's shape.
         max_ongoing_requests=100_000,
         graceful_shutdown_timeout_s=config.limits.drain_timeout_s,
-        **placement.of_routers(hardware),
+        **placement.of_routers(config, hardware),
         **_scaling(config.routers or Bounds(), None, REQUESTS_PER_ROUTER, PoolConfig()),
         **_COMMON,
     )
@@ -106,21 +128,31 @@ def _routers(config: Config, choices: Mapping[str, Any], hardware: Hardware) -> 
 
 
 def _pool(
-    config: Config, model: ModelConfig, pool: PoolConfig, hardware: Hardware
+    release: Release,
+    model: ModelConfig,
+    pool: PoolConfig,
+    hardware: Hardware,
+    surge: bool,
+    initial: int | None,
 ) -> serve.RunTarget:
-    spec, pool_id = ReplicaSpec.of(model, pool), (model.name, pool.label)
+    config, pool_id = release.config, (model.name, pool.label)
+    spec = spec_with_lora(model, pool, release.choices)
     deployment = serve.deployment(
         ReplicaDeployment,
         name=names.REPLICA,
-        user_config={"stall_timeout_s": config.limits.stall_timeout_s},
+        user_config={
+            "stall_timeout_s": config.limits.stall_timeout_s,
+            "threads": thread_limit(release.choices, model, pool),
+        },
         # Routers keep to the slots. The margin covers what they do not yet know of each other.
         max_ongoing_requests=2 * spec.sequence_limit + 2,
         graceful_shutdown_timeout_s=config.limits.drain_timeout_s,
+        max_surge_percent=_SURGE_PERCENT if surge else 0,
         request_router_config=RequestRouterConfig.model_validate(
             {"request_router_class": ChosenReplicaRouter}
         ),
         **placement.of_replicas(spec, hardware),
-        **_scaling(pool.replicas, pool_id, spec.max_sequences, pool),
+        **_scaling(pool.replicas, pool_id, spec.sequence_limit, pool, initial),
         **_COMMON,
     )
     entrance = serve.deployment(
@@ -130,11 +162,15 @@ def _pool(
     )
     replicas = _versioned(deployment, repr(spec)).bind(spec, load_engine)
     application = _versioned(entrance, "").bind(replicas)
-    return serve.RunTarget(application, names.pool_app(pool_id), route_prefix=None)
+    return serve.RunTarget(application, names.pool_app(model, pool), route_prefix=None)
 
 
 def _scaling(
-    bounds: Bounds, pool: PoolId | None, slots: int | None, pace: PoolConfig
+    bounds: Bounds,
+    pool: PoolId | None,
+    slots: int,
+    pace: PoolConfig,
+    initial: int | None = None,
 ) -> dict[str, Any]:
     if bounds.min == bounds.max:
         return {"num_replicas": bounds.min}
@@ -149,6 +185,7 @@ def _scaling(
     autoscaling = AutoscalingConfig(
         min_replicas=bounds.min,
         max_replicas=bounds.max,
+        initial_replicas=initial,
         policy=AutoscalingPolicy.model_validate(
             {"policy_function": Policy, "policy_kwargs": settings}
         ),
@@ -163,5 +200,5 @@ def _scaling(
 
 def _versioned(deployment: Any, built_from: str) -> Any:
     """Serve keeps the replicas of a deployment whose version is unchanged."""
-    digest = hashlib.sha256(f"{version('tokenyard')} {built_from}".encode()).hexdigest()
+    digest = hashlib.sha256(f"{VERSION} {built_from}".encode()).hexdigest()
     return deployment.options(version=digest[:16], _internal=True)

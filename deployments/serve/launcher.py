@@ -15,11 +15,13 @@ from ray import serve
 from ray.serve import Application
 
 from cluster.config import Config
+from cluster.errors import ModelError
 from cluster.yaml_file import validated
 from deployments import runtime
 from deployments.checking import check_adapters, check_config
+from deployments.exposure import check_exposure
 from deployments.resolution import Resolver, anchored
-from deployments.serve import applications, names
+from deployments.serve import applications, names, rollout
 
 
 class Launcher:
@@ -33,7 +35,7 @@ def build(_args: dict[str, Any]) -> Application:
         Launcher,
         name=names.LAUNCHER,
         # On a worker it would keep an idle pod alive.
-        ray_actor_options={"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}},
+        ray_actor_options={"num_cpus": 0, "resources": names.ON_THE_HEAD},
         max_constructor_retry_count=3,
     )
     application: Application = deployment.bind()
@@ -41,12 +43,18 @@ def build(_args: dict[str, Any]) -> Application:
 
 
 def _apply(settings: dict[str, Any]) -> None:
-    given = anchored(validated(settings, Config, "config"), Path.cwd())
-    check_config(given)
-    resolver = Resolver(runtime.hardware(embedded=False), applications.applied_choices())
-    config = resolver.resolve(_with_store(given))
-    check_adapters(config)
-    applications.apply(config, resolver.choices, resolver.hardware)
+    hardware, before = runtime.hardware(embedded=False), applications.current_release()
+    with rollout.recording_failure(hardware):
+        given = anchored(validated(settings, Config, "config"), Path.cwd())
+        check_config(given)
+        check_exposure(given, runtime.listener()[0], before.config if before else None)
+        resolver = Resolver(hardware, before.choices if before else {})
+        config = resolver.resolve(_with_store(given))
+        if before and before.rejected == rollout.digest(config):
+            # Serve tries a failed launcher again, and each try could stop a pool for a while.
+            raise ModelError(before.reload_error)
+        check_adapters(config)
+    rollout.roll_out(applications.Release(config=config, choices=resolver.choices), hardware)
 
 
 def _with_store(config: Config) -> Config:

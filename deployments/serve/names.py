@@ -1,8 +1,10 @@
 """What our parts are called in a Ray cluster."""
 
+import hashlib
 import re
 
 from cluster.board import PoolId
+from cluster.config import ModelConfig, PoolConfig
 from worker.loading import ReplicaSpec
 
 ROUTER_APP = "tokenyard"
@@ -16,15 +18,19 @@ ROLE = "tokenyard/role"
 GROUP = "tokenyard/group"
 # Whatever else runs on a replica's pod keeps it from scaling to zero. Unlabelled nodes match too.
 OFF_REPLICA_NODES = {ROLE: "!replica"}
+ON_THE_HEAD = {"node:__internal_head__": 0.001}
 
 
-def pool_app(pool: PoolId) -> str:
+def pool_app(model: ModelConfig, pool: PoolConfig) -> str:
+    """Other weights get another application, so routers keep the old ones until they are told."""
+    weights = hashlib.sha256(f"{model.lineage} {pool.source} {pool.revision}".encode())
     # Serve puts the name into file names and log formats, so it must have no / and no %.
-    return "=".join([ROUTER_APP, *(part.replace("/", "~") for part in pool)])
+    parts = (part.replace("/", "~") for part in (model.name, pool.label))
+    return "=".join([ROUTER_APP, *parts, weights.hexdigest()[:8]])
 
 
 def pool_of(app: str) -> PoolId:
-    _, model, pool = app.replace("~", "/").split("=")
+    _, model, pool, *_ = app.replace("~", "/").split("=")
     return model, pool
 
 

@@ -2,39 +2,47 @@
 
 from typing import Any
 
+from cluster.config import Config
 from deployments.resolution import Hardware
 from deployments.serve import names
 from worker.loading import ReplicaSpec
 
 
-def of_routers(hardware: Hardware) -> dict[str, Any]:
-    if not hardware.pods:
-        return {"ray_actor_options": {"num_cpus": 0}}
+def of_routers(config: Config, hardware: Hardware) -> dict[str, Any]:
+    if hardware.pods:
+        return {
+            "ray_actor_options": {"num_cpus": 0, "label_selector": {names.ROLE: "router"}},
+            "max_replicas_per_node": 1,
+        }
+    # A response in a SQLite file is found only from the node that made it.
+    together = not hardware.embedded and not config.responses.in_redis
     return {
-        "ray_actor_options": {"num_cpus": 0, "label_selector": {names.ROLE: "router"}},
-        "max_replicas_per_node": 1,
+        "ray_actor_options": {"num_cpus": 0, "resources": names.ON_THE_HEAD if together else {}},
+        "max_surge_percent": 100,
     }
 
 
+def needs(spec: ReplicaSpec, hardware: Hardware) -> dict[str, float]:
+    """The resources that one replica holds."""
+    cpus = 0 if hardware.embedded or (hardware.pods and spec.gpus) else spec.threads
+    amounts: dict[str, float] = {"CPU": cpus, "GPU": spec.gpus}
+    if spec.accelerator and not hardware.pods:
+        amounts[f"accelerator_type:{spec.accelerator}"] = 0.001
+    return {resource: amount for resource, amount in amounts.items() if amount}
+
+
 def of_replicas(spec: ReplicaSpec, hardware: Hardware) -> dict[str, Any]:
+    bundle = needs(spec, hardware)
+    actor: dict[str, Any] = {"num_cpus": bundle.get("CPU", 0), "num_gpus": spec.gpus}
     if hardware.pods:
         # The group's pods hold one replica each, and their node selector picks the GPU type.
-        actor = {
-            "num_cpus": 0 if spec.gpus else spec.threads,
-            "num_gpus": spec.gpus,
-            "label_selector": {names.GROUP: names.worker_group(spec)},
-        }
+        actor["label_selector"] = {names.GROUP: names.worker_group(spec)}
         return {"ray_actor_options": actor}
-    cpus = 0 if hardware.embedded else spec.threads
-    actor = {"num_cpus": cpus, "num_gpus": spec.gpus}
-    needs: dict[str, float] = {"CPU": cpus, "GPU": spec.gpus}
     if spec.accelerator:
         actor["accelerator_type"] = spec.accelerator
-        needs[f"accelerator_type:{spec.accelerator}"] = 0.001
     if spec.gpus < 2:
         return {"ray_actor_options": actor}
     # Tensor parallelism needs all of its GPUs on one node, reserved at once.
-    bundle = {resource: amount for resource, amount in needs.items() if amount}
     return {
         "ray_actor_options": actor,
         "placement_group_bundles": [bundle],

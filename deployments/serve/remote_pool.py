@@ -3,7 +3,7 @@
 import asyncio
 import contextvars
 import weakref
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -13,6 +13,7 @@ from ray.exceptions import RayError, RayTaskError
 from ray.serve.exceptions import DeploymentUnavailableError, RayServeException
 from ray.serve.request_router import RunningReplica
 
+from cluster.background import spawn
 from cluster.config import ModelConfig, PoolConfig
 from cluster.contract import Capability, EngineInfo, Request, TokenBatch
 from cluster.errors import EngineError, TokenyardError, UnavailableError
@@ -28,11 +29,17 @@ _pools: dict[str, "RemotePool"] = {}
 
 
 def connect(model: ModelConfig, pool: PoolConfig) -> "RemotePool":
-    app = names.pool_app((model.name, pool.label))
+    app = names.pool_app(model, pool)
     if app not in _pools:
         _pools[app] = RemotePool(app)
     _pools[app].failure = None  # That was under the model's earlier configuration.
     return _pools[app]
+
+
+def retire_all_but(apps: Collection[str]) -> None:
+    """Requests that still wait for one of the others are refused once its replicas have gone."""
+    for app, pool in _pools.items():
+        pool.retired = app not in apps
 
 
 def report_replicas(app: str, running: list[RunningReplica]) -> None:
@@ -43,7 +50,8 @@ def report_replicas(app: str, running: list[RunningReplica]) -> None:
 class RemotePool:
     def __init__(self, app: str) -> None:
         self.replicas: Sequence[Replica] = ()
-        self.failure: str | None = None
+        self.retired = False
+        self._failure: str | None = None
         self._app = app
         self._loop = asyncio.get_running_loop()
         self._watchers: list[weakref.WeakMethod[Callable[[], None]]] = []
@@ -53,6 +61,14 @@ class RemotePool:
         self._generate = handle.options(method_name="generate", stream=True)
         self._wake = handle.options(method_name="wake")
 
+    @property
+    def failure(self) -> str | None:
+        return "A reload has replaced or removed it. Try again." if self.retired else self._failure
+
+    @failure.setter
+    def failure(self, cause: str | None) -> None:
+        self._failure = cause
+
     def watch(self, changed: Callable[[], None]) -> None:
         self._watchers = [w for w in self._watchers if w()] + [weakref.WeakMethod(changed)]
 
@@ -61,8 +77,8 @@ class RemotePool:
         self._loop.call_soon_threadsafe(self._update, replicas)
 
     def wake(self) -> None:
-        if self._waking is None or self._waking.done():
-            self._waking = asyncio.create_task(self._call_wake())
+        if not self.retired and (self._waking is None or self._waking.done()):
+            self._waking = spawn(self._call_wake(), f"wake {self._app}")
 
     async def generate(
         self, request: Request, replica: str | None
@@ -95,7 +111,7 @@ class RemotePool:
             await asyncio.wait_for(call, _WAKE_PATIENCE_S)
             self.failure = None
         except DeploymentUnavailableError:
-            with suppress(TimeoutError, *_LOST):
+            with suppress(TimeoutError, KeyError, *_LOST):
                 self.failure = read_group((await read_applications())[self._app]).failure
         except (TimeoutError, *_LOST):
             self.failure = None

@@ -3,20 +3,23 @@
 import asyncio
 import logging
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from fastapi import FastAPI
 from ray import serve
 from ray.exceptions import RayError
 
+from cluster.background import supervise
 from cluster.board import Peers
 from cluster.config import Config
 from cluster.errors import UnavailableError
 from cluster.ledger import Account, Reading, Receipt
 from cluster.tracing import flush_spans
+from deployments.serve import names
 from deployments.serve.coordinator import find_coordinator
 from deployments.serve.logs import keep_request_log, log_with_serve
-from deployments.serve.remote_pool import connect
+from deployments.serve.remote_pool import connect, retire_all_but
 from deployments.serve.survey import survey
 from router.api.app import build_app
 from router.api.observation import REQUEST_LOG
@@ -36,21 +39,25 @@ class RouterDeployment:
         keep_request_log(REQUEST_LOG)
         name = serve.get_replica_context().replica_id.unique_id
         self._service = Service(name, connect, self._read_ledger)
-        self._coordinator = asyncio.create_task(asyncio.to_thread(find_coordinator))
-        self._reporting = asyncio.create_task(self._report_forever())
+        self._reload_error: str | None = None
+        self._coordinator: Any = None
+        self._reporting = supervise(self._report_forever, "heartbeat")
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return build_app(self._service, self._survey)
 
     async def reconfigure(self, settings: dict[str, Any]) -> None:
-        self._service.configure(Config.model_validate(settings["config"]))
+        config = Config.model_validate(settings["config"])
+        self._service.configure(config)
+        retire_all_but({names.pool_app(m, pool) for m in config.models for pool in m.pools})
+        self._reload_error = settings.get("reload_error")
 
     async def __del__(self) -> None:
         """Serve awaits this once the open requests are done, within `drain_timeout_s`."""
         await self._service.close()
         with suppress(TimeoutError, RayError):
             async with asyncio.timeout(2.0):
-                await self._exchange(await asyncio.shield(self._coordinator))
+                await self._exchange(await self._find_coordinator())
         await asyncio.to_thread(flush_spans)
 
     async def status(self) -> dict[str, Any]:
@@ -59,10 +66,16 @@ class RouterDeployment:
 
     async def _survey(self) -> Survey:
         models = [entry.config for entry in self._service.catalog.entries.values()]
-        return await survey((model.name, pool.label) for model in models for pool in model.pools)
+        return replace(await survey(models), reload_error=self._reload_error)
+
+    async def _find_coordinator(self) -> Any:
+        """A failed look-up is not kept, so the next caller tries again."""
+        if self._coordinator is None:
+            self._coordinator = await asyncio.to_thread(find_coordinator)
+        return self._coordinator
 
     async def _report_forever(self) -> None:
-        coordinator = await self._coordinator
+        coordinator = await self._find_coordinator()
         reachable, alone = True, False
         while True:
             try:
@@ -87,7 +100,7 @@ class RouterDeployment:
         """This router's counts alone would look like counters that had stepped back."""
         with suppress(TimeoutError):
             async with asyncio.timeout(READ_LEDGER_WITHIN_S):
-                coordinator = await asyncio.shield(self._coordinator)
+                coordinator = await self._find_coordinator()
                 while True:
                     with suppress(RayError):
                         reading: Reading = await coordinator.read_ledger.remote(account)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from ray.exceptions import RayError
 from ray.serve.context import _get_global_client
 
-from cluster.board import PoolId
+from cluster.config import ModelConfig
 from deployments.serve import names
 from deployments.serve.coordinator import find_coordinator
 from router.status import Group, Process, Survey
@@ -51,7 +51,7 @@ async def read_applications() -> dict[str, Application]:
         await asyncio.sleep(0.2)
 
 
-async def survey(pools: Iterable[PoolId]) -> Survey:
+async def survey(models: Iterable[ModelConfig]) -> Survey:
     try:
         apps = await read_applications()
     except (TimeoutError, RayError):
@@ -61,8 +61,9 @@ async def survey(pools: Iterable[PoolId]) -> Survey:
         coordinator = await _ask_head(find_coordinator, 1.0)
         decisions = await asyncio.wait_for(coordinator.decisions.remote(), 1.0)
     groups = {name: read_group(app, decisions.get(name)) for name, app in apps.items()}
+    pool_apps = (names.pool_app(model, pool) for model in models for pool in model.pools)
     return Survey(
-        pools={pool: groups[app] for pool in pools if (app := names.pool_app(pool)) in groups},
+        pools={names.pool_of(app): groups[app] for app in pool_apps if app in groups},
         routers=groups.get(names.ROUTER_APP, Group()),
     )
 
@@ -76,11 +77,13 @@ def read_group(app: Application, last_scaling: str | None = None) -> Group:
         for r in deployment["replicas"]
     )
     message = deployment["message"]
+    # Until the controller's next turn, a deployment still shows how its last version did.
+    failed = deployment["status"] == "DEPLOY_FAILED" and app["status"] != "DEPLOYING"
     return Group(
         processes,
         target=deployment["target_num_replicas"],
         updating=deployment["status"] == "UPDATING" or app["status"] == "DEPLOYING",
-        failure=_cause(message) if deployment["status"] == "DEPLOY_FAILED" else None,
+        failure=_cause(message) if failed else None,
         note=message if "to be scheduled" in message else None,
         last_scaling=last_scaling,
     )

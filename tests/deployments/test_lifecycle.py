@@ -1,19 +1,40 @@
 """How `tokenyard serve` starts, fails and ends."""
 
 import shutil
-import signal
+import sys
+from contextlib import suppress
+
+import httpx
+import psutil
 
 from deployments.environment import free_ports
 from tests.conftest import SMALL_MODEL
+from tests.fleet.nodes import nodes
 from tests.models import small_gguf
-from tests.serving import run, serving
+from tests.serving import alive, run, serving, wait_for
 
 
-def test_a_bare_gguf_serves_and_sigterm_lets_an_answer_finish(tmp_path):
+def health(server, method="GET", path="/health"):
+    """The status, or None for a refused connection. Anything but a 200 is a 503 in JSON."""
+    try:
+        reply = httpx.request(method, server.url + path, timeout=60)
+    except httpx.TransportError:
+        return None
+    assert reply.status_code == 200 or (reply.status_code, "error" in reply.json()) == (503, True)
+    return reply.status_code
+
+
+def test_a_bare_gguf_serves_and_sigterm_to_every_process_lets_an_answer_finish(tmp_path):
     alone = shutil.copy(small_gguf(), tmp_path / "my model.gguf")
-    with serving(alone, "--routers", 2, "--threads", 1) as server:
+    flags = "--routers", 2, "--threads", 1, "--api-key", "operator"
+    with serving(alone, *flags, ready=False) as server:
+        wait_for(lambda: health(server) == 200 or server.process.poll() is not None, 400)
+        server.await_line("Ready at")
+        assert "ready, with q8_0 weights" in server.log
+        assert "q8_0" in run("status", server.url, "--api-key", "operator").stdout
+        assert httpx.get(f"{server.url}/v1/models").status_code == 401
         assert len(server.status()["routers"]) == 2
-        chunks = server.client.chat.completions.create(
+        chunks = server.client.with_options(api_key="operator").chat.completions.create(
             model="my-model",
             messages=[{"role": "user", "content": "What is the capital of France?"}],
             temperature=0,
@@ -21,11 +42,20 @@ def test_a_bare_gguf_serves_and_sigterm_lets_an_answer_finish(tmp_path):
             stream=True,
             extra_body={"ignore_eos": True},
         )
-        server.process.send_signal(signal.SIGTERM)
+        main = psutil.Process(server.process.pid)
+        processes = [main, *main.children(recursive=True)]
+        for process in processes:  # As systemd does.
+            with suppress(psutil.NoSuchProcess):
+                process.terminate()
+        wait_for(lambda: health(server) != 200)
+        for path in "/v1/chat/completions", "/v1/messages", "/generate":
+            assert health(server, "POST", path) == 503
         choices = [chunk.choices[0] for chunk in chunks]
         assert "Paris" in "".join(choice.delta.content or "" for choice in choices)
         assert choices[-1].finish_reason == "length"
+        wait_for(lambda: health(server) is None)
         assert server.process.wait(60) == 0
+        assert not list(filter(alive, processes))
 
 
 def test_check_starts_a_model_and_passes_it():
@@ -56,3 +86,13 @@ def test_a_missing_model_is_one_line():
 def test_a_cluster_that_is_not_there_is_one_line():
     address = f"127.0.0.1:{free_ports(1)[0]}"
     assert "Cannot join Ray" in last_line(run("serve", SMALL_MODEL, "--address", address))
+
+
+def test_a_cluster_without_token_authentication_is_refused():
+    with nodes(workers=0, cpus=0, token=False) as cluster:
+        assert "no token authentication" in last_line(cluster.run("serve", SMALL_MODEL))
+
+
+def test_the_documented_environment_turns_token_authentication_on():
+    script = f'eval "$({sys.executable} -m deployments.environment)"; printenv RAY_AUTH_MODE'
+    assert run(script, command=("sh", "-c")).stdout == "token\n"

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from tests.serving import ROOT, alive, serving
+from tests.serving import ROOT, alive, run, serving
 
 SCRIPTED_COMMAND = (sys.executable, "-m", "tests.fleet.scripted_serve")
 
@@ -23,6 +23,9 @@ class Nodes:
         flags = ("--address", self.address, *flags)
         return serving(config, *flags, command=SCRIPTED_COMMAND, env=self.env, **options)
 
+    def run(self, *args):
+        return run(*args, "--address", self.address, command=SCRIPTED_COMMAND, env=self.env)
+
     def processes(self):
         return filter(alive, psutil.Process(self._process.pid).children(recursive=True))
 
@@ -32,15 +35,15 @@ class Nodes:
 
 
 @contextmanager
-def nodes(workers, cpus):
+def nodes(workers, cpus, token=True):
     """A head that takes no replica, and workers that claim `cpus` each."""
-    command = [sys.executable, "-m", "tests.fleet.nodes", str(workers), str(cpus)]
+    command = [sys.executable, "-m", "tests.fleet.nodes", *map(str, (workers, cpus, int(token)))]
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, cwd=ROOT) as process:
         yield Nodes(process)
 
 
-def main(workers, cpus):
+def main(workers, cpus, token):
     from deployments.environment import free_ports
     from deployments.runtime import private_machine
 
@@ -53,7 +56,7 @@ def main(workers, cpus):
         from ray.cluster_utils import Cluster
 
         common = {"node_ip_address": "127.0.0.1", "object_store_memory": 80 * 2**20}
-        cluster = Cluster()
+        cluster = Cluster(enable_token_auth=bool(token))
         cluster.add_node(num_cpus=0, include_dashboard=False, **common)
         for _ in range(workers):
             cluster.add_node(num_cpus=cpus, **common)

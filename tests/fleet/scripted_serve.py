@@ -3,9 +3,11 @@
 import asyncio
 from collections import deque
 
+from cluster.errors import ModelError
 from tests.scripted import ScriptedEngine
 
 STEP_S = 0.02
+LONGEST_CONTEXT = 4096  # Less than the model's files allow, so that only a replica finds it.
 
 
 async def load(spec):
@@ -15,6 +17,8 @@ async def load(spec):
 
     if not spec.pool.startswith("scripted"):
         return await load_engine(spec)
+    if (spec.context_length or 0) > LONGEST_CONTEXT:
+        raise ModelError(f"context_length is above the engine's {LONGEST_CONTEXT} tokens.")
     files = fetch(spec.source, spec.revision, weights=False)
     tokenizer, _ = await asyncio.to_thread(read_text_side, files)
     engine = ScriptedEngine(vocabulary=tokenizer.fingerprint, step_s=STEP_S)

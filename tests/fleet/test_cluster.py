@@ -10,7 +10,6 @@ from contextlib import suppress
 import httpx
 import psutil
 import pytest
-import yaml
 
 from cluster.contract import Request
 from tests.conftest import SMALL_MODEL
@@ -18,7 +17,7 @@ from tests.fleet import answers
 from tests.fleet.nodes import nodes
 from tests.models import small_folder, small_gguf
 from tests.scripted import counting
-from tests.serving import alive, run, wait_for
+from tests.serving import alive, wait_for
 
 KEYS = """
 keys:
@@ -94,6 +93,10 @@ def test_replicas_spread_over_the_nodes(server):
     assert len({replica["node"] for replica in server.replicas()}) == 2
 
 
+def test_routers_that_store_responses_in_sqlite_share_a_node(server):
+    assert len({router["node"] for router in server.status()["routers"]}) == 1
+
+
 def test_a_conversation_finds_its_cache_through_any_router_and_another_tenant_does_not(server):
     def turn(messages, key="none"):
         url, body = f"{server.url}/v1/chat/completions", {"messages": messages, "max_tokens": 2}
@@ -150,24 +153,27 @@ async def test_an_answer_outlives_a_frozen_replica_which_is_then_replaced(server
     wait_for(lambda: not alive(frozen[0]))
 
 
-async def test_a_new_model_starts_and_a_broken_one_fails_while_the_rest_runs_on(server, base):
+async def test_a_new_model_starts_and_a_broken_one_is_refused_while_the_rest_runs_on(server, base):
     before, routers = pids(server), server.status()["routers"]
     huge = model("huge", {"engine_args": {"kv_tokens": 2_000_000_000}})
     missing = model("missing", {}) | {"source": "./nowhere"}
-    config = plus(base, model("solo", {"name": "scripted"}), huge, missing)
-    applying = asyncio.create_task(asyncio.to_thread(server.apply, config))
+    solo = model("solo", {"name": "scripted"})
+
+    def reloads():
+        assert "No file or folder" in server.reload(plus(base, solo, missing))
+        assert "MiB" in server.reload(plus(base, huge))
+        wait_for(lambda: "MiB" in (server.status()["reload_error"] or ""))
+        assert post(server, model="huge").status_code == 404
+        server.apply(plus(base, solo))
+
+    applying = asyncio.create_task(asyncio.to_thread(reloads))
     async with server.async_client() as client:
         while not applying.done():
             await answers.counting(client)
     await applying
     assert (pids(server), server.status()["routers"]) == (before, routers)
     assert post(server, model="solo").status_code == 200
-    for name, cause in ("huge", "MiB"), ("missing", "No file or folder"):
-        reply = post(server, model=name)
-        assert reply.status_code == 503
-        assert cause in reply.json()["error"]["message"]
     assert (await asyncio.to_thread(httpx.get, f"{server.url}/ready")).status_code == 200
-    assert "MiB" in run("status", server.url, "--api-key", "operator").stdout
 
 
 async def test_the_only_replica_is_waited_for(server):
@@ -180,7 +186,7 @@ async def test_a_stream_that_outlasts_the_drain_of_a_restart_goes_on(server, bas
     before = pids(server, "solo", 1)
     config = plus(base, model("solo", {"name": "scripted", "max_sequences": 3}))
     async with server.async_client() as client:
-        answer = asyncio.create_task(scripted_answer(client, "solo", 1000))
+        answer = asyncio.create_task(scripted_answer(client, "solo", 2000))
         await asyncio.to_thread(server.apply, config)
         await asyncio.to_thread(wait_for, lambda: not psutil.pid_exists(*before.values()))
         assert not answer.done()
@@ -229,24 +235,6 @@ async def test_routers_scale_too(server, base):
         await asyncio.to_thread(wait_for, lambda: len(server.status()["routers"]) == 3, 50)
         for call in crowd:
             call.cancel()
-    server.apply(base)
-
-
-def test_a_failed_model_is_tried_again_by_a_detached_apply(server, cluster, base, tmp_path):
-    late, file = tmp_path / "late.gguf", tmp_path / "config.yaml"
-    file.write_text(yaml.safe_dump(plus(base, model("late", {"source": str(late)}))))
-    before = pids(server)
-
-    def apply():
-        result = run("serve", file, "--address", cluster.address, "--detach", env=cluster.env)
-        assert result.returncode == 0, result.stderr
-        return result.stderr
-
-    assert "error: late (llamacpp): No file" in apply()
-    late.symlink_to(small_gguf())
-    assert "late (llamacpp): ready" in apply()
-    assert post(server, model="late").status_code == 200
-    assert pids(server) == before
     server.apply(base)
 
 

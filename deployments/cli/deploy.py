@@ -1,0 +1,147 @@
+"""Applies a configuration to a running Ray, and says how it goes."""
+
+import secrets
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from cluster.config import Config, ModelConfig
+from cluster.errors import ConfigError, ModelError, TokenyardError
+from deployments import runtime
+from deployments.checking import check_adapters, check_config
+from deployments.exposure import check_exposure
+from deployments.resolution import Resolver, check_gpus
+from deployments.serve import applications, rollout
+from deployments.serve.applications import Release
+from deployments.serve.survey import serve_client
+from router.model import Model
+from worker.loading import ReplicaSpec, prepare_files
+
+
+class Deployer:
+    """One run of `serve`. This module imports Ray, so its environment must be set first."""
+
+    def __init__(self, embedded: bool, origin: str | None) -> None:
+        self.models: list[dict[str, Any]] = []  # As in `/status`.
+        self._embedded, self._origin = embedded, origin
+        self._id = secrets.token_hex(8)
+        self._has_deployed = False
+        self._said: set[str] = set()
+
+    def owns_fleet(self) -> bool:
+        """Whether this run made what is running, and no other has applied anything since."""
+        release = applications.current_release()
+        return release.owner == self._id if release else self._has_deployed
+
+    def start(self, config: Config, *, detach: bool, replace: bool) -> None:
+        before = applications.current_release()
+        if before and not replace:
+            check_takeover(before, config, self._origin, detach)
+        self._apply(lambda: config, before, lambda: None)
+
+    def reload(self, read: Callable[[], Config], check_wanted: Callable[[], None]) -> None:
+        if not self.owns_fleet():
+            raise ConfigError("Another run of serve has taken this fleet over.")
+        self._said.clear()
+        self._apply(read, applications.current_release(), check_wanted)
+
+    def _apply(
+        self, read: Callable[[], Config], before: Release | None, check_wanted: Callable[[], None]
+    ) -> None:
+        hardware, running = runtime.hardware(self._embedded), before.config if before else None
+        with rollout.recording_failure(hardware):
+            given = read()
+            check_config(given)
+            check_exposure(given, runtime.listener()[0], running)
+            resolver = Resolver(hardware, before.choices if before else {})
+            config = resolver.resolve(given)
+            check_gpus(config, hardware)
+            check_adapters(config, self._say)
+            self._prepare(config, running)
+        release = Release(
+            config=config, choices=resolver.choices, origin=self._origin, owner=self._id
+        )
+        self._has_deployed |= before is None
+        rollout.roll_out(release, hardware, self._say, check_wanted)
+        self._has_deployed = True
+        self._await_models()
+
+    def _prepare(self, config: Config, running: Config | None) -> None:
+        """At the first start a model fails alone. Later, a changed one fails the whole file."""
+        failures = []
+        for model in config.models:
+            if running and model in running.models:
+                continue
+            try:
+                self._prepare_model(model)
+            except TokenyardError as error:
+                failures.append(f"{model.name}: {error}" if len(config.models) > 1 else str(error))
+        if failures and (running or len(failures) == len(config.models)):
+            raise ModelError(" ".join(failures))
+
+    def _prepare_model(self, model: ModelConfig) -> None:
+        """Download and convert here, where the user sees progress. Replicas find it cached."""
+        chosen = Model.load(model).describe_format()
+        self._say(f"{model.name}: format {chosen['format']} ({chosen['format_reason']})")
+        if "dialect" in chosen:
+            reason = chosen["dialect_reason"]
+            self._say(f"{model.name}: tool calls as {chosen['dialect']} ({reason})")
+        for pool in model.pools:
+            spec = ReplicaSpec.of(model, pool)
+            if self._embedded:
+                prepare_files(spec, self._say)
+            self._say(f"{model.name}: loading on {spec.describe()}")
+
+    def _await_models(self) -> None:
+        rollout.await_routers()
+        serve_client().wait_for_proxies_serving()
+        while True:
+            self.models = applications.router_status()["models"]
+            pools = [(model, pool) for model in self.models for pool in model["pools"]]
+            for model, pool in pools:
+                if pool["note"]:
+                    self._say(f"{model['name']}: {pool['note']}")
+            if not any(_is_settling(pool) for _, pool in pools):
+                break
+            time.sleep(0.3)
+        if all(model["state"] == "failed" for model in self.models):
+            raise ModelError(" ".join(f"{m['name']}: {m['error']}" for m in self.models))
+        for model, pool in pools:
+            self._say(_outcome(f"{model['name']} ({pool['name']})", pool))
+
+    def _say(self, line: str) -> None:
+        if line not in self._said:
+            self._said.add(line)
+            print(line, file=sys.stderr, flush=True)
+
+
+def check_takeover(running: Release, config: Config, origin: str | None, detach: bool) -> None:
+    """`--detach` updates a fleet from its own file, or from any that drops no model."""
+    served = [model.name for model in running.config.models]
+    dropped = [name for name in served if name not in {model.name for model in config.models}]
+    if not detach:
+        raise ConfigError(
+            f"This cluster already serves {', '.join(served)}. Add --detach to update that fleet, "
+            "or --replace to take it over, which also removes it when this command ends."
+        )
+    if dropped and (origin is None or origin != running.origin):
+        source = f" from {running.origin}" if running.origin else ""
+        raise ConfigError(
+            f"This would remove {', '.join(dropped)}, which the cluster serves{source}. "
+            "Add --replace if that is meant."
+        )
+
+
+def _is_settling(pool: dict[str, Any]) -> bool:
+    short = pool["updating"] and pool["ready"] < (pool["target"] or 0)
+    return bool(pool["state"] == "starting" or (pool["state"] == "ready" and short))
+
+
+def _outcome(name: str, pool: dict[str, Any]) -> str:
+    if pool["state"] == "failed":
+        return f"error: {name}: {pool['error']}"
+    if pool["state"] == "asleep":
+        return f"{name}: asleep until its first request"
+    weights = f"{pool['quantization']} weights and " if pool["quantization"] else ""
+    return f"{name}: ready, with {weights}a context of {pool['context_length']} tokens"

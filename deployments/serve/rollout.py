@@ -1,0 +1,277 @@
+"""Puts a release in force whole, or leaves the one before it serving.
+
+New replicas start beside the old ones. Once they are ready, the routers get the configuration, and
+then what it no longer names is deleted. A failure at any step applies the earlier release again.
+"""
+
+import hashlib
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from cluster.config import Bounds, Config
+from cluster.errors import ConfigError, ModelError, TokenyardError
+from cluster.model_files import Progress, silent
+from deployments import runtime
+from deployments.lora import lora_choices, spec_with_lora
+from deployments.preflight import check_replica
+from deployments.resolution import Hardware
+from deployments.serve import names, placement
+from deployments.serve.applications import (
+    Release,
+    current_release,
+    delete,
+    deploy,
+    pool_targets,
+    router_status,
+    router_target,
+)
+from deployments.serve.room import without_room
+from deployments.serve.survey import applications, read_group
+from router.status import Group
+from worker.loading import ReplicaSpec
+
+# How long an autoscaler has to add a node, before old replicas make way for the new.
+ROOM_PATIENCE_S = 600.0
+# A rollout in which no replica changes its state for this long has failed. It covers a download.
+STALL_S = 3600.0
+_POLL_S = 0.3
+
+
+@dataclass(frozen=True, slots=True)
+class _Pool:
+    spec: ReplicaSpec
+    bounds: Bounds
+
+
+def roll_out(
+    release: Release,
+    hardware: Hardware,
+    progress: Progress = silent,
+    check_wanted: Callable[[], None] = lambda: None,
+) -> None:
+    """The first release waits for nothing. `check_wanted` may raise, to abandon a later one."""
+    before = current_release()
+    lora = lora_choices(release.config, before.choices if before else {})
+    release = release.model_copy(update={"choices": release.choices | lora})
+    if before is None:
+        _apply(release, hardware, in_place=set())
+        return
+    rollout = _Rollout(before, release, hardware, progress, check_wanted)
+    try:
+        rollout.start_pools()
+        rollout.switch_routers()
+    except BaseException as error:
+        cause = {"reload_error": _cause(error), "rejected": digest(release.config)}
+        _apply(before.model_copy(update=cause), hardware, rollout.in_place)
+        raise
+    _apply(release, hardware, rollout.in_place)
+
+
+@contextmanager
+def recording_failure(hardware: Hardware) -> Iterator[None]:
+    """Show in `/status` a reload that fails before `roll_out`, which shows its own."""
+    try:
+        yield
+    except TokenyardError as error:
+        if (release := current_release()) and release.reload_error != str(error):
+            failed = release.model_copy(update={"reload_error": str(error), "rejected": None})
+            deploy([router_target(failed, hardware)])
+        raise
+
+
+def digest(config: Config) -> str:
+    return hashlib.sha256(config.model_dump_json().encode()).hexdigest()
+
+
+def await_routers(wait: Callable[[], None] = lambda: time.sleep(_POLL_S)) -> None:
+    """Until they have the release that was last applied."""
+    while True:
+        group = read_group(applications()[names.ROUTER_APP])
+        if group.failure:
+            raise ConfigError(f"The router did not start: {group.failure}")
+        if not group.updating:
+            return
+        wait()
+
+
+class _Rollout:
+    def __init__(
+        self,
+        before: Release,
+        release: Release,
+        hardware: Hardware,
+        progress: Progress,
+        check_wanted: Callable[[], None],
+    ) -> None:
+        self.in_place: set[str] = set()  # Applications whose old replicas go first.
+        self._release, self._hardware = release, hardware
+        self._progress, self._check_wanted = progress, check_wanted
+        self._old, self._new = _pools(before), _pools(release)
+        self._models = {m.name for m in release.config.models if m not in before.config.models}
+        self._changed = [
+            app
+            for app, pool in self._new.items()
+            if app not in self._old or self._old[app].spec != pool.spec
+        ]
+        groups = {app: group for app, group in _groups().items() if app in self._old}
+        self._serving = {app: _ready(group) for app, group in groups.items()}
+        # A pool that had failed, and has not been touched, holds nothing back.
+        self._broken = {a for a, group in groups.items() if group.failure} - set(self._changed)
+        self._sizes = {app: self._size(app) for app in self._changed}
+        self._moved_at = time.monotonic()
+
+    def start_pools(self) -> None:
+        # Which pods are up says nothing of those that the autoscaler can add.
+        if not self._hardware.pods:
+            self._make_room(without_room(self._extra_replicas(), runtime.free_resources()))
+        self._deploy_pools()
+        seen: set[object] = set()
+        while waiting := self._unready():
+            if seen != _processes(waiting):
+                seen, self._moved_at = _processes(waiting), time.monotonic()
+            if time.monotonic() - self._moved_at > ROOM_PATIENCE_S:
+                self._unblock([app for app, group in waiting.items() if _is_unplaced(group)])
+            self._wait(", ".join(map(_label, waiting)))
+
+    def switch_routers(self) -> None:
+        """Only a router finds a tokenizer that does not load, or that its engine does not share."""
+        deploy([router_target(self._release, self._hardware)])
+        self._moved_at = time.monotonic()
+        await_routers(lambda: self._wait("the routers"))
+        watched = {
+            names.pool_of(app)
+            for app in self._new.keys() - self._broken
+            if names.pool_of(app)[0] in self._models
+        }
+        while watched:
+            for model in router_status()["models"]:
+                for pool in model["pools"]:
+                    if (key := (model["name"], pool["name"])) not in watched:
+                        continue
+                    if pool["state"] == "failed":
+                        raise ModelError(f"{key[0]} ({key[1]}): {pool['error']}")
+                    if pool["state"] != "starting":
+                        watched.remove(key)
+            self._wait("the routers")
+
+    def _size(self, app: str) -> int:
+        """A pool takes over with as many replicas as its traffic had."""
+        bounds = self._new[app].bounds
+        serving = sum(len(self._serving.get(old, ())) for old in self._predecessors(app))
+        return max(bounds.min, min(serving, bounds.max))
+
+    def _predecessors(self, app: str) -> list[str]:
+        return [old for old in self._old if names.pool_of(old) == names.pool_of(app)]
+
+    def _extra_replicas(self) -> dict[str, list[dict[str, float]]]:
+        """Within one application, Serve needs room for only one more at a time."""
+        return {
+            app: [placement.needs(self._new[app].spec, self._hardware)]
+            * (min(size, 1) if app in self._old else size)
+            for app, size in self._sizes.items()
+        }
+
+    def _make_room(self, apps: set[str]) -> None:
+        for app in self._changed if apps else ():
+            try:
+                check_replica(self._new[app].spec)
+            except ModelError as error:
+                raise ModelError(f"{_label(app)}: {error}") from None
+        for app in apps:
+            self._clear_way(app)
+
+    def _clear_way(self, app: str) -> None:
+        """Stop as little as may do: the pool's own replicas, or else pools that are to go."""
+        self.in_place.add(app)
+        self._sizes[app] = max(self._new[app].bounds.min, min(self._sizes[app], 1))
+        on_gpus = bool(self._new[app].spec.gpus)
+        in_the_way = self._predecessors(app) or [
+            old for old in self._leaving() if bool(self._old[old].spec.gpus) == on_gpus
+        ]
+        if in_the_way:
+            self._progress(f"{_label(app)}: there is no room for both, so old replicas stop first")
+        delete(old for old in in_the_way if old != app)
+
+    def _unblock(self, unplaced: list[str]) -> None:
+        if crowded := set(unplaced) - self.in_place:
+            self._make_room(crowded)
+            self._deploy_pools()
+            self._moved_at = time.monotonic()
+        elif unplaced:
+            if not (leaving := set(self._leaving()) & applications().keys()):
+                raise ModelError(f"The cluster has no room for {', '.join(map(_label, unplaced))}.")
+            delete(leaving)
+            self._moved_at = time.monotonic()
+
+    def _leaving(self) -> list[str]:
+        return [app for app in self._old if app not in self._new]
+
+    def _deploy_pools(self) -> None:
+        initial = {app: size for app, size in self._sizes.items() if app not in self._old}
+        deploy(pool_targets(self._release, self._hardware, self.in_place, initial))
+
+    def _unready(self) -> dict[str, Group]:
+        groups, waiting = _groups(), {}
+        for app in self._changed:
+            group = groups[app]
+            if group.failure:
+                raise ModelError(f"{_label(app)}: {group.failure}")
+            if group.note:
+                self._progress(f"{_label(app)}: {group.note}")
+            ready = _ready(group)
+            # Serve calls it an update until the old replicas' last streams have ended.
+            replaced = not group.updating or not ready & self._serving.get(app, set())
+            if not replaced or len(ready) < min(self._sizes[app], group.target):
+                waiting[app] = group
+        return waiting
+
+    def _wait(self, what: str) -> None:
+        self._check_wanted()
+        if time.monotonic() - self._moved_at > STALL_S:
+            raise ModelError(f"Waited for {what} for {STALL_S:g} s, and nothing happened.")
+        time.sleep(_POLL_S)
+
+
+def _apply(release: Release, hardware: Hardware, in_place: set[str]) -> None:
+    targets = [*pool_targets(release, hardware, in_place), router_target(release, hardware)]
+    deploy(targets)
+    delete(applications().keys() - {target.name for target in targets})
+
+
+def _pools(release: Release) -> dict[str, _Pool]:
+    return {
+        names.pool_app(model, pool): _Pool(
+            spec_with_lora(model, pool, release.choices), pool.replicas
+        )
+        for model in release.config.models
+        for pool in model.pools
+    }
+
+
+def _groups() -> dict[str, Group]:
+    return {name: read_group(application) for name, application in applications().items()}
+
+
+def _ready(group: Group) -> set[str]:
+    return {process.id for process in group.processes if process.state == "ready"}
+
+
+def _processes(groups: dict[str, Group]) -> set[object]:
+    return {process for group in groups.values() for process in group.processes}
+
+
+def _is_unplaced(group: Group) -> bool:
+    states = {(process.state, process.node is None) for process in group.processes}
+    return ("starting", True) in states and ("draining", False) not in states
+
+
+def _label(app: str) -> str:
+    return "{} ({})".format(*names.pool_of(app))
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error, TokenyardError):
+        return str(error)
+    return "It was interrupted." if isinstance(error, KeyboardInterrupt) else repr(error)

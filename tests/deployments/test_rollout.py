@@ -1,0 +1,68 @@
+"""The decisions of a rollout. `tests/fleet/test_reload.py` runs it on Ray."""
+
+import json
+from contextlib import nullcontext
+
+import pytest
+
+from cluster.config import Config
+from cluster.errors import ConfigError, ModelError
+from deployments.cli.deploy import check_takeover
+from deployments.preflight import check_replica
+from deployments.serve.applications import Release
+from deployments.serve.room import without_room
+from worker.loading import ReplicaSpec
+
+GPU, TWO_GPUS = {"GPU": 1}, {"GPU": 2}
+
+
+@pytest.mark.parametrize(
+    ("wanted", "free", "crowded"),
+    [
+        ({"a": [GPU]}, [{"CPU": 8}], {"a"}),
+        ({"a": [GPU], "b": [GPU]}, [GPU], {"b"}),
+        ({"a": [TWO_GPUS]}, [GPU, GPU], {"a"}),
+        ({"a": [GPU, GPU], "b": [GPU]}, [GPU], {"a"}),
+        ({"a": [GPU, GPU], "asleep": [], "embedded": [{}]}, [GPU, GPU], set()),
+    ],
+)
+def test_room(wanted, free, crowded):
+    assert without_room(wanted, free) == crowded
+
+
+def config(*names):
+    return Config.model_validate({"models": [{"name": n, "source": "acme/a"} for n in names]})
+
+
+def test_a_detached_run_drops_a_model_only_from_the_fleets_own_file():
+    running = Release(config=config("a", "b"), origin="/fleet.yaml")
+    check_takeover(running, config("a"), "/fleet.yaml", detach=True)
+    check_takeover(running, config("a", "b", "c"), "/other.yaml", detach=True)
+    for origin in "/other.yaml", None:
+        with pytest.raises(ConfigError, match="would remove b"):
+            check_takeover(running, config("a"), origin, detach=True)
+    with pytest.raises(ConfigError, match="would remove a"):
+        check_takeover(Release(config=config("a")), config("b"), None, detach=True)
+
+
+@pytest.mark.parametrize(
+    ("in_config", "engine_args", "refused"),
+    [
+        ({}, {}, True),
+        ({"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}, {}, True),
+        ({"max_position_embeddings": 4096}, {}, False),
+        ({"rope_scaling": {"type": "linear", "factor": 2}}, {}, False),
+        ({}, {"hf_overrides": {"max_position_embeddings": 4096}}, False),
+    ],
+)
+def test_only_a_context_that_cannot_work_is_refused_early(
+    tmp_path, in_config, engine_args, refused
+):
+    settings = {"model_type": "llama", "max_position_embeddings": 2048} | in_config
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    (tmp_path / "tokenizer.json").write_text("{}")
+    pool = {"engine": "vllm", "engine_args": engine_args}
+    model = {"name": "a", "source": str(tmp_path), "context_length": 4096, "pools": [pool]}
+    (model,) = Config.model_validate({"models": [model]}).models
+    with pytest.raises(ModelError, match="trained for 2048") if refused else nullcontext():
+        check_replica(ReplicaSpec.of(model, model.pools[0]))

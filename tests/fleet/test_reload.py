@@ -1,0 +1,143 @@
+"""Changing a fleet on a real Ray cluster. The tests share it, and run in this order."""
+
+import signal
+import threading
+import time
+from collections import Counter
+from contextlib import contextmanager
+
+import httpx
+import pytest
+import yaml
+
+from tests.conftest import SMALL_MODEL
+from tests.fleet.nodes import nodes
+from tests.models import small_folder
+from tests.serving import run, wait_for
+
+CPUS = 4
+TOO_LONG = 8000
+
+
+def model(name="chat", threads=1, **fields):
+    pool = {"name": "scripted", "engine": "llamacpp", "threads": threads}
+    return {"name": name, "source": SMALL_MODEL, "pools": [pool]} | fields
+
+
+def fleet(*models, **fields):
+    return {"models": list(models), "routers": 1, "limits": {"drain_timeout_s": 5}} | fields
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with nodes(workers=1, cpus=CPUS) as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def server(cluster, tmp_path_factory):
+    late = tmp_path_factory.mktemp("reload") / "late"
+    with cluster.serving(fleet(model(), model("late", source=str(late)))) as started:
+        started.late = late
+        yield started
+
+
+def post(server, name="chat"):
+    body = {"model": name, "prompt": "Hi", "max_tokens": 2}
+    return httpx.post(f"{server.url}/v1/completions", json=body, timeout=200)
+
+
+def ids(server):
+    return {replica["id"] for replica in server.replicas("chat")}
+
+
+@contextmanager
+def no_request_fails(server):
+    statuses, done = Counter(), threading.Event()
+
+    def ask():
+        while not done.wait(0.1):
+            try:
+                statuses[post(server).status_code] += 1
+            except httpx.HTTPError as error:
+                statuses[repr(error)] += 1
+
+    asking = threading.Thread(target=ask)
+    asking.start()
+    try:
+        yield
+    finally:
+        done.set()
+        asking.join()
+    assert set(statuses) == {200}
+
+
+def test_at_the_first_start_a_model_fails_alone_and_a_reload_tries_it_again(server):
+    before = ids(server)
+    assert "error: late (scripted): No file" in server.log
+    assert (post(server).status_code, post(server, "late").status_code) == (200, 503)
+    assert run("status", server.url).returncode == 1
+    server.late.symlink_to(small_folder())
+    server.apply(yaml.safe_load(server.config_file.read_text()))
+    wait_for(lambda: post(server, "late").status_code == 200)
+    assert ids(server) == before
+
+
+def test_a_reload_that_fails_in_a_replica_changes_nothing_and_shows(server):
+    before = ids(server)
+    with no_request_fails(server):
+        said = server.reload(fleet(model(context_length=TOO_LONG, aliases=["other"])))
+        wait_for(lambda: server.status()["reload_error"])
+        time.sleep(2)  # For the routers' change to reach HAProxy.
+    assert "context_length is above" in said
+    assert "in force" not in said
+    assert ids(server) == before
+    assert [card.id for card in server.client.models.list()] == ["chat", "late"]
+    shown = run("status", server.url)
+    assert (shown.returncode, "context_length is above" in shown.stdout) == (1, True)
+
+
+@pytest.mark.parametrize("change", ["setting", "source"])
+def test_the_old_pool_serves_until_the_new_one_is_ready(server, change):
+    fields = {"source": str(server.late)} if change == "source" else {"context_length": 512}
+    before = ids(server)
+    with no_request_fails(server):
+        server.apply(fleet(model(**fields)))
+    assert post(server).headers["x-tokenyard-replica"] not in before
+    assert (server.status()["reload_error"], server.status()["problems"]) == (None, [])
+
+
+def test_without_room_for_both_a_reload_still_succeeds_and_a_failed_one_is_undone(server):
+    said = server.reload(fleet(model(threads=CPUS)))
+    assert ("no room for both" in said, "in force" in said) == (True, True), said
+    before = ids(server)
+    assert "trained for 8192" in server.reload(fleet(model(threads=CPUS, context_length=100_000)))
+    assert ids(server) == before
+    said = server.reload(fleet(model(threads=CPUS, context_length=TOO_LONG)))
+    assert ("no room for both" in said, "in force" in said) == (True, False), said
+    wait_for(lambda: post(server).status_code == 200)
+    assert "context_length is above" in server.status()["reload_error"]
+
+
+def test_another_run_neither_takes_over_nor_removes_the_fleet(server, cluster):
+    before = ids(server)
+    for flags, cause in [
+        ((), "already serves chat"),
+        (("--detach",), "would remove chat"),
+        (("--replace",), "No file or folder"),
+    ]:
+        result = cluster.run("serve", "./typo", *flags)
+        assert (result.returncode, cause in result.stderr) == (1, True), result.stderr
+    assert (post(server).status_code, ids(server)) == (200, before)
+
+
+def test_a_detached_run_updates_the_fleet_which_the_first_run_then_leaves(server, cluster):
+    server.config_file.write_text(yaml.safe_dump(fleet(model(threads=CPUS, aliases=["other"]))))
+    result = cluster.run("serve", server.config_file, "--detach")
+    assert (result.returncode, f"Ready at {server.url}" in result.stderr) == (0, True), (
+        result.stderr
+    )
+    server.process.send_signal(signal.SIGINT)
+    assert server.process.wait(60) == 0
+    assert post(server, "other").status_code == 200
+    assert run("status", server.url).returncode == 0
