@@ -4,6 +4,7 @@ import json
 import shlex
 import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -129,6 +130,8 @@ class Launch:
             self._deployer.reload(reread, check_wanted)
         except TokenyardError as error:
             say(f"error: The reload failed. {error}")
+        except Exception:  # A fault of ours must not end a server that works.
+            say(f"error: The reload failed. {traceback.format_exc()}")
         else:
             say("The new configuration is in force")
 

@@ -27,7 +27,7 @@ def status(
 def _print_report(report: dict[str, Any]) -> None:
     models = report["models"]
     pools = [(model["name"], pool) for model in models for pool in model["pools"]]
-    columns = ("name", "state", "format", "dialect", "running", "waiting")
+    columns: tuple[str, ...] = ("name", "state", "format", "dialect", "running", "waiting")
     print_table(("model", *columns[1:]), ([model.get(c) for c in columns] for model in models))
     columns = ("engine", "quantization", "state", "ready", "target", "min", "max")
     print_table(

@@ -14,6 +14,7 @@ from ray.serve.config import AutoscalingConfig, AutoscalingPolicy, RequestRouter
 
 from cluster.board import PoolId
 from cluster.config import Bounds, Config, ModelConfig, PoolConfig
+from cluster.errors import ConfigError
 from cluster.version import VERSION
 from deployments.lora import spec_with_lora
 from deployments.resolution import Hardware, thread_limit
@@ -54,7 +55,13 @@ def current_release() -> Release | None:
     application = applications().get(names.ROUTER_APP)
     if application and application["status"] != "DELETING":
         for deployment in application["deployments"].values():
-            return Release.model_validate(deployment["deployment_config"]["user_config"])
+            settings = deployment["deployment_config"]["user_config"]
+            if "owner" not in settings:
+                raise ConfigError(
+                    "An earlier version of Tokenyard started this cluster's fleet, and it cannot "
+                    "be changed in place: start Ray again on every node."
+                )
+            return Release.model_validate(settings)
     return None
 
 

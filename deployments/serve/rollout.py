@@ -74,9 +74,9 @@ def recording_failure(hardware: Hardware) -> Iterator[None]:
     """Show in `/status` a reload that fails before `roll_out`, which shows its own."""
     try:
         yield
-    except TokenyardError as error:
-        if (release := current_release()) and release.reload_error != str(error):
-            failed = release.model_copy(update={"reload_error": str(error), "rejected": None})
+    except Exception as error:
+        if (release := current_release()) and release.reload_error != _cause(error):
+            failed = release.model_copy(update={"reload_error": _cause(error), "rejected": None})
             deploy([router_target(failed, hardware)])
         raise
 
