@@ -116,6 +116,7 @@ def join(address: str) -> None:
             if head.port is None:
                 raise ValueError("it has no port")
             socket.create_connection((head.hostname, head.port), timeout=5).close()
+        _check_requires_token(address)
         with sigterm_blocked():
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except AuthenticationError:
@@ -125,22 +126,26 @@ def join(address: str) -> None:
     except (OSError, ValueError, RuntimeError) as error:
         cause = " ".join(str(error).split())
         raise ConfigError(f"Cannot join Ray at {address} ({cause}). {remedy}") from None
-    if not _head_requires_token():
+
+
+def _check_requires_token(address: str) -> None:
+    """With a token, Ray's own client also fails on such a cluster, but late and in a thread."""
+    import grpc
+    from ray._private.services import canonicalize_bootstrap_address
+    from ray.core.generated.gcs_service_pb2 import InternalKVExistsRequest
+    from ray.core.generated.gcs_service_pb2_grpc import InternalKVGcsServiceStub
+
+    head = canonicalize_bootstrap_address(address)
+    with (
+        suppress(grpc.RpcError),
+        grpc.insecure_channel(head, [("grpc.enable_http_proxy", 0)]) as channel,
+    ):
+        store = InternalKVGcsServiceStub(channel)
+        store.InternalKVExists(InternalKVExistsRequest(key=b"session_name"), timeout=10)
         raise ConfigError(
-            f"The Ray at {address} has no token authentication, so anyone who can reach a replica "
+            f"The Ray at {head} has no token authentication, so anyone who can reach a replica "
             f"could run code there. {_TOKEN_REMEDY}"
         )
-
-
-def _head_requires_token() -> bool:
-    """A Ray without authentication takes any token. One with it lets no node join without."""
-    import ray
-    from ray._private.authentication.authentication_utils import is_token_auth_enabled
-
-    from deployments.serve.names import ON_THE_HEAD
-
-    ask = ray.remote(is_token_auth_enabled).options(num_cpus=0, resources=ON_THE_HEAD)
-    return bool(ray.get(ask.remote()))
 
 
 def serve_is_running() -> bool:
