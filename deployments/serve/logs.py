@@ -1,11 +1,6 @@
 """Where a deployment's own log lines go."""
 
 import logging
-import os
-import subprocess
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from logging.handlers import WatchedFileHandler
 from pathlib import Path
 
@@ -43,20 +38,6 @@ def keep_request_log(logger: logging.Logger) -> None:
     logger.addHandler(SharedLog(request_log_path()))
     logger.setLevel(logging.INFO)
     logger.propagate = False
-
-
-@contextmanager
-def showing_requests() -> Iterator[None]:
-    """Copy this node's request log to standard output, whose reader can so hold up no router."""
-    path = request_log_path()
-    path.touch()
-    ends_with_us = [f"--pid={os.getpid()}"] if sys.platform == "linux" else []
-    command = ["tail", "-F", f"-c+{path.stat().st_size + 1}", *ends_with_us, str(path)]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as tail:
-        try:
-            yield
-        finally:
-            tail.terminate()
 
 
 def request_log_path() -> Path:
