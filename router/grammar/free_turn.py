@@ -94,6 +94,16 @@ class FreeTurn:
         lead = [regex(r"(\n\n)?" if is_header else GAP), *self._grammar.spaced(form.opening)]
         return [([*lead, *call.head], call.rest) for call in self._calls.of(form)]
 
+    def _any_head(self, form: Form) -> Lexeme:
+        """The text with which a call starts. What all tools share is written once, to save work."""
+        heads = [
+            list(takewhile(lambda piece: isinstance(piece, Lexeme), head))
+            for head, _ in self._unmarked_calls(form)
+        ]
+        alike = takewhile(lambda pieces: len(set(pieces)) == 1, zip(*heads, strict=False))
+        shared = min(len(list(alike)), len(heads[0]) - 1)
+        return sequence([*heads[0][:shared], one_of(sequence(head[shared:]) for head in heads)])
+
     def _answer(self, message: str) -> str:
         grammar, dialect = self._grammar, self._dialect
         token = self._tokens(but=self._signs)
@@ -105,12 +115,7 @@ class FreeTurn:
         if headers.required or (headers.next and any(map(str.strip, headers.answer))):
             answers = (grammar.join(*grammar.spaced(header)) for header in headers.answer)
             return f"{grammar.rule(*answers)} {prose}"
-        heads = [
-            sequence(takewhile(lambda piece: isinstance(piece, Lexeme), head))
-            for form in dialect.forms
-            if not form.marked
-            for head, _ in self._unmarked_calls(form)
-        ]
+        heads = [self._any_head(form) for form in dialect.forms if not form.marked]
         thinking = [tags.open for tags in dialect.thinking]
         heads += [regex(GAP + phrase_pattern(tag)) for tag in thinking]
         but = [sequence([one_of(heads), ANY_TEXT])] if heads else []

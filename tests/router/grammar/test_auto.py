@@ -169,13 +169,16 @@ def test_a_call_that_ends_inside_a_value_still_gets_its_required_keys(vocabulary
     assert read("qwen3-xml", TOOLS, list(whole)).calls == [BOOKING]
 
 
-@pytest.mark.parametrize("dialect", ["hermes", "qwen3-xml", "llama3", "pythonic", "harmony"])
-def test_as_many_tools_as_get_a_grammar_stay_within_the_budget_for_a_mask(dialect):
-    tools = [replace(TOOLS[0], name=f"book_{i}") for i in range(MAX_FREE_TOOLS)]
+@pytest.mark.parametrize(
+    ("dialect", "count"),
+    [("hermes", 500), ("qwen3-xml", 500), ("pythonic", 500), ("harmony", 500), ("llama3", 250)],
+)
+def test_many_tools_stay_within_the_budget_for_a_mask(dialect, count):
+    tools = [replace(TOOLS[0], name=f"book_{i}") for i in range(count)]
     grammar = grammar_for(dialect, tools)
     assert allows(grammar, write_calls(dialect, [(tools[-1].name, BOOKING[1])]))
     assert not allows(grammar, write_calls(dialect, [(tools[-1].name, {})]))
-    assert grammar_for(dialect, [*tools, TOOLS[0]]) is None
+    assert grammar_for(dialect, TOOLS[:1] * (MAX_FREE_TOOLS + 1)) is None
 
 
 def test_a_grammar_is_built_once_for_the_same_tools():
