@@ -3,9 +3,11 @@
 import subprocess
 from itertools import chain
 
+import httpx
 import openai
 import pytest
 import redis
+import yaml
 
 from tests.chart.pods import pods
 from tests.chart.rendering import groups_of, needs, render, service_of
@@ -69,7 +71,7 @@ def roll_out(cluster, service, status="RUNNING"):
 def processes(cluster):
     """Of each application, the ids of its replicas and their nodes."""
     return {
-        name: {
+        "=".join(name.split("=")[:3]): {  # Without the digest of a pool's weights.
             (replica["replica_id"], replica["node_id"])
             for deployment in application["deployments"].values()
             for replica in deployment["replicas"]
@@ -141,6 +143,25 @@ def test_a_mistake_is_reported_and_changes_nothing(cluster):
     after = processes(cluster)
     for name in "tokenyard", "tokenyard=chat=llamacpp":
         assert after[name] == before[name]
+
+
+@pytest.mark.parametrize("cause", ["trained for 8192", "would open it"])
+def test_a_change_that_fails_leaves_the_old_pool_serving_and_shows_in_status(cluster, cause):
+    before, service = processes(cluster), service_with(CHAT | {"context_length": 100_000})
+    if cause == "would open it":
+        config = yaml.safe_load(service["serveConfigV2"])
+        del config["applications"][0]["deployments"][0]["user_config"]["keys_file"]
+        service["serveConfigV2"] = yaml.safe_dump(config)
+
+    def shown():
+        assert "Paris" in ask(cluster, "chat").choices[0].message.content
+        status = httpx.get(f"{cluster.url}/status", headers={"x-api-key": KEY}, timeout=60)
+        return cause in (status.json()["reload_error"] or "")
+
+    cluster.apply(service)
+    wait_for(shown, 300)
+    roll_out(cluster, service, "DEPLOY_FAILED")
+    assert processes(cluster)["tokenyard=chat=llamacpp"] == before["tokenyard=chat=llamacpp"]
 
 
 def test_a_pod_that_is_told_to_stop_finishes_its_answer_and_then_exits(cluster):
