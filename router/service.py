@@ -26,7 +26,6 @@ from router.telemetry.line import options_of, present, spelled
 from router.telemetry.record import Record, current_record
 from router.telemetry.tally import Tally
 from router.tenants.caller import Caller
-from router.tenants.key_file import KeyFile
 from router.tenants.keyring import Keyring
 from router.tenants.keys import ANYONE
 from router.tenants.rates import Rates
@@ -56,10 +55,6 @@ class Service:
         self.catalog.configure(config)
         for model in config.models:
             open_series(self.tally, model.name, None if config.has_keys else ANYONE.tenant)
-
-    @property
-    def key_file(self) -> KeyFile | None:
-        return self.keys.file
 
     def generate(
         self, served: Served, caller: Caller, task: Task, run: Run | None = None
