@@ -62,10 +62,7 @@ async def _within(
 
 def why_missing(config: Config) -> str:
     days = config.responses.retention_days
-    why = f"It may have been deleted, made with store off, or left unused for {days:g} days."
-    if config.responses.in_redis:
-        return why
-    return f"{why} On several nodes, responses.store must be Redis: they do not share SQLite."
+    return f"It may have been deleted, made with store off, or left unused for {days:g} days."
 
 
 async def _gather(
