@@ -15,7 +15,7 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from cluster.config import Limits
-from cluster.errors import OverloadedError
+from cluster.errors import OverloadedError, RequestError, UnavailableError
 from router.api.body_size import TEXT_FACTOR, estimated_size
 
 SMALL_SHARE = 256  # A request is small if so many would fit in the whole limit.
@@ -135,6 +135,9 @@ class RequestMemory:
 
         try:
             return await self._app(scope, admitted_receive, send)
+        except (RequestError, OverloadedError, UnavailableError, asyncio.CancelledError) as error:
+            _drop_frames(error)
+            raise
         finally:
             lease.release()
 
@@ -194,6 +197,12 @@ class RequestMemory:
 
     def _forget(self, upload: _Upload) -> None:
         self._bodies.used -= self._uploads.pop(upload, 0)
+
+
+def _drop_frames(error: BaseException | None) -> None:
+    """They hold the body and its copies, in cycles that only a rare full collection would free."""
+    while error:
+        error = error.with_traceback(None).__context__
 
 
 def lease_of(request: Request) -> Lease:

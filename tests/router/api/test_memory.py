@@ -1,6 +1,7 @@
 """Many large requests at once, and bodies that are far larger once parsed."""
 
 import asyncio
+import gc
 import json
 import tracemalloc
 from contextlib import suppress
@@ -110,6 +111,22 @@ async def test_background_responses_and_their_history_count(stuck):
     await server.client.responses.cancel(replies[1].json()["id"])
     assert (await server.http.post("/v1/responses", json=body)).status_code == 200
     await server.service.close()
+
+
+async def test_a_refused_request_is_freed_without_a_collection(server):
+    body = json.dumps({"messages": [{"role": "user", "content": "a b " * 250_000}]}).encode()
+    await server.http.post(CHAT, content=body)
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for _ in range(6):
+            assert (await server.http.post(CHAT, content=body)).status_code == 400
+        ours = tracemalloc.Filter(True, "*/router/*"), tracemalloc.Filter(True, "*/json/*")
+        held = sum(trace.size for trace in tracemalloc.take_snapshot().filter_traces(ours).traces)
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert held < 2 * len(body)
 
 
 SHAPES = {
