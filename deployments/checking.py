@@ -2,16 +2,16 @@
 
 from pathlib import Path
 
-from cluster.adapters import fetch_adapter
-from cluster.config import Config
-from cluster.contract import Adapter
+from cluster.config.schema import Config
+from cluster.config.yaml_file import read_yaml
 from cluster.errors import ConfigError, ModelError
-from cluster.model_files import Progress, is_local, silent
-from cluster.yaml_file import read_yaml
+from cluster.models.files import Progress, is_local, silent
+from cluster.models.lora import fetch_adapter
+from cluster.protocol.engine import Adapter
 from router.formats.parser import dialect_named
 from router.formats.placements import placement_named
 from router.formats.selection import select_format
-from router.metadata import Metadata
+from router.models.metadata import Metadata
 from router.tenants.keys import Keys
 
 

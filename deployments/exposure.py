@@ -5,9 +5,9 @@ import ipaddress
 from dataclasses import dataclass
 from typing import Self
 
-from cluster.config import Config
+from cluster.config.schema import Config
+from cluster.config.yaml_file import validated
 from cluster.errors import ConfigError
-from cluster.yaml_file import validated
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,10 +6,10 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from cluster.adapters import fetch_adapter
-from cluster.config import Config, ModelConfig, PoolConfig
-from cluster.contract import Adapter
+from cluster.config.schema import Config, ModelConfig, PoolConfig
 from cluster.errors import ModelError
+from cluster.models.lora import fetch_adapter
+from cluster.protocol.engine import Adapter
 from worker.loading import ReplicaSpec
 from worker.vllm.lora_capacity import RANKS, LoraCapacity
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from cluster.board import PoolId
-from cluster.config import Bounds, Config, ModelConfig, PoolConfig
+from cluster.config.schema import Bounds, Config, ModelConfig, PoolConfig
+from cluster.control.peer_sync import PoolId
 from deployments.resolution import Hardware, Resolver
 from worker.loading import ReplicaSpec
 

@@ -3,7 +3,7 @@
 import os
 
 from cluster.errors import ModelError
-from cluster.model_files import fetch, read_json
+from cluster.models.files import fetch, read_json
 from worker.loading import ReplicaSpec
 
 

@@ -7,10 +7,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from cluster.config import Bounds, Config, ModelConfig, PoolConfig
+from cluster.config.schema import Bounds, Config, ModelConfig, PoolConfig
+from cluster.config.yaml_file import read_yaml, validated
 from cluster.errors import ConfigError, ModelError
-from cluster.model_files import pin
-from cluster.yaml_file import read_yaml, validated
+from cluster.models.files import pin
 from worker.loading import ReplicaSpec
 
 _THREADS_ON_A_CLUSTER = 4

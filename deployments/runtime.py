@@ -156,7 +156,7 @@ def serve_is_running() -> bool:
 
 def listener() -> tuple[str, int]:
     """Where the running Serve takes requests."""
-    from deployments.serve.survey import serve_client
+    from deployments.serve.snapshot import serve_client
 
     http = serve_client().http_config
     return http.host, http.port

@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 from pydantic import BaseModel
 
-from cluster.config import Config, LlamaCppArgs
+from cluster.config.schema import Config, LlamaCppArgs
 from deployments.environment import CLUSTER
 from router.tenants.keys import Key
 

@@ -6,29 +6,29 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 from typing import Any, TypeVar
 
-from cluster import metrics
-from cluster.board import Peers, Report
-from cluster.config import Config
-from cluster.contract import EngineInfo
-from cluster.ledger import Account, Edition, Figures, Reading, Series
-from router import pipeline
-from router.answer import Usage
-from router.catalog import Catalog, Connect, Served
-from router.embedding import Embeddings, Input, embed
+from cluster.config.schema import Config
+from cluster.control import metric_definitions
+from cluster.control.metrics_aggregator import Account, Edition, Figures, Reading, Series
+from cluster.control.peer_sync import Peers, Report
+from cluster.protocol.engine import EngineInfo
 from router.fleet.failover import Failover
-from router.generation import Generation
-from router.running import Run, Running, Stoppable
-from router.store.shelf import Shelf
+from router.models.registry import Catalog, Connect, Served
+from router.pipelines import generate
+from router.pipelines.abort import Run, Running, Stoppable
+from router.pipelines.embed import Embeddings, Input, embed
+from router.pipelines.request_group import Generation
 from router.store.store import Store
-from router.task import Task
+from router.store.tenant_responses import Shelf
 from router.telemetry.counting import open_series
-from router.telemetry.line import options_of, present, spelled
+from router.telemetry.metrics import Tally
 from router.telemetry.record import Record, current_record
-from router.telemetry.tally import Tally
+from router.telemetry.request_log import options_of, present, spelled
 from router.tenants.caller import Caller
 from router.tenants.keyring import Keyring
 from router.tenants.keys import ANYONE
 from router.tenants.rates import Rates
+from router.types.request import Task
+from router.types.response import Usage
 
 ReadLedger = Callable[[Account], Awaitable[Reading]]
 Result = TypeVar("Result")
@@ -64,7 +64,7 @@ class Service:
         served.model.check_generates()
         engine = self._admit(served, caller)
         run = run or Run()
-        start = pipeline.generate(
+        start = generate.generate(
             served.model, Stoppable(engine, run), task, self.config.media, caller.cache_salt
         )
         return self._running_as(served, caller, run, record, start)
@@ -167,9 +167,11 @@ class Service:
     def _gauges(self) -> Figures:
         gauges: dict[Series, tuple[float, ...]] = {}
         for name, served in self.catalog.served():
-            gauges[metrics.WAITING.name, name] = (served.admission.waiting,)
+            gauges[metric_definitions.WAITING.name, name] = (served.admission.waiting,)
             for pool in served.admission.pools:
-                gauges[metrics.RUNNING.name, name, pool] = (served.admission.running_on(pool),)
+                gauges[metric_definitions.RUNNING.name, name, pool] = (
+                    served.admission.running_on(pool),
+                )
         return gauges
 
     @asynccontextmanager

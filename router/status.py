@@ -3,9 +3,9 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from cluster.board import PoolId
-from cluster.config import PoolConfig
-from router.catalog import Entry
+from cluster.config.schema import PoolConfig
+from cluster.control.peer_sync import PoolId
+from router.models.registry import Entry
 from router.service import Service
 
 # A model is as well as the best of its pools.

@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from cluster.model_files import ModelFiles, fetch
+from cluster.models.files import ModelFiles, fetch
 from tests.conftest import SMALL_MODEL
 from worker.llamacpp.convert import ensure_gguf
 

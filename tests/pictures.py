@@ -9,7 +9,7 @@ import av
 import numpy as np
 from PIL import Image, ImageDraw
 
-from cluster.media import SAMPLE_RATE, Frame, Media
+from cluster.protocol.media import SAMPLE_RATE, Frame, Media
 
 
 def drawing(colour="red", shape="circle", size=(224, 224)):

@@ -4,8 +4,16 @@ import asyncio
 import struct
 from contextlib import aclosing
 
-from cluster.contract import Capability, EngineInfo, Finish, Load, Logprobs, Origin, TokenBatch
 from cluster.errors import EngineError
+from cluster.protocol.engine import (
+    Capability,
+    EngineInfo,
+    Finish,
+    Load,
+    Logprobs,
+    Origin,
+    TokenBatch,
+)
 from router.fleet.pool import Replica
 from worker.supervision import Pace, Supervised
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, Protocol, TypeVar
 
-from cluster.contract import Adapter
 from cluster.errors import EngineError, ModelError, UnavailableError
+from cluster.protocol.engine import Adapter
 
 SHUT_DOWN = "The replica has shut down."
 

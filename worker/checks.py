@@ -1,8 +1,8 @@
 """Refuses what either engine would cut short, or what would take its whole batch down."""
 
-from cluster.capability import refusal
-from cluster.contract import EngineInfo, Request
 from cluster.errors import ContextLengthError, RequestError
+from cluster.protocol.capability import refusal
+from cluster.protocol.engine import EngineInfo, Request
 
 
 def check_generation(request: Request, info: EngineInfo, vocabulary_size: int) -> None:

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import count
 
-from cluster.contract import KvReport, Load, Request
-from cluster.kv_cache import growth
+from cluster.protocol.engine import KvReport, Load, Request
+from cluster.protocol.kv_cache import growth
 
 
 class KvMeter:

@@ -4,12 +4,12 @@ import asyncio
 from dataclasses import dataclass
 from typing import Any
 
-from cluster.config import LlamaCppArgs, ModelConfig, PoolConfig
-from cluster.contract import LocalEngine
-from cluster.embedder import embedder_of_gguf
+from cluster.config.schema import LlamaCppArgs, ModelConfig, PoolConfig
 from cluster.errors import ConfigError
-from cluster.gguf_header import read_header
-from cluster.model_files import ModelFiles, Progress, fetch, fetch_projector, silent
+from cluster.models.files import ModelFiles, Progress, fetch, fetch_projector, silent
+from cluster.models.gguf_header import read_header
+from cluster.models.pooling import embedder_of_gguf
+from cluster.protocol.engine import LocalEngine
 from worker.supervision import Pace
 from worker.vllm.lora_capacity import LoraCapacity
 
@@ -110,7 +110,7 @@ async def load_engine(spec: ReplicaSpec) -> LocalEngine:
 def _load_llamacpp(spec: ReplicaSpec, files: ModelFiles) -> LocalEngine:
     from worker.llamacpp.embedding import LlamaCppEmbeddingEngine
     from worker.llamacpp.engine import LlamaCppEngine
-    from worker.llamacpp.planning import Mmproj
+    from worker.llamacpp.loading.planning import Mmproj
 
     args, path = LlamaCppArgs.model_validate(spec.engine_args), files.path
     if embedder := embedder_of_gguf(read_header(path)):

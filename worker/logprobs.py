@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from cluster.contract import Logprobs
-from cluster.inspection import Values
+from cluster.protocol.engine import Logprobs
+from cluster.protocol.inspection import Values
 
 
 def logprobs_of(logits: Values, token: int, alternatives: int) -> Logprobs:

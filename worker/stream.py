@@ -5,8 +5,8 @@ from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
 
-from cluster.contract import TokenBatch
 from cluster.errors import TokenyardError
+from cluster.protocol.engine import TokenBatch
 
 Outcome = TokenBatch | TokenyardError
 

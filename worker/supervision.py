@@ -7,8 +7,8 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 
-from cluster.contract import KvReport, LocalEngine, Origin, Request, TokenBatch
 from cluster.errors import EngineError, UnavailableError
+from cluster.protocol.engine import KvReport, LocalEngine, Origin, Request, TokenBatch
 from worker.kv_meter import KvMeter
 
 HEARTBEAT_S = 1.0

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from cluster.config import Config, ModelConfig
+from cluster.config.schema import Config, ModelConfig
 from cluster.errors import ConfigError, ModelError, TokenyardError
 from deployments import runtime
 from deployments.checking import check_adapters, check_config
@@ -14,8 +14,8 @@ from deployments.exposure import check_exposure
 from deployments.resolution import Resolver, check_gpus
 from deployments.serve import applications, rollout
 from deployments.serve.applications import Release
-from deployments.serve.survey import serve_client
-from router.model import Model
+from deployments.serve.snapshot import serve_client
+from router.models.model import Model
 from worker.loading import ReplicaSpec, prepare_files
 
 

@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from cluster.config import Config
+from cluster.config.schema import Config
 from cluster.errors import ConfigError, TokenyardError
 from deployments import runtime
 from deployments.cli.signals import Signals

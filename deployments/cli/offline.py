@@ -45,10 +45,10 @@ def render(
 ) -> None:
     """Print the prompt that a chat request becomes."""
     from deployments.cli.target import config_of
-    from router import prompting
-    from router.api.body import parse_body
-    from router.api.openai.chat_request import ChatRequest
-    from router.model import Model
+    from router.api.common.body import parse_body
+    from router.api.common.chat_request import ChatRequest
+    from router.inputs import processor
+    from router.models.model import Model
 
     body = parse_body(_read(request), ChatRequest)
     models = config_of(model, chat_format=chat_format, tool_parser=tool_parser).models
@@ -58,7 +58,7 @@ def render(
             f"The request's model must be one of {', '.join(m.name for m in models)}."
         )
     loaded = Model.load(named[0])
-    prompt = prompting.encode(loaded, body.conversation(), body.task().tool_choice)
+    prompt = processor.encode(loaded, body.conversation(), body.task().tool_choice)
     if ids:
         print(json.dumps(prompt.ids))
     else:

@@ -3,11 +3,11 @@
 import json
 from typing import Any
 
-from router.answer import text_of
-from router.api.body import Body, parse_body
-from router.api.openai.chat_request import FunctionTool
+from router.api.common.body import Body, parse_body
+from router.api.common.chat_request import FunctionTool
 from router.formats.events import Call, Content, Reasoning
 from router.formats.parser import Parser, dialect_named
+from router.types.response import text_of
 
 
 class Line(Body):

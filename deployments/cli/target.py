@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from cluster.config import Config, LlamaCppArgs
+from cluster.config.schema import Config, LlamaCppArgs
+from cluster.config.yaml_file import validated
 from cluster.errors import ConfigError
-from cluster.yaml_file import validated
 from deployments.resolution import anchored, read_config
 
 _POOL_FLAGS = {"engine", "replicas", "threads", "max_sequences", "gpus"}

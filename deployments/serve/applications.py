@@ -12,8 +12,8 @@ from pydantic import BaseModel
 from ray import serve
 from ray.serve.config import AutoscalingConfig, AutoscalingPolicy, RequestRouterConfig
 
-from cluster.board import PoolId
-from cluster.config import Bounds, Config, ModelConfig, PoolConfig
+from cluster.config.schema import Bounds, Config, ModelConfig, PoolConfig
+from cluster.control.peer_sync import PoolId
 from cluster.errors import ConfigError
 from cluster.version import VERSION
 from deployments.lora import spec_with_lora
@@ -23,7 +23,7 @@ from deployments.serve.autoscaling import Policy
 from deployments.serve.replica import PoolEntrance, ReplicaDeployment
 from deployments.serve.request_router import ChosenReplicaRouter
 from deployments.serve.router import RouterDeployment
-from deployments.serve.survey import applications, read_group
+from deployments.serve.snapshot import applications, read_group
 from worker.loading import load_engine
 
 REQUESTS_PER_ROUTER = 80

@@ -10,7 +10,7 @@ import ray
 from ray.exceptions import RayError
 from ray.serve.config import AutoscalingContext
 
-from cluster.scaling import Scaler, Signals
+from cluster.control.autoscaler import Scaler, Signals
 from deployments.serve.coordinator import find_coordinator
 
 logger = logging.getLogger("ray.serve")

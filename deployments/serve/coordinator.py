@@ -6,9 +6,9 @@ from typing import Any
 
 import ray
 
-from cluster.board import Board, Peers, PoolId, Report
-from cluster.contract import Load
-from cluster.ledger import Account, Ledger, Reading, Receipt
+from cluster.control.metrics_aggregator import Account, Ledger, Reading, Receipt
+from cluster.control.peer_sync import Board, Peers, PoolId, Report
+from cluster.protocol.engine import Load
 from deployments.serve import names
 
 

@@ -14,9 +14,9 @@ from urllib.parse import quote
 from ray import serve
 from ray.serve import Application
 
-from cluster.config import Config
+from cluster.config.schema import Config
+from cluster.config.yaml_file import validated
 from cluster.errors import ModelError
-from cluster.yaml_file import validated
 from deployments import runtime
 from deployments.checking import check_adapters, check_config
 from deployments.exposure import check_exposure

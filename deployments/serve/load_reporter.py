@@ -11,8 +11,8 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from cluster.board import PoolId
-from cluster.contract import Load, LocalEngine
+from cluster.control.peer_sync import PoolId
+from cluster.protocol.engine import Load, LocalEngine
 from deployments.serve import names
 
 REPORT_EVERY_S = 1.0

@@ -3,8 +3,8 @@
 import hashlib
 import re
 
-from cluster.board import PoolId
-from cluster.config import ModelConfig, PoolConfig
+from cluster.config.schema import ModelConfig, PoolConfig
+from cluster.control.peer_sync import PoolId
 from worker.loading import ReplicaSpec
 
 ROUTER_APP = "tokenyard"

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cluster.config import Config
+from cluster.config.schema import Config
 from deployments.resolution import Hardware
 from deployments.serve import names
 from worker.loading import ReplicaSpec

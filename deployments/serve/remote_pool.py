@@ -14,11 +14,11 @@ from ray.serve.exceptions import DeploymentUnavailableError, RayServeException
 from ray.serve.request_router import RunningReplica
 
 from cluster.background import spawn
-from cluster.config import ModelConfig, PoolConfig
-from cluster.contract import Capability, EngineInfo, Request, TokenBatch
+from cluster.config.schema import ModelConfig, PoolConfig
 from cluster.errors import EngineError, TokenyardError, UnavailableError
+from cluster.protocol.engine import Capability, EngineInfo, Request, TokenBatch
 from deployments.serve import names
-from deployments.serve.survey import read_applications, read_group
+from deployments.serve.snapshot import read_applications, read_group
 from router.fleet.pool import Replica
 from router.telemetry.record import current_record
 

@@ -9,15 +9,15 @@ from typing import Any
 from ray import serve
 
 from cluster.background import supervise
-from cluster.contract import LocalEngine, Origin, Request, TokenBatch
+from cluster.protocol.engine import LocalEngine, Origin, Request, TokenBatch
 from cluster.tracing import Trace, flush_spans
 from deployments.serve import names
 from deployments.serve.load_reporter import LoadReporter
 from deployments.serve.logs import log_with_serve
 from worker.llamacpp.thread_limit import limit_threads
 from worker.loading import ReplicaSpec
-from worker.spans import traced
 from worker.supervision import Supervised
+from worker.tracing import traced
 
 Loader = Callable[[ReplicaSpec], Awaitable[LocalEngine]]
 

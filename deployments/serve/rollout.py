@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from cluster.config import Bounds, Config
+from cluster.config.schema import Bounds, Config
 from cluster.errors import ConfigError, ModelError, TokenyardError
-from cluster.model_files import Progress, silent
+from cluster.models.files import Progress, silent
 from deployments import runtime
 from deployments.lora import lora_choices, spec_with_lora
 from deployments.preflight import check_replica
@@ -28,7 +28,7 @@ from deployments.serve.applications import (
     router_target,
 )
 from deployments.serve.room import without_room
-from deployments.serve.survey import applications, read_group
+from deployments.serve.snapshot import applications, read_group
 from router.status import Group
 from worker.loading import ReplicaSpec
 

@@ -11,16 +11,16 @@ from ray import serve
 from ray.exceptions import RayError
 
 from cluster.background import supervise
-from cluster.board import Peers
-from cluster.config import Config
+from cluster.config.schema import Config
+from cluster.control.metrics_aggregator import Account, Reading, Receipt
+from cluster.control.peer_sync import Peers
 from cluster.errors import UnavailableError
-from cluster.ledger import Account, Reading, Receipt
 from cluster.tracing import flush_spans
 from deployments.serve import names
 from deployments.serve.coordinator import find_coordinator
 from deployments.serve.logs import keep_request_log, log_with_serve
 from deployments.serve.remote_pool import connect, retire_all_but
-from deployments.serve.survey import survey
+from deployments.serve.snapshot import survey
 from router.api.app import build_app
 from router.api.observation import REQUEST_LOG
 from router.service import Service

@@ -9,12 +9,14 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
+from cluster.config.validation import complaint, location
 from cluster.errors import RequestError
-from cluster.validation import complaint, location
 from router.api.access import Access
 from router.api.anthropic import errors as anthropic_errors
 from router.api.anthropic import routes as anthropic
 from router.api.anthropic.errors import AnthropicError
+from router.api.common import openai_errors as openai_errors
+from router.api.common.openai_errors import OpenAIError
 from router.api.connection import Connection
 from router.api.console import routes as console
 from router.api.huggingface import errors as tgi_errors
@@ -23,9 +25,7 @@ from router.api.huggingface.errors import TgiError
 from router.api.inspect import routes as inspect
 from router.api.memory import RequestMemory
 from router.api.observation import observe
-from router.api.openai import errors as openai_errors
 from router.api.openai import routes as openai
-from router.api.openai.errors import OpenAIError
 from router.api.openapi import document
 from router.api.origins import Cors
 from router.api.protocol import Protocol, refusal

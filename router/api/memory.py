@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from cluster.config import Limits
+from cluster.config.schema import Limits
 from cluster.errors import OverloadedError, RequestError, UnavailableError
 from router.api.body_size import TEXT_FACTOR, estimated_size
 

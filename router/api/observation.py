@@ -16,9 +16,9 @@ from router.service import Service
 from router.status import Survey, status
 from router.telemetry.counting import count
 from router.telemetry.exposition import exposition
-from router.telemetry.line import line_of, texts_of
 from router.telemetry.record import CURRENT, Record
-from router.telemetry.spans import end_span
+from router.telemetry.request_log import line_of, texts_of
+from router.telemetry.tracing import end_span
 
 REQUEST_LOG = logging.getLogger("tokenyard.requests")
 

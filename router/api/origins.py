@@ -8,7 +8,7 @@ from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from cluster.config import Config
+from cluster.config.schema import Config
 from cluster.errors import ForbiddenError
 
 # No one can register a name under these. Containers reach their host as host.docker.internal.

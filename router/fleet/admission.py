@@ -8,12 +8,12 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
-from cluster.config import Limits
-from cluster.contract import Request, TokenBatch
+from cluster.config.schema import Limits
 from cluster.errors import OverloadedError, TokenyardError, UnavailableError
+from cluster.protocol.engine import Request, TokenBatch
+from router.fleet.balancer import Lease, Seats
 from router.fleet.fair_queue import FairQueue, Lane
 from router.fleet.kv_budget import KvNeed
-from router.fleet.seats import Lease, Seats
 from router.telemetry.record import current_record
 
 _RECHECK_S = 0.25

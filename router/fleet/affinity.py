@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from cluster.contract import Request
+from cluster.protocol.engine import Request
 
 BLOCK_TOKENS = 32
 MAX_BLOCKS = 65_536  # About two million tokens, in 20 MB.

@@ -9,9 +9,9 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
 
-from cluster.capability import refusal
-from cluster.contract import Adapter, EngineInfo, Request, TokenBatch
 from cluster.errors import EngineError, RequestError, UnavailableError
+from cluster.protocol.capability import refusal
+from cluster.protocol.engine import Adapter, EngineInfo, Request, TokenBatch
 from router.fleet.admission import Admission, Seat, Ticket
 from router.fleet.fair_queue import Lane
 from router.telemetry.record import current_record

@@ -5,8 +5,8 @@ from bisect import bisect_left
 from collections import Counter
 from dataclasses import dataclass
 
-from cluster.contract import KvReport, Request
-from cluster.kv_cache import growth
+from cluster.protocol.engine import KvReport, Request
+from cluster.protocol.kv_cache import growth
 from router.fleet.affinity import BLOCK_TOKENS, block_keys
 
 # A replica reports each second. An older report came by a stream that nobody reads any more.

@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from cluster.contract import EngineInfo, Request, TokenBatch
+from cluster.protocol.engine import EngineInfo, Request, TokenBatch
 
 
 @dataclass(frozen=True, slots=True)

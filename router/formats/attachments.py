@@ -11,10 +11,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from cluster.errors import RequestError
-from cluster.media import Kind
-from router.conversation import Attachment, Message, Piece
+from cluster.protocol.media import Kind
 from router.formats.placements import Placement
 from router.tokenizer.quoting import MARK, TokenFinder
+from router.types.conversation import Attachment, Message, Piece
 
 # The configured limit comes after truncation, which renders. This bounds the work until then.
 MAX_ATTACHMENTS = 4096

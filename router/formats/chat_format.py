@@ -5,13 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from cluster.errors import RequestError
-from router.conversation import Conversation
 from router.formats.attachments import Carrier, Spot
 from router.formats.parser import Dialect
 from router.formats.placements import Placement
 from router.formats.quoting import Quote, quoted
 from router.formats.tool_prompt import with_tool_prompt
 from router.formats.turns import Abilities, arranged
+from router.types.conversation import Conversation
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,9 +6,9 @@ In every pattern, `{}` stands for a message's text.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from router.conversation import Conversation, Message, Tool
 from router.formats.placements import Placement
 from router.formats.turns import Abilities, named_results, paragraphs
+from router.types.conversation import Conversation, Message, Tool
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

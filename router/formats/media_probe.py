@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import get_args
 
 from cluster.errors import RequestError
-from cluster.media import Kind
-from router.conversation import Attachment, Conversation, Message, Piece
+from cluster.protocol.media import Kind
 from router.formats.placements import MEDIA_FIRST, Placement
 from router.formats.template import ChatTemplate
+from router.types.conversation import Attachment, Conversation, Message, Piece
 
 # The spellings of special tokens: `<|image|>`, Mistral's `[IMG]` and MiniMax's `]<]image[>[`.
 _TOKEN = re.compile(r"\]<\]\w+\[>\[|<[^<>\s]+>|\[[A-Z_]+\]")

@@ -4,10 +4,10 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from router.conversation import Tool
 from router.formats.markup import PlainMarkup, ToolMarkup
 from router.formats.placements import TEXT_FIRST, Placement
 from router.formats.typescript import Namespace
+from router.types.conversation import Tool
 
 _ASSISTANT = "You are an assistant. Answer the user clearly and accurately."
 _PROGRAMMER = "You are an assistant to a programmer. Answer with correct, clear code."

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from cluster.errors import ConfigError
-from cluster.media import Kind
+from cluster.protocol.media import Kind
 
 MEDIA_FIRST = ("video", "image", "audio", "text")
 TEXT_FIRST = ("text", "video", "image", "audio")

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from cluster.errors import ModelError, RequestError
-from router.conversation import Conversation, Message, Tool, ToolCall
 from router.formats.template import REASONING_PART, ChatTemplate
 from router.formats.turns import Abilities, SystemPlace
+from router.types.conversation import Conversation, Message, Tool, ToolCall
 
 _SCHEMA = {
     "type": "object",

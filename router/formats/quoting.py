@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from router.conversation import Conversation, Message, Tool, ToolCall
+from router.types.conversation import Conversation, Message, Tool, ToolCall
 
 Quote = Callable[[str], str]
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from jinja2 import TemplateSyntaxError
 
 from cluster.errors import ConfigError, ModelError
-from router.conversation import Conversation
 from router.formats.chat_format import ChatFormat, Writer
 from router.formats.markup import PlainMarkup, ToolMarkup
 from router.formats.media_probe import probe_media
@@ -25,7 +24,8 @@ from router.formats.probe import probe
 from router.formats.sandbox import compile_template
 from router.formats.template import ChatTemplate
 from router.formats.turns import Abilities
-from router.metadata import Metadata
+from router.models.metadata import Metadata
+from router.types.conversation import Conversation
 
 __all__ = ["ChatFormat", "NoFormatError", "format_names", "select_format"]
 

@@ -8,8 +8,8 @@ from typing import Any, Literal
 import jinja2
 
 from cluster.errors import RequestError
-from router.conversation import Conversation, Message, Tool, ToolCall
 from router.formats.turns import named_results
+from router.types.conversation import Conversation, Message, Tool, ToolCall
 
 REASONING_PART = "a part of the content"
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 from cluster.errors import RequestError
-from router.conversation import Conversation, Message, ToolCall
 from router.formats.template import describe
 from router.formats.turns import Abilities, named_results, paragraphs, with_instructions
+from router.types.conversation import Conversation, Message, ToolCall
 
 # Tuned on SmolLM2-1.7B, which calls a tool even for "Hello" unless told first that most messages
 # need none. Small changes to the wording move that balance.

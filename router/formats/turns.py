@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Literal
 
-from router.conversation import Message, ToolCall
+from router.types.conversation import Message, ToolCall
 
 SystemPlace = Literal["anywhere", "first", "first, if the user is last", "nowhere"]
 IdShape = Literal["any", "nine characters", "numbered"]

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from router.conversation import Tool
+from router.types.conversation import Tool
 
 # The keywords that a type can express. The others go into the comment above it.
 _IN_THE_TYPE = frozenset(

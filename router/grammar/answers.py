@@ -5,7 +5,6 @@ from typing import Any
 from llguidance import LLTokenizer, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
-from router.conversation import Constraint
 from router.formats.parser import JSON
 from router.grammar.lark import (
     MAX_PATTERN,
@@ -20,6 +19,7 @@ from router.grammar.lark import (
 )
 from router.grammar.loose import LooseValues
 from router.grammar.schemas import check_schema, is_valid, standalone
+from router.types.conversation import Constraint
 
 MAX_GRAMMAR_SOURCE = 1 << 16
 # llguidance follows rules by recursion, and a long chain overflows the process's stack. Each

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from router.conversation import Tool
 from router.formats.parser import JSON, Dialect, Form, JsonCall, LiteralCall, NamedJson, TaggedCall
 from router.formats.parser.cursor import words
 from router.formats.parser.dialect import MARKER
@@ -32,6 +31,7 @@ from router.grammar.loose import LooseValues, object_shapes
 from router.grammar.loose_tags import LooseTags
 from router.grammar.schemas import check_schema, standalone
 from router.grammar.shapes import Shape
+from router.types.conversation import Tool
 
 # Where only a name shows that a call has opened, each tool needs its own lexeme for the text
 # before it. Many of those exhaust llguidance's budget for a mask.

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cluster.errors import ModelError, RequestError
-from cluster.grammar import BEST_EFFORT
-from router.conversation import Constraint, Tool, ToolChoice
+from cluster.protocol.grammar import BEST_EFFORT
 from router.formats.parser import Dialect
 from router.grammar.answers import answer_rule
 from router.grammar.cache import cached
@@ -27,6 +26,7 @@ from router.grammar.lark import (
 )
 from router.grammar.schemas import is_valid
 from router.tokenizer import Tokenizer
+from router.types.conversation import Constraint, Tool, ToolChoice
 
 # Each tool is a choice where a call opens, and llguidance fails at 2,000 of those.
 MAX_FREE_TOOLS = 500

@@ -6,9 +6,9 @@ import math
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from cluster.config import MediaConfig
+from cluster.config.schema import MediaConfig
 from cluster.errors import RequestError
-from cluster.media import MAX_SENT_SIDE, Detail, Frame
+from cluster.protocol.media import MAX_SENT_SIDE, Detail, Frame
 
 MAX_SENT_PIXELS = MAX_SENT_SIDE**2
 _LOW_DETAIL_SIDE = 512  # As in OpenAI's API.

@@ -7,16 +7,16 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from cluster.config import MediaConfig
-from cluster.contract import Capability, EngineInfo
+from cluster.config.schema import MediaConfig
 from cluster.errors import RequestError
-from cluster.media import Frame, Media, Placed, sense_of
-from router.conversation import Attachment
+from cluster.protocol.engine import Capability, EngineInfo
+from cluster.protocol.media import Frame, Media, Placed, sense_of
+from router.inputs.processor import Prepared
 from router.media.images import decode_image
 from router.media.recordings import decode_audio, decode_video
 from router.media.sources import download, is_data_url, unpack
-from router.model import Model
-from router.prompting import Prepared
+from router.models.model import Model
+from router.types.conversation import Attachment
 
 # Of one request, decoded. It travels to a replica in one message, which can hold twice this.
 MAX_DECODED_BYTES = 128 * 1024 * 1024

@@ -11,9 +11,9 @@ import av
 from av.container import InputContainer
 from PIL import Image
 
-from cluster.config import MediaConfig
+from cluster.config.schema import MediaConfig
 from cluster.errors import RequestError
-from cluster.media import SAMPLE_RATE, Frame
+from cluster.protocol.media import SAMPLE_RATE, Frame
 from router.media.images import MAX_SENT_PIXELS, check_pixels, fitted, frame_of
 
 _MAX_RATE = 240  # Frames a second. It bounds the work for a file whose clock stands still.

@@ -9,7 +9,7 @@ from urllib.parse import unquote_to_bytes
 import aiohttp
 from yarl import URL
 
-from cluster.config import MediaConfig
+from cluster.config.schema import MediaConfig
 from cluster.errors import RequestError
 
 FETCH_TIMEOUT_S = 30

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from cluster.config import Responses
+from cluster.config.schema import Responses
 from router.store.backend import Backend, Bytes
-from router.store.shelf import Shelf
 from router.store.sqlite import SqliteBackend, default_path
+from router.store.tenant_responses import Shelf
 
 
 class Store:

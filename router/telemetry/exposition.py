@@ -12,17 +12,17 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.metrics_core import Metric as Family
 from prometheus_client.registry import Collector
 
-from cluster import metrics
-from cluster.ledger import Figures, Reading, Series
+from cluster.control import metric_definitions
+from cluster.control.metrics_aggregator import Figures, Reading, Series
 from router.status import POOL_STATES, PROCESS_STATES
 
 Rows = list[tuple[Series, tuple[float, ...]]]
 
 _FROM_ENGINES = (
-    metrics.ENGINE_WAITING,
-    metrics.PREEMPTIONS,
-    metrics.DRAFT_TOKENS,
-    metrics.ACCEPTED_DRAFT_TOKENS,
+    metric_definitions.ENGINE_WAITING,
+    metric_definitions.PREEMPTIONS,
+    metric_definitions.DRAFT_TOKENS,
+    metric_definitions.ACCEPTED_DRAFT_TOKENS,
 )
 
 
@@ -47,10 +47,10 @@ class _Page(Collector):
         rows: dict[str, Rows] = defaultdict(list)
         for series, values in sorted(self.figures.items()):
             rows[series[0]].append((series[1:], values))
-        return (_family(metric, rows[metric.name]) for metric in metrics.METRICS)
+        return (_family(metric, rows[metric.name]) for metric in metric_definitions.METRICS)
 
 
-def _family(metric: metrics.Metric, rows: Rows) -> Family:
+def _family(metric: metric_definitions.Metric, rows: Rows) -> Family:
     if metric.kind == "histogram":
         histogram = HistogramMetricFamily(metric.name, metric.help, labels=metric.labels)
         bounds = [*map(str, metric.buckets), "+Inf"]
@@ -67,23 +67,26 @@ def _family(metric: metrics.Metric, rows: Rows) -> Family:
 def _fleet(
     status: Mapping[str, Any], kv_usage: Mapping[str, float]
 ) -> Iterator[tuple[Series, float]]:
-    yield (metrics.PROBLEMS.name,), len(status["problems"])
+    yield (metric_definitions.PROBLEMS.name,), len(status["problems"])
     # The head lists this router at least. If it is silent, replicas are unknown and not zero.
     listed = bool(status["routers"])
     for state in PROCESS_STATES if listed else ():
-        yield (metrics.ROUTERS.name, state), sum(r["state"] == state for r in status["routers"])
+        yield (
+            (metric_definitions.ROUTERS.name, state),
+            sum(r["state"] == state for r in status["routers"]),
+        )
     for model in status["models"]:
         for pool in model["pools"]:
             place = model["name"], pool["name"]
-            yield (metrics.SLOTS.name, *place), pool["slots"]
+            yield (metric_definitions.SLOTS.name, *place), pool["slots"]
             for state in POOL_STATES:
-                yield (metrics.POOL_STATE.name, *place, state), pool["state"] == state
+                yield (metric_definitions.POOL_STATE.name, *place, state), pool["state"] == state
             if not listed:
                 continue
             replicas = [r for r in status["replicas"] if (r["model"], r["pool"]) == place]
             usages = [kv_usage.get(r["id"], 0.0) for r in replicas if r["state"] == "ready"]
-            yield (metrics.KV_USAGE.name, *place), fmean(usages or [0.0])
-            yield (metrics.TARGET_REPLICAS.name, *place), pool["target"] or 0
+            yield (metric_definitions.KV_USAGE.name, *place), fmean(usages or [0.0])
+            yield (metric_definitions.TARGET_REPLICAS.name, *place), pool["target"] or 0
             for state in PROCESS_STATES:
                 count = sum(replica["state"] == state for replica in replicas)
-                yield (metrics.REPLICAS.name, *place, pool["engine"], state), count
+                yield (metric_definitions.REPLICAS.name, *place, pool["engine"], state), count

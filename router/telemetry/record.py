@@ -8,11 +8,12 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from cluster import errors, metrics
-from cluster.contract import Origin
+from cluster import errors
+from cluster.control import metric_definitions
+from cluster.protocol.engine import Origin
 from cluster.tracing import Trace
-from router.answer import Usage
-from router.telemetry.tally import Tally
+from router.telemetry.metrics import Tally
+from router.types.response import Usage
 
 Outcome = Literal["ok", "cancelled", "refused", "failed"]
 
@@ -123,7 +124,7 @@ class Record:
 
     def failed_over(self) -> None:
         self.failovers += 1
-        self.tally.add(metrics.FAILOVERS, 1, self.model)
+        self.tally.add(metric_definitions.FAILOVERS, 1, self.model)
 
     def heard_from(self, origin: Origin) -> None:
         if origin not in self.origins:
@@ -132,8 +133,8 @@ class Record:
     def answered(self) -> None:
         """The first token has come, or an embedding's vectors."""
         if self.seated_s is not None:
-            self.tally.observe(metrics.QUEUE, self.queue_s, self.model)
-            self.tally.observe(metrics.ROUTER, self.seated_s - self.queue_s, self.model)
+            self.tally.observe(metric_definitions.QUEUE, self.queue_s, self.model)
+            self.tally.observe(metric_definitions.ROUTER, self.seated_s - self.queue_s, self.model)
 
 
 class Meter:
@@ -143,8 +144,10 @@ class Meter:
 
     def __init__(self, record: Record) -> None:
         self._record = record
-        self._generated = record.tally.cell(metrics.GENERATED_TOKENS, record.model, record.tenant)
-        self._gaps = record.tally.cell(metrics.BETWEEN_TOKENS, record.model)
+        self._generated = record.tally.cell(
+            metric_definitions.GENERATED_TOKENS, record.model, record.tenant
+        )
+        self._gaps = record.tally.cell(metric_definitions.BETWEEN_TOKENS, record.model)
         self._tokens = 0
         self._last = 0.0
 
@@ -155,7 +158,9 @@ class Meter:
             self._begin(now)
         elif new:
             # The tokens of a batch share its wait evenly.
-            self._gaps[bisect_left(metrics.BETWEEN_TOKENS.buckets, (now - self._last) / new)] += new
+            self._gaps[
+                bisect_left(metric_definitions.BETWEEN_TOKENS.buckets, (now - self._last) / new)
+            ] += new
             self._gaps[-1] += now - self._last
         self._tokens, self._last = tokens, now
 
@@ -163,7 +168,7 @@ class Meter:
         record = self._record
         if record.first_token_s is None and record.origins:  # A stop, too, ends in a batch.
             record.first_token_s = now - record.arrived
-            record.tally.observe(metrics.FIRST_TOKEN, record.first_token_s, record.model)
+            record.tally.observe(metric_definitions.FIRST_TOKEN, record.first_token_s, record.model)
             record.answered()
 
 

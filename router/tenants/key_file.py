@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from cluster.config.yaml_file import read_yaml
 from cluster.errors import ConfigError
-from cluster.yaml_file import read_yaml
 from router.tenants.keys import Key, Keys
 
 logger = logging.getLogger(__name__)

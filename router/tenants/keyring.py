@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from cluster.config import Config
+from cluster.config.schema import Config
 from cluster.errors import UnknownKeyError
 from router.tenants.key_file import KeyFile
 from router.tenants.keys import ANYONE, Key, digest_of

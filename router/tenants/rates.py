@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from cluster.board import Rate
+from cluster.control.peer_sync import Rate
 from cluster.errors import RateLimitError
 from router.tenants.keys import Key
 

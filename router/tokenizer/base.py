@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from llguidance import LLTokenizer
 
 from cluster.errors import RequestError
-from cluster.vocabulary import fingerprint
+from cluster.protocol.vocabulary import fingerprint
 from router.tokenizer import quoting, windows
 from router.tokenizer.cache import IdCache
 from router.tokenizer.protocol import TooManyTokensError

@@ -13,9 +13,9 @@ import llama_cpp as llama
 from llguidance import LLTokenizer
 from llguidance.llamacpp import lltokenizer_from_vocab
 
-from cluster.checkpoint import SPECIAL_TOKEN_KEYS, is_control
 from cluster.errors import ModelError
-from cluster.vocabulary import as_wordpiece
+from cluster.models.checkpoint import SPECIAL_TOKEN_KEYS, is_control
+from cluster.protocol.vocabulary import as_wordpiece
 from router.tokenizer.base import BaseTokenizer
 from router.tokenizer.quoting import TokenFinder, unquote
 

@@ -8,8 +8,8 @@ import tokenizers
 from llguidance import LLTokenizer
 from tokenizers import normalizers
 
-from cluster.checkpoint import is_control, leading_ids, trailing_ids
 from cluster.errors import ModelError
+from cluster.models.checkpoint import is_control, leading_ids, trailing_ids
 from router.tokenizer.base import BaseTokenizer
 from router.tokenizer.quoting import MARK, QUOTING, TokenFinder, unquote
 

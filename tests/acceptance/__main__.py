@@ -9,7 +9,7 @@ from pathlib import Path
 from huggingface_hub import constants
 
 from cluster.errors import ConfigError, ModelError, TokenyardError
-from cluster.model_files import fetch
+from cluster.models.files import fetch
 from tests.acceptance.machine import describe_machine, gpus
 from tests.acceptance.parts import PARTS
 from tests.acceptance.report import Report

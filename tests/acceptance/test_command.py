@@ -7,12 +7,12 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from cluster.config import ModelConfig
+from cluster.config.schema import ModelConfig
 from deployments.bench.client import Server, Stream
 from deployments.bench.figures import Round, Run, summarize
 from deployments.bench.report import as_json
 from deployments.bench.workload import WORKLOADS
-from router.model import Model
+from router.models.model import Model
 from tests.acceptance.dummy_model import write_dummy_model
 from tests.acceptance.parts import PARTS, Part
 from tests.acceptance.processes import running

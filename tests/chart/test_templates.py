@@ -9,7 +9,7 @@ from importlib.metadata import version
 import pytest
 import yaml
 
-from cluster.config import Config
+from cluster.config.schema import Config
 from deployments.resolution import Hardware, Resolver
 from deployments.serve import placement
 from router.tenants.key_file import KeyFile

@@ -8,10 +8,10 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from cluster.adapters import CONFIG, WEIGHTS, fetch_adapter
-from cluster.config import Config
-from cluster.contract import Adapter
+from cluster.config.schema import Config
 from cluster.errors import ModelError
+from cluster.models.lora import CONFIG, WEIGHTS, fetch_adapter
+from cluster.protocol.engine import Adapter
 from deployments.checking import check_config
 from tests.tiny_models import write_model
 

@@ -1,8 +1,8 @@
 import pytest
 
-from cluster.config import Config
+from cluster.config.schema import Config
+from cluster.config.yaml_file import read_yaml
 from cluster.errors import ConfigError
-from cluster.yaml_file import read_yaml
 
 CLEAN = "models:\n  - name: chat\n    source: acme/model\n"
 

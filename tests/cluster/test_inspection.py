@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from cluster.inspection import Inspection, confidence, insight_of
+from cluster.protocol.inspection import Inspection, confidence, insight_of
 
 EVERYTHING = frozenset({"logits", "scores", "score", "confidence", "random", "loss"})
 LOGITS = np.random.default_rng(0).normal(0, 4, 50_000).astype(np.float32)

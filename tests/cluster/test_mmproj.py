@@ -1,6 +1,6 @@
 import pytest
 
-from cluster.mmproj import choose_projector
+from cluster.models.mmproj import choose_projector
 
 GEMMA, LLAMA = "gemma-3-4b-it-Q4_K_M.gguf", "Llama-3.2-1B-Q8_0.gguf"
 

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 from huggingface_hub import constants
 
-from cluster import hub as hub_module
 from cluster.errors import ModelError
-from cluster.gguf_header import read_header
-from cluster.model_files import fetch, fetch_projector, pin
+from cluster.models import hub as hub_module
+from cluster.models.files import fetch, fetch_projector, pin
+from cluster.models.gguf_header import read_header
 
 COMMIT = "c0ffee" + "0" * 34
 TEXT = ["additional_chat_templates/tool_use.jinja", "chat_template.jinja", "config.json"]

@@ -4,7 +4,7 @@ import hashlib
 
 import pytest
 
-from cluster.config import Config
+from cluster.config.schema import Config
 from cluster.errors import ConfigError
 from deployments.cli.target import config_of
 from deployments.exposure import Access, check_exposure

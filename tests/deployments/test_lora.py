@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from cluster.config import Config
+from cluster.config.schema import Config
 from deployments.lora import lora_choices, spec_with_lora
 from worker.vllm.lora_capacity import LoraCapacity
 

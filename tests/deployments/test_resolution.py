@@ -4,7 +4,7 @@ from functools import partial
 import psutil
 import pytest
 
-from cluster.config import Bounds, Config
+from cluster.config.schema import Bounds, Config
 from cluster.errors import ConfigError, ModelError
 from deployments import resolution, runtime
 from deployments.checking import check_adapters

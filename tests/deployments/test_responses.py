@@ -8,9 +8,9 @@ import httpx
 import pytest
 import yaml
 
-from cluster.config import Config, Responses
+from cluster.config.schema import Config, Responses
+from cluster.config.yaml_file import validated
 from cluster.errors import ConfigError
-from cluster.yaml_file import validated
 from deployments.environment import embedded
 from deployments.resolution import read_config
 from router.store.sqlite import default_path

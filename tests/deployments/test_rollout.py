@@ -5,7 +5,7 @@ from contextlib import nullcontext
 
 import pytest
 
-from cluster.config import Config
+from cluster.config.schema import Config
 from cluster.errors import ConfigError, ModelError
 from deployments.cli.deploy import check_takeover
 from deployments.preflight import check_replica

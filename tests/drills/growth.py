@@ -18,7 +18,7 @@ from dataclasses import dataclass, replace
 
 import psutil
 
-from cluster.config import Config
+from cluster.config.schema import Config
 from deployments.bench.texts import words
 from router.api.app import build_app
 from router.service import Service

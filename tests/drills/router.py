@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from cluster.contract import Finish, TokenBatch
+from cluster.protocol.engine import Finish, TokenBatch
 from deployments import environment
 from deployments.bench import texts
 from deployments.bench.command import publish
@@ -55,8 +55,8 @@ class ClockedEngine(ScriptedEngine):
 
 
 async def load(spec):
-    from cluster.model_files import fetch
-    from router.model_text import read_text_side
+    from cluster.models.files import fetch
+    from router.models.loader import read_text_side
 
     tokenizer, _ = read_text_side(fetch(spec.source, spec.revision, weights=False))
     ids = tuple(tokenizer.encode(texts.words(random.Random(0), 2048)))

@@ -8,11 +8,11 @@ from collections import Counter
 from dataclasses import dataclass
 from types import SimpleNamespace
 
-from cluster.contract import EngineInfo, Request
-from cluster.scaling import Scaler, Signals
+from cluster.control.autoscaler import Scaler, Signals
+from cluster.protocol.engine import EngineInfo, Request
+from router.fleet.balancer import Seats
 from router.fleet.kv_budget import KvNeed
 from router.fleet.pool import Replica
-from router.fleet.seats import Seats
 
 SLOTS, TURNS = 16, 6
 SYSTEM_TOKENS, TURN_TOKENS = 256, 96

@@ -11,8 +11,8 @@ LONGEST_CONTEXT = 4096  # Less than the model's files allow, so that only a repl
 
 
 async def load(spec):
-    from cluster.model_files import fetch
-    from router.model_text import read_text_side
+    from cluster.models.files import fetch
+    from router.models.loader import read_text_side
     from worker.loading import load_engine
 
     if not spec.pool.startswith("scripted"):

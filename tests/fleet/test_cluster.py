@@ -11,7 +11,7 @@ import httpx
 import psutil
 import pytest
 
-from cluster.contract import Request
+from cluster.protocol.engine import Request
 from tests.conftest import SMALL_MODEL
 from tests.fleet import answers
 from tests.fleet.nodes import nodes

@@ -6,13 +6,13 @@ from unittest.mock import patch
 
 import pytest
 
-from cluster.config import ModelConfig
-from router.conversation import Conversation, Message
-from router.model import Model
-from router.prompting import prepare, tokenized
-from router.task import Task
+from cluster.config.schema import ModelConfig
+from router.inputs.processor import prepare, tokenized
+from router.inputs.truncation import shortened
+from router.models.model import Model
 from router.tokenizer.cache import IdCache
-from router.truncation import shortened
+from router.types.conversation import Conversation, Message
+from router.types.request import Task
 from tests.tiny_models import write_text_side
 
 WORDS = ("fox", "dog", "world", "weather")

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import pytest
 
-from cluster.board import Board, Report
+from cluster.control.peer_sync import Board, Report
 from cluster.errors import RateLimitError
 from router.tenants.keys import Key
 from router.tenants.rates import Rates

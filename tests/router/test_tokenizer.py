@@ -15,9 +15,9 @@ from llguidance import LLMatcher
 from transformers import AutoTokenizer
 
 from cluster.errors import RequestError
-from cluster.model_files import ModelFiles
+from cluster.models.files import ModelFiles
 from router.api.huggingface.spans import tokenized
-from router.model_text import read_text_side
+from router.models.loader import read_text_side
 from router.tokenizer import Detokenizer, Tokenizer, base
 from router.tokenizer.quoting import TokenFinder
 from tests.models import small_folder, small_gguf

@@ -4,7 +4,7 @@ import subprocess
 
 import yaml
 
-from cluster.metrics import METRICS
+from cluster.control.metric_definitions import METRICS
 from tests.serving import ROOT
 from tests.telemetry.conftest import FILES, RULES, needs
 

@@ -15,7 +15,7 @@ import psutil
 import pytest
 import yaml
 
-from cluster.metrics import METRICS
+from cluster.control.metric_definitions import METRICS
 from deployments.environment import free_ports
 from tests.conftest import SMALL_MODEL
 from tests.models import small_gguf

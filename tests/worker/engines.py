@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import pytest
 
-from cluster.contract import Finish
-from cluster.model_files import ModelFiles
+from cluster.models.files import ModelFiles
+from cluster.protocol.engine import Finish
 
 
 @contextmanager

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from cluster.contract import Adapter
 from cluster.errors import EngineError, ModelError, UnavailableError
+from cluster.protocol.engine import Adapter
 from worker.adapters import Adapters
 
 

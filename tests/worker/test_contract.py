@@ -1,4 +1,4 @@
-"""The promises of cluster/contract.py, on both real engines. Choose with -k llamacpp or -k vllm.
+"""The promises of cluster/protocol/engine.py, on both real engines. Choose with -k llamacpp or -k vllm.
 
 transformers is the reference. Each engine starts once, so the test that closes it comes last.
 """
@@ -16,7 +16,6 @@ from importlib.util import find_spec
 import pytest
 import pytest_asyncio
 
-from cluster.contract import MAX_TOP_LOGPROBS, Adapter, Capability, Finish, Request, Sampling
 from cluster.errors import (
     ContextLengthError,
     EngineError,
@@ -24,9 +23,10 @@ from cluster.errors import (
     TokenyardError,
     UnavailableError,
 )
-from cluster.inspection import Inspection
-from cluster.media import Placed
-from cluster.vocabulary import fingerprint
+from cluster.protocol.engine import MAX_TOP_LOGPROBS, Adapter, Capability, Finish, Request, Sampling
+from cluster.protocol.inspection import Inspection
+from cluster.protocol.media import Placed
+from cluster.protocol.vocabulary import fingerprint
 from tests.models import small_folder, small_gguf
 from tests.pictures import audio_media, drawing, image_media
 from tests.tiny_adapters import write_adapter

@@ -14,8 +14,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from cluster.errors import ModelError
-from cluster.gguf_header import read_header
-from cluster.model_files import ModelFiles
+from cluster.models.files import ModelFiles
+from cluster.models.gguf_header import read_header
 from tests.models import small_folder, small_gguf
 from tests.tiny_models import ROWS, update_json, write_model
 from worker.llamacpp.convert import cache as converter

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 import pytest_asyncio
 
-from cluster.config import ModelConfig, PoolConfig
-from cluster.contract import Finish, Request
+from cluster.config.schema import ModelConfig, PoolConfig
 from cluster.errors import ContextLengthError, EngineError, RequestError, UnavailableError
-from router.model import Model
+from cluster.protocol.engine import Finish, Request
+from router.models.model import Model
 from tests.models import embedding_folder
 from tests.worker.engines import on_this_machine
 from worker.loading import ReplicaSpec, load_engine

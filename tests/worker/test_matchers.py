@@ -4,10 +4,10 @@ from llguidance import LLTokenizer
 from tokenizers import Tokenizer
 
 from cluster.errors import EngineError
-from cluster.grammar import BEST_EFFORT
+from cluster.protocol.grammar import BEST_EFFORT
 from tests.models import small_folder
 from tests.router.grammar.walking import tokenizer_for
-from worker.llamacpp.grammar import GrammarMask
+from worker.llamacpp.sampling.grammar import GrammarMask
 from worker.matchers import new_matcher
 
 # After its second letter, it has more choices than llguidance will keep.

@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from cluster.contract import Load, Origin, Request
 from cluster.errors import UnavailableError
+from cluster.protocol.engine import Load, Origin, Request
 from tests.scripted import ScriptedEngine
 from worker.supervision import Pace, Supervised
 

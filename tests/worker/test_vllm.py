@@ -14,11 +14,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from llguidance import LLTokenizer
 
-from cluster.config import ModelConfig, PoolConfig
-from cluster.contract import Capability, Load, Request, Sampling
+from cluster.config.schema import ModelConfig, PoolConfig
 from cluster.errors import ConfigError, ModelError, RequestError
-from cluster.grammar import BEST_EFFORT
-from cluster.model_files import ModelFiles
+from cluster.models.files import ModelFiles
+from cluster.protocol.engine import Capability, Load, Request, Sampling
+from cluster.protocol.grammar import BEST_EFFORT
 from tests.conftest import SMALL_MODEL
 from tests.models import small_folder
 from worker.loading import ReplicaSpec
@@ -28,9 +28,9 @@ from worker.vllm.launch import explain_failure
 from worker.vllm.logs import handlers_kept_open
 from worker.vllm.lora_capacity import LoraCapacity
 from worker.vllm.masks import Masks, Rules
-from worker.vllm.meter import Meter
 from worker.vllm.sequence import MAX_LOGIT_BIAS, check_request
 from worker.vllm.settings import engine_arguments, lora_arguments, prepare_environment
+from worker.vllm.stat_logger import Meter
 
 SETTINGS = {"context_length": 256, "max_sequences": 2, "trust_remote_code": False}
 STOP, EOS = 0, 2

@@ -15,7 +15,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 import cluster
 import worker.vllm
-from cluster.contract import Request
+from cluster.protocol.engine import Request
 from worker.vllm.borrowed import BORROWED, Borrowed, Hook
 from worker.vllm.launch import fitting_hooks
 from worker.vllm.lora_capacity import LoraCapacity

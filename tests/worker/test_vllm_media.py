@@ -12,10 +12,10 @@ import pytest_asyncio
 from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer
 
-from cluster.contract import Capability, Finish, Request, Sampling
 from cluster.errors import ContextLengthError, RequestError
-from cluster.media import SAMPLE_RATE, Placed
-from cluster.model_files import fetch
+from cluster.models.files import fetch
+from cluster.protocol.engine import Capability, Finish, Request, Sampling
+from cluster.protocol.media import SAMPLE_RATE, Placed
 from tests.models import small_folder
 from tests.pictures import audio_media, drawing, image_media, tone, video_media
 from tests.worker.engines import run, start_vllm

@@ -16,8 +16,8 @@ import psutil
 import pytest
 import pytest_asyncio
 
-from cluster.contract import Capability, Finish, Request, Sampling
 from cluster.errors import RequestError, UnavailableError
+from cluster.protocol.engine import Capability, Finish, Request, Sampling
 from tests.models import small_folder
 from tests.worker.engines import run, start_vllm
 from tests.worker.test_vllm_watchdog import survivors

@@ -3,11 +3,11 @@
 from functools import partial
 from pathlib import Path
 
-from cluster.contract import Adapter, Finish, TokenBatch
-from worker.llamacpp.assembly import Parts
+from cluster.protocol.engine import Adapter, Finish, TokenBatch
 from worker.llamacpp.convert.lora import ensure_lora
-from worker.llamacpp.loop import Errand
-from worker.llamacpp.submission import complete
+from worker.llamacpp.core.loop import Errand
+from worker.llamacpp.core.submission import complete
+from worker.llamacpp.loading.assembly import Parts
 
 
 class LoraLoader:

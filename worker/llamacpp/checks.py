@@ -1,7 +1,7 @@
 """What llama.cpp refuses, beyond what `worker.checks` does."""
 
-from cluster.contract import MAX_TOP_LOGPROBS, Request
 from cluster.errors import RequestError
+from cluster.protocol.engine import MAX_TOP_LOGPROBS, Request
 
 
 def check_request(request: Request) -> None:

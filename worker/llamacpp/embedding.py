@@ -10,17 +10,17 @@ from copy import copy
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from cluster.contract import EngineInfo, Finish, Load, Request, TokenBatch
-from cluster.embedder import Embedder
 from cluster.errors import EngineError, ModelError, TokenyardError, UnavailableError
-from cluster.gguf_header import read_quantization
-from cluster.vocabulary import fingerprint
+from cluster.models.gguf_header import read_quantization
+from cluster.models.pooling import Embedder
+from cluster.protocol.engine import EngineInfo, Finish, Load, Request, TokenBatch
+from cluster.protocol.vocabulary import fingerprint
 from worker.checks import check_embedding
+from worker.llamacpp.loading.planning import MAX_STEP_TOKENS, check_range
 from worker.llamacpp.native.model import Model
 from worker.llamacpp.native.pooler import Pooler
 from worker.llamacpp.native.shape import MAX_SLOTS, Shape
 from worker.llamacpp.native.threads import MAX_THREADS
-from worker.llamacpp.planning import MAX_STEP_TOKENS, check_range
 
 logger = logging.getLogger(__name__)
 

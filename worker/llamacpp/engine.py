@@ -7,21 +7,21 @@ from contextlib import AsyncExitStack, aclosing
 from dataclasses import replace
 from pathlib import Path
 
-from cluster.contract import EngineInfo, Load, Request, TokenBatch
 from cluster.errors import EngineError, UnavailableError
+from cluster.protocol.engine import EngineInfo, Load, Request, TokenBatch
 from worker.adapters import Adapters
 from worker.checks import check_generation
 from worker.llamacpp.adapters import LoraLoader
-from worker.llamacpp.assembly import assemble
 from worker.llamacpp.checks import check_request
-from worker.llamacpp.generation import Generation
-from worker.llamacpp.grammar import GrammarMask
-from worker.llamacpp.loop import Errand
-from worker.llamacpp.output import Output
-from worker.llamacpp.planning import Mmproj, choose_shape, plan
+from worker.llamacpp.core.loop import Errand
+from worker.llamacpp.core.output import Output
+from worker.llamacpp.core.request_state import Generation
+from worker.llamacpp.core.submission import complete, submitted
+from worker.llamacpp.loading.assembly import assemble
+from worker.llamacpp.loading.planning import Mmproj, choose_shape, plan
+from worker.llamacpp.multimodal.layout import Layout, fit_context
+from worker.llamacpp.sampling.grammar import GrammarMask
 from worker.llamacpp.shared_lock import SharedLock
-from worker.llamacpp.submission import complete, submitted
-from worker.llamacpp.vision.layout import Layout, fit_context
 
 _INSPECTIONS = 2  # At once. Each has a KV cache of its own.
 

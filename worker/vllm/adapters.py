@@ -9,10 +9,10 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from cluster.adapters import CONFIG, fetch_adapter
-from cluster.contract import Adapter
 from cluster.errors import ModelError
-from cluster.model_files import read_json
+from cluster.models.files import read_json
+from cluster.models.lora import CONFIG, fetch_adapter
+from cluster.protocol.engine import Adapter
 from worker.vllm.launch import one_line
 
 _FIRST_NUMBER = 2**20  # vLLM numbers the dummies that it warms up with from 1.

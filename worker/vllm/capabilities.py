@@ -4,12 +4,12 @@ import logging
 from collections.abc import Set
 from dataclasses import replace
 
-from cluster.contract import Capability, Engine, Request, Sampling, TokenBatch
 from cluster.errors import EngineError, RequestError, UnavailableError
-from cluster.grammar import is_best_effort
-from cluster.inspection import Inspection
+from cluster.protocol.engine import Capability, Engine, Request, Sampling, TokenBatch
+from cluster.protocol.grammar import is_best_effort
+from cluster.protocol.inspection import Inspection
 from worker.vllm.borrowed import Hook
-from worker.vllm.tap import OFFERS
+from worker.vllm.logits_capture import OFFERS
 
 logger = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from vllm.v1.executor.abstract import Executor
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
-from worker.vllm import tap
+from worker.vllm import logits_capture
 from worker.vllm.adapter_check import load_adapter
 from worker.vllm.masks import Masks, Rules
 from worker.vllm.watchdog import watch_over_this_process
@@ -30,7 +30,7 @@ class _Executor(Executor):  # type: ignore[misc]
         except Exception:
             logger.exception("Our mask backend does not fit this vLLM.")
         super().__init__(vllm_config, *args, **kwargs)
-        self.collective_rpc(tap.install)
+        self.collective_rpc(logits_capture.install)
 
     def add_lora(self, lora_request: Any) -> bool:
         for refusal in self.collective_rpc(load_adapter, args=(lora_request,)):

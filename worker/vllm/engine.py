@@ -9,22 +9,22 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
 
-from cluster.contract import Capability, EngineInfo, Finish, Load, Request, TokenBatch
 from cluster.errors import EngineError, ModelError, RequestError, TokenyardError, UnavailableError
-from cluster.inspection_limits import check_inspection
-from cluster.model_files import ModelFiles
-from cluster.vocabulary import fingerprint
+from cluster.models.files import ModelFiles
+from cluster.protocol.engine import Capability, EngineInfo, Finish, Load, Request, TokenBatch
+from cluster.protocol.inspection_limits import check_inspection
+from cluster.protocol.vocabulary import fingerprint
 from worker.adapters import SHUT_DOWN, Adapters
 from worker.checks import check_embedding, check_generation
 from worker.vllm import capabilities
 from worker.vllm.adapters import LoraLoader
 from worker.vllm.borrowed import Hook
 from worker.vllm.launch import Launched, launch, one_line
+from worker.vllm.logits_capture import Tap, can_tap, wants_tap
 from worker.vllm.lora_capacity import LoraCapacity
 from worker.vllm.media import Processor
 from worker.vllm.sequence import Model, Sequence, check_request, fitted
 from worker.vllm.settings import engine_arguments, lora_arguments, prepare_environment
-from worker.vllm.tap import Tap, can_tap, wants_tap
 
 
 class VllmEngine:

@@ -13,9 +13,9 @@ from pydantic import ValidationError
 from cluster.errors import ConfigError, ModelError
 from worker.vllm.borrowed import BORROWED, Hook
 from worker.vllm.logs import errors_copied_to, handlers_kept_open
-from worker.vllm.meter import Meter
 from worker.vllm.settings import check_known
 from worker.vllm.source import Source, version_of
+from worker.vllm.stat_logger import Meter
 
 logger = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ from typing import Any, Self
 
 from safetensors import SafetensorError, safe_open
 
-from cluster.adapters import CONFIG, WEIGHTS
 from cluster.errors import ModelError
-from cluster.model_files import read_json
+from cluster.models.files import read_json
+from cluster.models.lora import CONFIG, WEIGHTS
 
 RANKS = (16, 32, 64, 128, 256, 320, 512)  # vLLM takes no others, but for two below these.
 _PROJECTIONS = frozenset(

@@ -12,7 +12,7 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
-from cluster.grammar import is_best_effort
+from cluster.protocol.grammar import is_best_effort
 from worker.matchers import new_matcher
 
 # A grammar is the only thing that vLLM hands from a request to its matcher, so the rules travel as

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from cluster.contract import Capability, Request
 from cluster.errors import RequestError
-from cluster.media import SAMPLE_RATE, Media
+from cluster.protocol.engine import Capability, Request
+from cluster.protocol.media import SAMPLE_RATE, Media
 
 _SENSES = {"image": Capability.IMAGE, "video": Capability.IMAGE, "audio": Capability.AUDIO}
 # By model type, the seconds of a sound after which its processor drops the rest in silence.

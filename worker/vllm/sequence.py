@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from cluster.contract import Finish, Logprobs, Request, TokenBatch
 from cluster.errors import ContextLengthError, EngineError, RequestError, UnavailableError
+from cluster.protocol.engine import Finish, Logprobs, Request, TokenBatch
 from worker.vllm.masks import Rules
 
 # vLLM's GPU sampler has room for this many, and finds out in a place where it is fatal.

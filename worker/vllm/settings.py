@@ -6,9 +6,9 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from cluster.contract import MAX_TOP_LOGPROBS
-from cluster.embedder import embedder_of_folder
 from cluster.errors import ConfigError
+from cluster.models.pooling import embedder_of_folder
+from cluster.protocol.engine import MAX_TOP_LOGPROBS
 from worker.vllm.lora_capacity import LoraCapacity
 
 _SAMPLING = "each request carries all of its sampling settings"

@@ -18,7 +18,7 @@
 {{- toYaml $config -}}
 {{- end -}}
 
-{{/* Reads a number or {min, max} as cluster.config.Bounds does. */}}
+{{/* Reads a number or {min, max} as cluster.config.schema.Bounds does. */}}
 {{- define "tokenyard.bounds" -}}
 {{- $given := kindIs "map" . | ternary . (dict "min" .) -}}
 {{- $min := kindIs "invalid" $given.min | ternary 1 $given.min | int -}}

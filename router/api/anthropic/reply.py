@@ -8,7 +8,6 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from router.answer import CallStart, Choice, Delta, Part, Usage, calls_of, collect, text_of
 from router.api.anthropic.errors import describe
 from router.api.anthropic.request import MessagesRequest
 from router.api.anthropic.shapes import (
@@ -20,9 +19,10 @@ from router.api.anthropic.shapes import (
     MessageUsage,
     StopReason,
 )
-from router.api.sse import named_event
+from router.api.common.sse import named_event
 from router.formats.events import Arguments, Content, Reasoning
-from router.generation import Generation
+from router.pipelines.request_group import Generation
+from router.types.response import CallStart, Choice, Delta, Part, Usage, calls_of, collect, text_of
 
 # Nothing checks it, but some clients drop a thinking block whose signature is empty.
 SIGNATURE = "unsigned"

@@ -6,11 +6,11 @@ from pydantic import BeforeValidator, Field
 
 from cluster.errors import RequestError
 from router.api.anthropic.turns import Texts, Turn, joined, messages_of
-from router.api.body import Body
-from router.api.openai.chat_request import MAX_TOOLS, ToolName, distinct_tools
-from router.api.openai.options import MAX_STOPS, CacheSalt, Probability, Stop, in_plain_terms
-from router.conversation import Constraint, Conversation, Message, Tool, ToolChoice
-from router.task import Task
+from router.api.common.body import Body
+from router.api.common.chat_request import MAX_TOOLS, ToolName, distinct_tools
+from router.api.common.options import MAX_STOPS, CacheSalt, Probability, Stop, in_plain_terms
+from router.types.conversation import Constraint, Conversation, Message, Tool, ToolChoice
+from router.types.request import Task
 
 
 def _own_tool(tool: Any) -> Any:

@@ -9,13 +9,13 @@ from router.api.access import caller_of
 from router.api.anthropic.reply import Wording
 from router.api.anthropic.request import CountTokensRequest, MessagesRequest
 from router.api.anthropic.shapes import Event, MessageReply, TokenCount
-from router.api.body import parse_body
+from router.api.common.body import parse_body
+from router.api.common.respond import respond
 from router.api.openapi import documented
-from router.api.respond import respond
-from router.prompting import prompt_length
+from router.inputs.processor import prompt_length
+from router.inputs.threads import in_thread
 from router.service import Service
-from router.task import Task
-from router.text_threads import in_thread
+from router.types.request import Task
 
 
 def routes(service: Service) -> APIRouter:

@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from cluster.errors import RequestError
-from router.api.body import Body
-from router.api.media_parts import base64_url
-from router.conversation import Attachment, Message, Piece, Role, ToolCall
+from router.api.common.body import Body
+from router.api.common.media_parts import base64_url
 from router.formats.turns import paragraphs
+from router.types.conversation import Attachment, Message, Piece, Role, ToolCall
 
 _KINDS = {
     "system": ("text",),

@@ -9,13 +9,13 @@ from typing_extensions import TypedDict
 
 from cluster.errors import RequestError
 from router.api.access import caller_of
-from router.api.body import parse_body
+from router.api.common.body import parse_body
+from router.api.common.chat_request import ChatRequest
+from router.api.common.respond import json_response
 from router.api.console.page import page, script
-from router.api.openai.chat_request import ChatRequest
 from router.api.openapi import documented
-from router.api.respond import json_response
-from router.catalog import Served
-from router.prompting import encode
+from router.inputs.processor import encode
+from router.models.registry import Served
 from router.service import Service
 from router.tokenizer import TooManyTokensError
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from cluster.version import VERSION
-from router.answer import Choice, Delta
+from router.api.common.chat_reply import ChatWording
+from router.api.common.reply import Json
 from router.api.huggingface.reply import finish_reason
-from router.api.openai.chat_reply import ChatWording
-from router.api.openai.reply import Json
+from router.types.response import Choice, Delta
 
 
 class TgiChatWording(ChatWording):

@@ -2,15 +2,15 @@
 
 from collections.abc import AsyncIterator
 
-from router.answer import Choice, Delta, Token, collect, text_of
+from router.api.common.reply import logprob_of
+from router.api.common.sse import event
 from router.api.huggingface import shapes
 from router.api.huggingface.errors import describe_break, under_way
 from router.api.huggingface.request import GenerateRequest
-from router.api.openai.reply import logprob_of
-from router.api.sse import event
 from router.formats.events import Content
-from router.generation import Generation
-from router.model import Model
+from router.models.model import Model
+from router.pipelines.request_group import Generation
+from router.types.response import Choice, Delta, Token, collect, text_of
 
 
 def finish_reason(ended: Choice | Delta) -> shapes.FinishReason:

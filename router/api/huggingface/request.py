@@ -4,12 +4,12 @@ from typing import Any, Literal
 
 from pydantic import AliasChoices, Field, RootModel
 
-from cluster.contract import MAX_TOP_LOGPROBS
 from cluster.errors import RequestError
-from router.api.body import Body
-from router.api.openai.options import CacheSalt, Penalty, Repetition, ResponseFormat, Stops
-from router.conversation import Constraint
-from router.task import MAX_SEQUENCES, Task
+from cluster.protocol.engine import MAX_TOP_LOGPROBS
+from router.api.common.body import Body
+from router.api.common.options import CacheSalt, Penalty, Repetition, ResponseFormat, Stops
+from router.types.conversation import Constraint
+from router.types.request import MAX_SEQUENCES, Task
 
 _WARPERS = {"temperature", "top_k", "top_p", "typical_p"}
 _BIASES = {"repetition_penalty", "frequency_penalty", "watermark"}

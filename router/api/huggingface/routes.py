@@ -9,24 +9,24 @@ from fastapi import APIRouter, Request, Response
 from cluster.errors import RequestError
 from cluster.version import VERSION
 from router.api.access import caller_of
-from router.api.body import parse_body
+from router.api.common import openai_shapes as openai
+from router.api.common.body import parse_body
+from router.api.common.chat_reply import ChatWording
+from router.api.common.chat_request import ChatRequest
+from router.api.common.options import MAX_STOPS
+from router.api.common.reply import Json, streamed_reply, whole_reply
+from router.api.common.respond import json_response, respond
 from router.api.huggingface import shapes
 from router.api.huggingface.chat import TgiChatWording
 from router.api.huggingface.errors import TgiError, describe_break, under_way
 from router.api.huggingface.reply import TextWording
 from router.api.huggingface.request import AnyTask, CompatGenerateRequest, GenerateRequest
 from router.api.huggingface.spans import tokenized
-from router.api.openai import shapes as openai
-from router.api.openai.chat_reply import ChatWording
-from router.api.openai.chat_request import ChatRequest
-from router.api.openai.options import MAX_STOPS
-from router.api.openai.reply import Json, streamed_reply, whole_reply
 from router.api.openapi import documented
-from router.api.respond import json_response, respond
-from router.catalog import Served
-from router.generation import Generation
+from router.models.registry import Served
+from router.pipelines.request_group import Generation
 from router.service import Service
-from router.task import MAX_SEQUENCES
+from router.types.request import MAX_SEQUENCES
 
 _MODEL = "/models/{name:path}"
 _NAME = {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}

@@ -4,8 +4,8 @@ from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict
 
+from router.api.common.openai_shapes import AssistantMessage, ChatLogprobs, Envelope
 from router.api.huggingface.errors import TgiError
-from router.api.openai.shapes import AssistantMessage, ChatLogprobs, Envelope
 
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 from pydantic_core import to_json
 
-from cluster.inspection import Values
+from cluster.protocol.inspection import Values
 
 # The fewest digits that give every float32 back. As Python's floats they would take 17.
 _NUMBER = b"%.9g"

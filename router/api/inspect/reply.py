@@ -6,14 +6,14 @@ from statistics import fmean
 
 import numpy as np
 
-from cluster.inspection import Output, Row
-from router.answer import FinishReason, Token
+from cluster.protocol.inspection import Output, Row
+from router.api.common.openai_errors import describe
+from router.api.common.reply import Json
+from router.api.common.sse import event
 from router.api.inspect.encoding import encode, rounded
-from router.api.openai.errors import describe
-from router.api.openai.reply import Json
-from router.api.sse import event
-from router.generation import Generation
+from router.pipelines.request_group import Generation
 from router.tokenizer import Tokenizer
+from router.types.response import FinishReason, Token
 
 
 class InspectReply:

@@ -6,11 +6,11 @@ from typing import Annotated
 from pydantic import Field, StrictInt
 
 from cluster.errors import RequestError
-from cluster.inspection import HiddenForm, Inspection, Output
-from router.api.openai.chat_request import ChatMessage, ChatRequest
-from router.api.prompts import RawPrompt
-from router.task import Task
-from router.truncation import ANSWER_TOKENS
+from cluster.protocol.inspection import HiddenForm, Inspection, Output
+from router.api.common.chat_request import ChatMessage, ChatRequest
+from router.api.common.prompts import RawPrompt
+from router.inputs.truncation import ANSWER_TOKENS
+from router.types.request import Task
 
 DEFAULT_MAX_TOKENS = 16
 MAX_TOP = 1000

@@ -4,13 +4,13 @@ from fastapi import APIRouter, Request, Response
 
 from cluster.errors import ForbiddenError
 from router.api.access import caller_of
-from router.api.body import parse_body
+from router.api.common.body import parse_body
+from router.api.common.respond import origin_headers, respond
 from router.api.inspect import shapes
 from router.api.inspect.reply import InspectReply
 from router.api.inspect.request import InspectRequest
 from router.api.openapi import documented
-from router.api.respond import origin_headers, respond
-from router.generation import Generation
+from router.pipelines.request_group import Generation
 from router.service import Service
 
 

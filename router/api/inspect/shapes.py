@@ -4,8 +4,8 @@ from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict
 
-from router.answer import FinishReason
-from router.api.openai.errors import OpenAIError
+from router.api.common.openai_errors import OpenAIError
+from router.types.response import FinishReason
 
 _Numbers = list[float | None]
 

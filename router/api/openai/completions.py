@@ -5,14 +5,14 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from cluster.contract import MAX_TOP_LOGPROBS
 from cluster.errors import RequestError
-from router.answer import Choice, Delta, Token, text_of
-from router.api.openai.options import Options
-from router.api.openai.reply import Json, logprob_of, text_of_token
-from router.api.prompts import RawPrompts
+from cluster.protocol.engine import MAX_TOP_LOGPROBS
+from router.api.common.options import Options
+from router.api.common.prompts import RawPrompts
+from router.api.common.reply import Json, logprob_of, text_of_token
 from router.formats.events import Content
-from router.task import MAX_SEQUENCES, Task
+from router.types.request import MAX_SEQUENCES, Task
+from router.types.response import Choice, Delta, Token, text_of
 
 
 class CompletionRequest(Options):

@@ -10,12 +10,12 @@ from pydantic_core import to_json
 from typing_extensions import TypedDict
 
 from router.api.access import POOL_HEADER, REPLICA_HEADER, caller_of
-from router.api.body import Body, parse_body
+from router.api.common.body import Body, parse_body
+from router.api.common.options import CacheSalt
+from router.api.common.prompts import RawPrompts
 from router.api.memory import lease_of
-from router.api.openai.options import CacheSalt
 from router.api.openapi import documented
-from router.api.prompts import RawPrompts
-from router.embedding import MAX_INPUTS, Embeddings, Input
+from router.pipelines.embed import MAX_INPUTS, Embeddings, Input
 from router.service import Service
 
 # What a number of the reply takes, in all its copies.

@@ -5,15 +5,16 @@ import time
 from fastapi import APIRouter, Request, Response
 
 from router.api.access import caller_of
-from router.api.body import parse_body
-from router.api.openai import embeddings, shapes
-from router.api.openai.chat_reply import ChatWording
-from router.api.openai.chat_request import ChatRequest
+from router.api.common import openai_shapes
+from router.api.common.body import parse_body
+from router.api.common.chat_reply import ChatWording
+from router.api.common.chat_request import ChatRequest
+from router.api.common.reply import Wording, streamed_reply, whole_reply
+from router.api.common.respond import respond
+from router.api.openai import embeddings
 from router.api.openai.completions import CompletionRequest, CompletionWording
-from router.api.openai.reply import Wording, streamed_reply, whole_reply
 from router.api.openapi import documented
-from router.api.respond import respond
-from router.catalog import Catalog, Served
+from router.models.registry import Catalog, Served
 from router.service import Service
 from router.tenants.caller import Caller
 
@@ -24,7 +25,7 @@ def routes(service: Service) -> APIRouter:
     created = int(time.time())
 
     @api.post("/chat/completions")
-    @documented(body=ChatRequest, reply=shapes.ChatCompletion, event=shapes.ChatEvent)
+    @documented(body=ChatRequest, reply=openai_shapes.ChatCompletion, event=openai_shapes.ChatEvent)
     async def chat_completions(request: Request) -> Response:
         caller, body = caller_of(request), parse_body(await request.body(), ChatRequest)
         served = await service.catalog.open(body.model, caller.key)
@@ -32,19 +33,21 @@ def routes(service: Service) -> APIRouter:
         return await _answer(service, served, caller, body, wording)
 
     @api.post("/completions")
-    @documented(body=CompletionRequest, reply=shapes.Completion, event=shapes.CompletionEvent)
+    @documented(
+        body=CompletionRequest, reply=openai_shapes.Completion, event=openai_shapes.CompletionEvent
+    )
     async def completions(request: Request) -> Response:
         caller, body = caller_of(request), parse_body(await request.body(), CompletionRequest)
         served = await service.catalog.open(body.model, caller.key)
         return await _answer(service, served, caller, body, CompletionWording(body))
 
     @api.get("/models")
-    async def list_models(request: Request) -> shapes.ModelList:
+    async def list_models(request: Request) -> openai_shapes.ModelList:
         names = service.catalog.names(caller_of(request).key)
         return {"object": "list", "data": [_card(service.catalog, name, created) for name in names]}
 
     @api.get("/models/{name:path}")
-    async def retrieve_model(request: Request, name: str) -> shapes.ModelCard:
+    async def retrieve_model(request: Request, name: str) -> openai_shapes.ModelCard:
         service.catalog.resolve(name, caller_of(request).key)
         return _card(service.catalog, name, created)
 
@@ -65,7 +68,7 @@ async def _answer(
     return await respond(start, lambda g: whole_reply(g, wording, name))
 
 
-def _card(catalog: Catalog, name: str, created: int) -> shapes.ModelCard:
+def _card(catalog: Catalog, name: str, created: int) -> openai_shapes.ModelCard:
     return {
         "id": name,
         "object": "model",

@@ -7,14 +7,14 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager
 
 from cluster.errors import UnknownKeyError
+from router.api.common.sse import named_event
 from router.api.responses.errors import failure
 from router.api.responses.output import ENDED, Output, closing_events
-from router.api.sse import named_event
-from router.generation import Generation
-from router.running import Run
-from router.store import shelf as shelves
+from router.pipelines.abort import Run
+from router.pipelines.request_group import Generation
+from router.store import tenant_responses as shelves
 from router.store.backend import StoreError
-from router.store.shelf import Json, Shelf
+from router.store.tenant_responses import Json, Shelf
 
 logger = logging.getLogger(__name__)
 

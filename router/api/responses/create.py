@@ -8,21 +8,21 @@ from dataclasses import dataclass
 
 from starlette.responses import Response
 
-from cluster.config import Config
+from cluster.config.schema import Config
+from router.api.common.respond import json_response, respond
+from router.api.common.sse import EventStream, named_event
 from router.api.memory import Lease
-from router.api.respond import json_response, respond
 from router.api.responses.background import Background, follow
 from router.api.responses.errors import failure
 from router.api.responses.history import History
 from router.api.responses.items import ItemReference
 from router.api.responses.output import Output, closing_events
 from router.api.responses.request import ResponseRequest
-from router.api.sse import EventStream, named_event
-from router.generation import Generation
-from router.running import Run
+from router.pipelines.abort import Run
+from router.pipelines.request_group import Generation
 from router.service import Service
 from router.store.backend import StoreError
-from router.store.shelf import Json, Shelf
+from router.store.tenant_responses import Json, Shelf
 from router.tenants.caller import Caller
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from cluster.errors import RequestError
-from router.api.openai import errors as openai
+from router.api.common import openai_errors as openai
 from router.store.backend import QuotaError, StoreError
 
 

@@ -7,7 +7,7 @@ from router.api.body_size import TEXT_FACTOR
 from router.api.memory import Lease
 from router.api.responses.errors import BrokenChainError
 from router.api.responses.output import ENDED, response_of_item
-from router.store.shelf import Json, Shelf, Turn
+from router.store.tenant_responses import Json, Shelf, Turn
 
 MAX_CHAIN = 10_000
 MAX_HISTORY_BYTES = 32 * 1024 * 1024

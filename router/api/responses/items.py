@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from cluster.errors import RequestError
-from router.api.body import Body
-from router.api.media_parts import MediaPart, media_part
-from router.conversation import Message, Piece, ToolCall
-from router.store.shelf import Json
+from router.api.common.body import Body
+from router.api.common.media_parts import MediaPart, media_part
+from router.store.tenant_responses import Json
+from router.types.conversation import Message, Piece, ToolCall
 
 _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
 

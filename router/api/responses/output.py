@@ -4,10 +4,10 @@ import json
 import secrets
 import time
 
-from router.answer import CallStart, Delta, FinishReason, Part, Token, Usage
-from router.api.openai.reply import logprob_of, text_of_token
+from router.api.common.reply import logprob_of, text_of_token
 from router.formats.events import Arguments, Content, Reasoning
-from router.store.shelf import Json
+from router.store.tenant_responses import Json
+from router.types.response import CallStart, Delta, FinishReason, Part, Token, Usage
 
 ENDED = ("completed", "incomplete", "failed", "cancelled")
 

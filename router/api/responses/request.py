@@ -6,15 +6,15 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
-from cluster.contract import MAX_TOP_LOGPROBS
 from cluster.errors import RequestError
-from router.api.body import Body
-from router.api.openai.chat_request import MAX_TOOLS, Function, distinct_tools, thinking_of
-from router.api.openai.options import Options
+from cluster.protocol.engine import MAX_TOP_LOGPROBS
+from router.api.common.body import Body
+from router.api.common.chat_request import MAX_TOOLS, Function, distinct_tools, thinking_of
+from router.api.common.options import Options
 from router.api.responses.items import Items, messages_of
-from router.conversation import Constraint, Conversation, Message, Tool, ToolChoice
-from router.store.shelf import Json
-from router.task import Task
+from router.store.tenant_responses import Json
+from router.types.conversation import Constraint, Conversation, Message, Tool, ToolChoice
+from router.types.request import Task
 
 _LOGPROBS = "message.output_text.logprobs"
 _SAMPLING = {"temperature", "top_p"}

@@ -9,10 +9,11 @@ from starlette.exceptions import HTTPException
 
 from cluster.errors import RequestError
 from router.api.access import caller_of
-from router.api.body import parse_body
+from router.api.common.body import parse_body
+from router.api.common.respond import json_response
+from router.api.common.sse import EventStream
 from router.api.memory import lease_of
 from router.api.openapi import documented
-from router.api.respond import json_response
 from router.api.responses import background
 from router.api.responses.create import create, why_missing
 from router.api.responses.request import ResponseRequest
@@ -23,9 +24,8 @@ from router.api.responses.shapes import (
     ResponseObject,
 )
 from router.api.responses.stopping import add_stop_route
-from router.api.sse import EventStream
 from router.service import Service
-from router.store.shelf import Json
+from router.store.tenant_responses import Json
 
 
 def routes(service: Service) -> APIRouter:

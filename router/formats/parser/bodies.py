@@ -4,13 +4,13 @@ import json
 import re
 from collections.abc import Sequence
 
-from router.conversation import Tool
 from router.formats.parser.cursor import SPACE, BrokenCallError, Cursor, Reading, Write
 from router.formats.parser.dialect import JSON, Form, JsonCall, LiteralCall, NamedJson, TaggedCall
 from router.formats.parser.output import Calls
 from router.formats.parser.schema import ArgumentTypes
 from router.formats.parser.tags import TaggedArguments
 from router.formats.parser.values import as_json, read_members, read_string, read_value
+from router.types.conversation import Tool
 
 _ID = re.compile(r"[A-Za-z0-9_-]*")
 

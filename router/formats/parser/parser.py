@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from router.conversation import Tool
 from router.formats.events import Call, Content, Parsed, Reasoning
 from router.formats.parser.brackets import Brackets
 from router.formats.parser.cursor import SPACE, Cursor, Reading, words
@@ -10,6 +9,7 @@ from router.formats.parser.dialect import Dialect
 from router.formats.parser.output import Calls, Channel, merged
 from router.formats.parser.reasoning import ReasoningReader
 from router.formats.parser.sections import Candidates, Sections
+from router.types.conversation import Tool
 
 
 class Parser:

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from router.conversation import Tool
 from router.formats.parser.cursor import SPACE, Cursor, Reading, words
 from router.formats.parser.dialect import Dialect, Form
 from router.formats.parser.output import Channel
 from router.formats.parser.sections import Candidate, Candidates
+from router.types.conversation import Tool
 
 
 class ReasoningReader:

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from router.conversation import Tool
 from router.formats.events import Call, Content, Parsed
 from router.formats.parser.bodies import Bodies
 from router.formats.parser.brackets import Brackets
 from router.formats.parser.cursor import BrokenCallError, Cursor, Reading
 from router.formats.parser.dialect import Dialect, Form, JsonCall, NamedJson
 from router.formats.parser.output import Calls, Channel
+from router.types.conversation import Tool
 
 
 class Sections:

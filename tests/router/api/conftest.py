@@ -10,9 +10,9 @@ import openai
 import pytest
 import uvicorn
 
-from cluster.config import Config, ModelConfig
+from cluster.config.schema import Config, ModelConfig
 from router.api.app import build_app
-from router.model import Model
+from router.models.model import Model
 from router.service import Service
 from router.status import Survey
 from router.tenants import key_file, keyring

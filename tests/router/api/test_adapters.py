@@ -6,8 +6,8 @@ import openai
 import pytest
 from huggingface_hub import AsyncInferenceClient
 
-from cluster.config import Config
-from cluster.contract import Adapter
+from cluster.config.schema import Config
+from cluster.protocol.engine import Adapter
 from tests.models import small_folder, small_gguf
 from tests.router.api.conftest import HELLO, until
 from tests.tiny_adapters import write_adapter

@@ -8,7 +8,7 @@ import anthropic
 import pydantic
 import pytest
 
-from router.api import sse
+from router.api.common import sse
 from tests.router.api.conftest import END_OF_TURN, HELLO, WEATHER, until
 from tests.router.api.test_tools import LIMA, OSLO, thinker  # noqa: F401
 from tests.scripted import counting

@@ -8,7 +8,7 @@ import httpx
 import openai
 import pytest
 
-from router.api import sse
+from router.api.common import sse
 from tests.models import small_folder
 from tests.router.api.conftest import END_OF_TURN, HELLO, WEATHER, joined, until
 from tests.scripted import counting

@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cluster.contract import Finish, Logprobs, TokenBatch
-from router import truncation
-from router.conversation import Conversation, Message, ToolCall
+from cluster.protocol.engine import Finish, Logprobs, TokenBatch
 from router.formats.named import NAMED_FORMATS
 from router.formats.selection import select_format
-from router.generation import regrouped
-from router.metadata import Metadata
+from router.inputs import truncation
+from router.models.metadata import Metadata
+from router.pipelines.request_group import regrouped
+from router.types.conversation import Conversation, Message, ToolCall
 from tests.router.api.conftest import END_OF_TURN, HELLO, WEATHER, joined
 from tests.scripted import counting
 

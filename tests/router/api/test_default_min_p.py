@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from cluster.contract import Capability
+from cluster.protocol.engine import Capability
 from tests.models import small_folder
 from tests.router.api.conftest import small_tokenizer
 from tests.scripted import ScriptedEngine

@@ -11,10 +11,10 @@ import numpy as np
 import openai
 import pytest
 
-from cluster.config import ModelConfig, PoolConfig
+from cluster.config.schema import ModelConfig, PoolConfig
 from deployments.certification import certify
 from deployments.cli.client import Client
-from router import embedding
+from router.pipelines import embed
 from router.tenants.keys import ANYONE, digest_of
 from router.tokenizer.windows import WINDOW
 from tests.models import EMBEDDING_MODEL, embedding_folder, embedding_gguf
@@ -266,8 +266,8 @@ async def test_a_large_batch_keeps_its_order_over_replicas_and_outlives_one(scri
     reply = await embed(server, inputs)
     assert [told(item) for item in reply.data] == list(map(sum, inputs))
     assert server.engine.dead
-    assert max(len(request.embed) for request in second.requests) == embedding.PACK_INPUTS
-    assert max(len(request.prompt) for request in second.requests) <= embedding.PACK_TOKENS
+    assert max(len(request.embed) for request in second.requests) == embed.PACK_INPUTS
+    assert max(len(request.prompt) for request in second.requests) <= embed.PACK_TOKENS
 
 
 async def test_a_hung_replica_is_left(scripted):
@@ -286,11 +286,11 @@ async def test_a_large_batch_leaves_seats_free_and_ends_when_its_client_leaves(s
     _, served = await pool_of(server)
     server.engine.hangs_after = 0
     asking = asyncio.create_task(post(server, [framed(1)] * 2048))
-    await until(lambda: server.engine.running == embedding.PACKS_AT_ONCE)
-    assert (served.admission.running, served.admission.waiting) == (embedding.PACKS_AT_ONCE, 0)
+    await until(lambda: server.engine.running == embed.PACKS_AT_ONCE)
+    assert (served.admission.running, served.admission.waiting) == (embed.PACKS_AT_ONCE, 0)
     asking.cancel()
     await until(lambda: not server.engine.running and not served.admission.running)
-    assert len(server.engine.requests) == embedding.PACKS_AT_ONCE
+    assert len(server.engine.requests) == embed.PACKS_AT_ONCE
 
 
 async def test_inputs_count_against_the_rate_of_a_key(scripted, tmp_path):

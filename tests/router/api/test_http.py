@@ -5,7 +5,7 @@ import json
 import openai
 import pytest
 
-from cluster.config import Config
+from cluster.config.schema import Config
 from tests.models import small_folder
 from tests.router.api.conftest import HELLO
 
@@ -93,7 +93,7 @@ async def test_a_model_that_cannot_load_fails_alone(serve, tmp_path):
 async def test_a_split_shares_traffic_by_weight(serve, monkeypatch):
     import random
 
-    monkeypatch.setattr("router.catalog.random", random.Random(1))
+    monkeypatch.setattr("router.models.registry.random", random.Random(1))
     splits = {"default": {"chat": 80, "next": 20}}
     server = await serve({"models": two_models(str(small_folder())), "splits": splits})
     answered = [(await server.chat(model="default", max_tokens=1)).model for _ in range(100)]

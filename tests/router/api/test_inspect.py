@@ -7,10 +7,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from cluster.capability import Capability
-from cluster.contract import Finish, TokenBatch
 from cluster.errors import EngineError
-from cluster.inspection import Insight
+from cluster.protocol.capability import Capability
+from cluster.protocol.engine import Finish, TokenBatch
+from cluster.protocol.inspection import Insight
 from router.api.inspect.encoding import encode
 from tests.router.api.conftest import END_OF_TURN, HELLO, small_tokenizer
 from tests.router.api.test_controls import history

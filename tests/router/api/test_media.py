@@ -10,11 +10,11 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer as Host
 from huggingface_hub import AsyncInferenceClient
 
-from cluster.config import ModelConfig
-from cluster.contract import Capability
-from router.conversation import Attachment, Conversation, Message, ToolChoice
+from cluster.config.schema import ModelConfig
+from cluster.protocol.engine import Capability
+from router.inputs.processor import encode
 from router.media import loading
-from router.prompting import encode
+from router.types.conversation import Attachment, Conversation, Message, ToolChoice
 from tests.models import SEEING_MODEL, small_gguf
 from tests.pictures import clip_file, data_url, drawing, image_file, in_base64, wav_file
 from tests.router.api.conftest import load

@@ -10,9 +10,9 @@ import pytest
 
 from cluster.errors import BodyTooLargeError, RequestError
 from router.api import memory
-from router.api.body import parse_body
 from router.api.body_size import estimated_size
-from router.api.openai.chat_request import ChatRequest
+from router.api.common.body import parse_body
+from router.api.common.chat_request import ChatRequest
 from tests.router.api.conftest import HELLO, until
 from tests.scripted import counting
 

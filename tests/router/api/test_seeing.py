@@ -3,7 +3,7 @@
 import anthropic
 import pytest
 
-from cluster.config import ModelConfig, PoolConfig
+from cluster.config.schema import ModelConfig, PoolConfig
 from tests.models import SEEING_MODEL
 from tests.pictures import clip_file, data_url, drawing
 from tests.router.api.test_media import block, image, input_image, text, user

@@ -1,10 +1,10 @@
 import asyncio
 
-from cluster.config import Limits
-from cluster.contract import Request
+from cluster.config.schema import Limits
+from cluster.protocol.engine import Request
 from router.fleet.admission import Admission
+from router.fleet.balancer import Seats
 from router.fleet.failover import Failover
-from router.fleet.seats import Seats
 from router.tenants.caller import Caller
 from router.tenants.keys import Key
 

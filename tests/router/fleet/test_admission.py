@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cluster.errors import OverloadedError, UnavailableError
+from router.fleet.balancer import share_of
 from router.fleet.fair_queue import FairQueue, Lane
-from router.fleet.seats import share_of
 from tests.router.fleet.conftest import Fleet, asking
 from tests.scripted import LocalPool, ScriptedEngine
 

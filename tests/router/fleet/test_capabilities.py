@@ -2,10 +2,10 @@ import asyncio
 
 import pytest
 
-from cluster.contract import Adapter, Capability, Finish, Sampling, TokenBatch
 from cluster.errors import RequestError
-from cluster.inspection import Inspection
-from cluster.media import Media, Placed
+from cluster.protocol.engine import Adapter, Capability, Finish, Sampling, TokenBatch
+from cluster.protocol.inspection import Inspection
+from cluster.protocol.media import Media, Placed
 from router.fleet.affinity import Affinity
 from tests.router.fleet.conftest import Fleet, asking
 from tests.scripted import LocalPool, ScriptedEngine

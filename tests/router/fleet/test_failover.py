@@ -3,8 +3,8 @@ from dataclasses import replace
 
 import pytest
 
-from cluster.contract import Capability, Finish, Load, Logprobs, Sampling, TokenBatch
 from cluster.errors import EngineError, UnavailableError
+from cluster.protocol.engine import Capability, Finish, Load, Logprobs, Sampling, TokenBatch
 from tests.router.fleet.conftest import Fleet, asking, ids_of
 from tests.scripted import LocalPool, ScriptedEngine, counting
 from worker import supervision

@@ -9,13 +9,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cluster.contract import EngineInfo, KvReport, Load, Origin, TokenBatch
-from cluster.kv_cache import GROWTH_TOKENS
+from cluster.protocol.engine import EngineInfo, KvReport, Load, Origin, TokenBatch
+from cluster.protocol.kv_cache import GROWTH_TOKENS
 from router.fleet import admission
 from router.fleet.affinity import BLOCK_TOKENS
+from router.fleet.balancer import Seats
 from router.fleet.kv_budget import REPORT_LASTS_S, KvBudget, KvNeed
 from router.fleet.pool import Replica
-from router.fleet.seats import Seats
 from tests.router.fleet.conftest import Fleet, asking
 from tests.router.fleet.test_admission import cancel, settle
 from tests.scripted import LocalPool, ScriptedEngine

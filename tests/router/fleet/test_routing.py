@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from cluster.contract import Request
+from cluster.protocol.engine import Request
 from router.fleet.affinity import Affinity
 from tests.drills.simulation import route, scale
 

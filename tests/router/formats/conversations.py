@@ -2,9 +2,9 @@
 
 import json
 
-from router.conversation import Conversation, Message, Tool, ToolCall
 from router.formats.selection import select_format
-from router.metadata import Metadata
+from router.models.metadata import Metadata
+from router.types.conversation import Conversation, Message, Tool, ToolCall
 
 SPECIAL_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 

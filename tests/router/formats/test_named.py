@@ -7,8 +7,8 @@ import re
 import pytest
 from llama_cpp.llama_chat_format import get_chat_completion_handler
 
-from router.conversation import Attachment, Tool
 from router.formats.selection import format_names
+from router.types.conversation import Attachment, Tool
 from tests.router.formats.conversations import (
     AWKWARD_CHAT,
     BELL,

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from cluster.errors import ConfigError, RequestError
-from router.conversation import Attachment, Conversation, Message
 from router.formats.placements import PLACEMENTS
 from router.formats.selection import select_format
-from router.metadata import Metadata
+from router.models.metadata import Metadata
 from router.tokenizer.quoting import unquote
+from router.types.conversation import Attachment, Conversation, Message
 from tests.router.formats.conversations import BELL, SPECIAL_TOKENS, assistant, ring, system
 
 A, B = Attachment("image", "a"), Attachment("image", "b")

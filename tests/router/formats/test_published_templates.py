@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from router.conversation import Conversation, Tool
+from router.types.conversation import Conversation, Tool
 from tests.router.formats.conversations import (
     AWKWARD_CHAT,
     AWKWARD_LOOP,

@@ -2,7 +2,7 @@ import pytest
 
 from cluster.errors import ConfigError, ModelError
 from router.formats.selection import NoFormatError, select_format
-from router.metadata import Metadata
+from router.models.metadata import Metadata
 from tests.router.formats.conversations import BELL, CHATML, named, render, templated, user
 
 WITH_TEMPLATE = Metadata("qwen2", {"default": CHATML}, "tokenizer_config.json")

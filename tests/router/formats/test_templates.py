@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cluster.errors import ModelError, RequestError
-from router.conversation import Message, Tool, ToolCall
 from router.formats.events import Call
 from router.formats.parser import Parser, dialect_named
 from router.formats.selection import format_names
 from router.formats.tool_prompt import SPELLINGS
 from router.tokenizer.quoting import MARK, TokenFinder, unquote
+from router.types.conversation import Message, Tool, ToolCall
 from tests.router.formats.conversations import (
     BELL,
     CHATML,

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cluster.errors import RequestError
-from router.conversation import Constraint
 from router.grammar.lark import MAX_SOURCE
+from router.types.conversation import Constraint
 from tests.router.grammar.walking import allows, grammar_for, walk
 from tests.router.parser.reading import DIALECTS, read
 

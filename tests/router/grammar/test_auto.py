@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cluster.grammar import is_best_effort
-from router.conversation import Tool
+from cluster.protocol.grammar import is_best_effort
 from router.grammar.turn import MAX_FREE_TOOLS
+from router.types.conversation import Tool
 from tests.router.grammar import test_calls
 from tests.router.grammar.walking import VOCABULARIES, allows, grammar_for, walk
 from tests.router.parser.reading import DIALECTS, read, read_in_any_split

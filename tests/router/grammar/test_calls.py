@@ -5,9 +5,9 @@ import jsonschema
 import pytest
 
 from cluster.errors import RequestError
-from router.conversation import Constraint, Tool, ToolChoice
 from router.formats.parser import dialect_named
 from router.grammar.calls import MAX_TOOLS_AFTER_TEXT
+from router.types.conversation import Constraint, Tool, ToolChoice
 from tests.router.grammar.walking import VOCABULARIES, allows, grammar_for, walk
 from tests.router.parser.reading import DIALECTS, read
 from tests.router.parser.writing import LEADING, TEXT_FRAMING, write_calls

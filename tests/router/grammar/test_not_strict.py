@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cluster.errors import RequestError
-from router.conversation import Constraint, Tool, ToolChoice
+from router.types.conversation import Constraint, Tool, ToolChoice
 from tests.router.grammar.test_answers import chain, nested
 from tests.router.grammar.walking import allows, grammar_for
 from tests.router.parser.writing import write_calls

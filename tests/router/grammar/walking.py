@@ -9,12 +9,12 @@ import numpy as np
 import tokenizers
 from llguidance import LLMatcher, grammar_from
 
-from router.conversation import ToolChoice
 from router.formats.parser import dialect_named
 from router.formats.parser.builtin import BUILTIN
 from router.formats.parser.dialect import _strings
 from router.grammar import build_grammar
 from router.tokenizer.huggingface import HuggingFaceTokenizer
+from router.types.conversation import ToolChoice
 from tests.models import small_folder
 
 # The dialects' markers as ordinary text, as special tokens, and as added tokens without the flag.

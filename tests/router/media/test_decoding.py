@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
-from cluster.config import MediaConfig
+from cluster.config.schema import MediaConfig
 from cluster.errors import RequestError
-from cluster.media import SAMPLE_RATE
+from cluster.protocol.media import SAMPLE_RATE
 from router.media.images import MAX_SENT_PIXELS, decode_image, fitted
 from router.media.recordings import decode_audio, decode_video
 from tests.pictures import clip_file, drawing, image_file, mp3_file, wav_file

@@ -10,7 +10,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer as Host
 from yarl import URL
 
-from cluster.config import MediaConfig
+from cluster.config.schema import MediaConfig
 from cluster.errors import RequestError
 from router.media import sources
 from router.media.sources import download, is_allowed, unpack

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from router.conversation import Tool
+from router.types.conversation import Tool
 from tests.router.parser.reading import DIALECTS, read, read_in_any_split
 from tests.router.parser.writing import TAGGED, write_calls
 

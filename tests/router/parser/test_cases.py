@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from router.conversation import Tool
+from router.types.conversation import Tool
 from tests.router.parser.reading import read
 
 LINES = Path(__file__).with_name("parse.jsonl").read_text(encoding="utf-8").splitlines()

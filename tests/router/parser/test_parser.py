@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from router.conversation import Tool
 from router.formats.events import Arguments, Call, Content, Reasoning
 from router.formats.parser import Parser, dialect_named
 from router.formats.parser.values import MAX_DEPTH
+from router.types.conversation import Tool
 from tests.router.parser.reading import DIALECTS, read
 from tests.router.parser.writing import FINAL, LEADING, TEXT_FRAMING, write_calls, write_thinking
 

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from router.conversation import Tool
 from router.formats.parser import dialect_named
+from router.types.conversation import Tool
 from tests.router.parser.reading import DIALECTS, read, read_in_any_split
 from tests.router.parser.writing import FINAL, LEADING, TEXT_FRAMING, write_calls, write_thinking
 

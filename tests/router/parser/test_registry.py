@@ -4,7 +4,6 @@ import re
 import pytest
 
 from cluster.errors import ConfigError
-from router.conversation import Tool
 from router.formats.parser import (
     call_id,
     dialect_named,
@@ -13,6 +12,7 @@ from router.formats.parser import (
     reasoning_is_open,
     registry,
 )
+from router.types.conversation import Tool
 from tests.router.parser.reading import DIALECTS, read
 from tests.router.parser.writing import write_calls
 

@@ -1,6 +1,6 @@
 from dataclasses import replace
 
-from cluster.contract import Request
+from cluster.protocol.engine import Request
 
 
 def request(prompt, max_tokens=8, **fields):

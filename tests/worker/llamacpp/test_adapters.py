@@ -7,8 +7,8 @@ import shutil
 import numpy as np
 import pytest
 
-from cluster.contract import Adapter, Sampling
 from cluster.errors import EngineError
+from cluster.protocol.engine import Adapter, Sampling
 from tests.models import small_folder, small_gguf
 from tests.tiny_adapters import write_adapter
 from tests.worker.llamacpp.answers import answer, request

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cluster.contract import Sampling
+from cluster.protocol.engine import Sampling
 from tests.worker.llamacpp.answers import answer, request
-from worker.llamacpp import loop
-from worker.llamacpp.batching import divide
-from worker.llamacpp.scheduler import TILE, Chunk, Sequence
+from worker.llamacpp.core import loop
+from worker.llamacpp.core.batching import divide
+from worker.llamacpp.core.scheduler import TILE, Chunk, Sequence
 
 
 def chunks_of(*shapes):

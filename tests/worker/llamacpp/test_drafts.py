@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cluster.contract import Sampling
+from cluster.protocol.engine import Sampling
 from tests.models import small_folder, small_gguf
 from tests.worker.llamacpp.answers import answer, request
-from worker.llamacpp.drafts import Drafter
 from worker.llamacpp.engine import LlamaCppEngine
+from worker.llamacpp.sampling.ngram import Drafter
 
 tokens = st.lists(st.integers(0, 2), max_size=40)
 

@@ -9,13 +9,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cluster.config import ModelConfig, PoolConfig
-from cluster.embedder import GGUF_KEY, Embedder, embedder_of_folder, embedder_of_gguf
+from cluster.config.schema import ModelConfig, PoolConfig
 from cluster.errors import EngineError, ModelError
-from cluster.gguf_header import read_header
-from cluster.vocabulary import as_wordpiece
-from router.embedding import embed
-from router.model import Model
+from cluster.models.gguf_header import read_header
+from cluster.models.pooling import GGUF_KEY, Embedder, embedder_of_folder, embedder_of_gguf
+from cluster.protocol.vocabulary import as_wordpiece
+from router.models.model import Model
+from router.pipelines.embed import embed
 from tests.models import embedding_folder, embedding_gguf
 from tests.tiny_models import tiny_tokenizer, update_json, write_model
 from worker.llamacpp.embedding import Job, schedule

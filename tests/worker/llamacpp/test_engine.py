@@ -7,7 +7,6 @@ import threading
 
 import pytest
 
-from cluster.contract import Finish, Sampling
 from cluster.errors import (
     ConfigError,
     ContextLengthError,
@@ -16,13 +15,14 @@ from cluster.errors import (
     RequestError,
     UnavailableError,
 )
+from cluster.protocol.engine import Finish, Sampling
 from tests.worker.llamacpp.answers import answer, request
 from tests.worker.llamacpp.tiny import CONTEXT, LAYERS, VOCABULARY, WIDTH, write_tiny
+from worker.llamacpp.core.scheduler import Chunk, Scheduler, Sequence
 from worker.llamacpp.engine import LlamaCppEngine
 from worker.llamacpp.native.context import Context
 from worker.llamacpp.native.model import Model
 from worker.llamacpp.native.shape import Shape, measure
-from worker.llamacpp.scheduler import Chunk, Scheduler, Sequence
 
 
 def words(seed, count):
@@ -216,7 +216,7 @@ async def test_the_context_defaults_to_the_models_and_says_when_it_is_lowered(st
 
 
 async def test_too_little_memory_is_refused(start, monkeypatch):
-    monkeypatch.setattr("worker.llamacpp.planning.available_memory", lambda: 2**30)
+    monkeypatch.setattr("worker.llamacpp.loading.planning.available_memory", lambda: 2**30)
     with pytest.raises(ModelError, match="1,024 MiB is available: lower context_length"):
         start(kv_tokens=10**9)
 

@@ -6,8 +6,8 @@ import json
 import pytest
 from tokenizers import Tokenizer
 
-from cluster.contract import Finish, Sampling
 from cluster.errors import EngineError
+from cluster.protocol.engine import Finish, Sampling
 from tests.models import small_folder, small_gguf
 from tests.worker.llamacpp.answers import answer, request
 from worker.llamacpp.engine import LlamaCppEngine

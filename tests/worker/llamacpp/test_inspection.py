@@ -10,19 +10,19 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from cluster.capability import Capability
-from cluster.contract import Adapter, Request, Sampling
 from cluster.errors import RequestError
-from cluster.inspection import Inspection
+from cluster.protocol.capability import Capability
+from cluster.protocol.engine import Adapter, Request, Sampling
+from cluster.protocol.inspection import Inspection
 from tests.models import small_folder, small_gguf
 from tests.tiny_adapters import write_adapter
 from tests.worker.llamacpp.answers import answer
 from tests.worker.llamacpp.tiny import WINDOW, write_tiny
 from worker.llamacpp.convert.lora import ensure_lora
+from worker.llamacpp.core.output import Output
 from worker.llamacpp.inspection import Inspector, inspector
 from worker.llamacpp.native.model import Model
 from worker.llamacpp.native.watching import RUN
-from worker.llamacpp.output import Output
 
 TEXT = (
     "The lighthouse keeper climbed the stairs every evening, lit the great lamp, and wrote the "

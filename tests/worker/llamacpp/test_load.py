@@ -6,9 +6,9 @@ import threading
 import pytest
 from llama_cpp import llama_cpp as llama
 
-from cluster.contract import Sampling
 from cluster.errors import EngineError, UnavailableError
-from cluster.inspection import Inspection
+from cluster.protocol.engine import Sampling
+from cluster.protocol.inspection import Inspection
 from tests.models import small_gguf
 from tests.router.fleet.conftest import Fleet
 from tests.scripted import LocalPool
@@ -16,8 +16,8 @@ from tests.worker.llamacpp.answers import answer, request
 from tests.worker.llamacpp.test_engine import chosen, words
 from worker.llamacpp import engine as engine_module
 from worker.llamacpp.engine import LlamaCppEngine
-from worker.llamacpp.grammar import GrammarMask
 from worker.llamacpp.inspection import Inspector
+from worker.llamacpp.sampling.grammar import GrammarMask
 from worker.llamacpp.thread_limit import limit_threads
 
 

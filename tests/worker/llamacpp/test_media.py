@@ -12,7 +12,6 @@ from llama_cpp import llama_cpp as llama
 from llama_cpp import mtmd_cpp as mtmd
 from PIL import Image
 
-from cluster.contract import Capability, Finish, Sampling
 from cluster.errors import (
     ContextLengthError,
     EngineError,
@@ -20,20 +19,21 @@ from cluster.errors import (
     RequestError,
     UnavailableError,
 )
-from cluster.inspection import Inspection
-from cluster.media import Placed
+from cluster.protocol.engine import Capability, Finish, Sampling
+from cluster.protocol.inspection import Inspection
+from cluster.protocol.media import Placed
 from tests.pictures import audio_media, image_media, video_media
 from tests.worker.llamacpp.answers import answer, request
 from tests.worker.llamacpp.tiny import VOCABULARY, write_tiny
 from tests.worker.llamacpp.tiny_projectors import write_projector
-from worker.llamacpp.loop import Loop
+from worker.llamacpp.core.loop import Loop
+from worker.llamacpp.core.scheduler import Scheduler
+from worker.llamacpp.loading.planning import Mmproj
+from worker.llamacpp.multimodal import buffer
+from worker.llamacpp.multimodal.cache import EmbeddingCache
+from worker.llamacpp.multimodal.chunks import View
 from worker.llamacpp.native.model import Model
 from worker.llamacpp.native.projector import Projector
-from worker.llamacpp.planning import Mmproj
-from worker.llamacpp.scheduler import Scheduler
-from worker.llamacpp.vision import buffer
-from worker.llamacpp.vision.cache import EmbeddingCache
-from worker.llamacpp.vision.shots import View
 
 MROPE, NON_CAUSAL, WINDOWED, HEARING = KINDS = (
     ("qwen2vl", "qwen2vl_merger"),

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.worker.llamacpp.test_scheduler import Rig
-from worker.llamacpp.positions import Span, Spans
+from worker.llamacpp.core.positions import Span, Spans
 
 
 def span(start, times, following, causal=True):

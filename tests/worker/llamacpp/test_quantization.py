@@ -6,9 +6,9 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 from gguf import LlamaFileType
 
-from cluster.config import ModelConfig, PoolConfig
+from cluster.config.schema import ModelConfig, PoolConfig
 from cluster.errors import ModelError
-from cluster.gguf_header import read_quantization
+from cluster.models.gguf_header import read_quantization
 from tests.models import embedding_folder
 from tests.tiny_models import write_model
 from tests.worker.llamacpp.tiny import write_tiny

@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper, TypicalLogitsWarper
 
-from cluster.contract import Sampling
 from cluster.errors import EngineError
+from cluster.protocol.engine import Sampling
 from cluster.watermark import detect, green_list
-from worker.llamacpp.cuts import filtered
-from worker.llamacpp.sampler import Sampler
+from worker.llamacpp.sampling.filters import filtered
+from worker.llamacpp.sampling.sampler import Sampler
 from worker.logprobs import logprobs_of
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from worker.llamacpp.drafts import Drafter
-from worker.llamacpp.scheduler import SCORING_ROWS, Scheduler, Sequence
-from worker.llamacpp.slots import Slots
+from worker.llamacpp.core.kv_cache import Slots
+from worker.llamacpp.core.scheduler import SCORING_ROWS, Scheduler, Sequence
+from worker.llamacpp.sampling.ngram import Drafter
 
 
 @dataclass(eq=False)

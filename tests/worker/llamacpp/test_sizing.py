@@ -1,7 +1,7 @@
 import pytest
 
 from cluster.errors import ModelError
-from worker.llamacpp.sizing import Footprint, Sizes, available_memory, choose_sizes
+from worker.llamacpp.loading.sizing import Footprint, Sizes, available_memory, choose_sizes
 
 MIB, GIB = 2**20, 2**30
 # 8,192 tokens take a GiB, and everything else 5 GiB.

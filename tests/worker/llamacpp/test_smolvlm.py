@@ -7,18 +7,18 @@ import torch
 from transformers import AutoModelForImageTextToText, AutoTokenizer, Idefics3Processor
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
-from cluster.checkpoint import Checkpoint
-from cluster.config import ModelConfig, PoolConfig
-from cluster.contract import Capability, Sampling
+from cluster.config.schema import ModelConfig, PoolConfig
 from cluster.errors import ModelError, RequestError
-from cluster.media import Frame, Media, Placed
-from cluster.model_files import fetch, read_json
+from cluster.models.checkpoint import Checkpoint
+from cluster.models.files import fetch, read_json
+from cluster.protocol.engine import Capability, Sampling
+from cluster.protocol.media import Frame, Media, Placed
 from tests.models import SEEING_MODEL
 from tests.pictures import drawing, image_media, video_media
 from tests.tiny_models import update_json, write_seeing_model
 from tests.worker.llamacpp.answers import answer, request
 from tests.worker.llamacpp.test_media import noise
-from worker.llamacpp.vision.shots import View, cut
+from worker.llamacpp.multimodal.chunks import View, cut
 from worker.loading import ReplicaSpec, load_engine, prepare_files
 
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from cluster.embedder import embedder_of_folder
 from cluster.errors import ModelError
-from cluster.gguf_header import read_quantization
-from cluster.model_files import ModelFiles, Progress, read_json, silent, weight_files
+from cluster.models.files import ModelFiles, Progress, read_json, silent, weight_files
+from cluster.models.gguf_header import read_quantization
+from cluster.models.pooling import embedder_of_folder
 from worker.llamacpp.convert.architecture import VISION_TYPES
 from worker.llamacpp.convert.tensors import Quantization
 from worker.llamacpp.convert.writer import Plan, plan_model, plan_projector, write_gguf

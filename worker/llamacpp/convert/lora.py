@@ -14,11 +14,11 @@ from gguf.utility import LocalTensor, SafetensorsLocal
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from cluster.adapters import CONFIG, WEIGHTS, fetch_adapter
-from cluster.contract import Adapter
 from cluster.errors import ModelError
-from cluster.gguf_header import read_header
-from cluster.model_files import read_json
+from cluster.models.files import read_json
+from cluster.models.gguf_header import read_header
+from cluster.models.lora import CONFIG, WEIGHTS, fetch_adapter
+from cluster.protocol.engine import Adapter
 from worker.llamacpp.convert.architecture import UnsupportedError
 from worker.llamacpp.convert.cache import cache_folder, fill
 

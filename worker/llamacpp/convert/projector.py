@@ -6,8 +6,8 @@ from typing import ClassVar, Self
 
 import gguf
 
-from cluster.checkpoint import Checkpoint
-from cluster.model_files import read_json
+from cluster.models.checkpoint import Checkpoint
+from cluster.models.files import read_json
 from worker.llamacpp.convert.architecture import (
     UnsupportedError,
     Weight,

@@ -9,7 +9,7 @@ import gguf
 from gguf import TokenType
 from tokenizers import Tokenizer
 
-from cluster.checkpoint import (
+from cluster.models.checkpoint import (
     SAMPLING_KEYS,
     SPECIAL_TOKEN_KEYS,
     Checkpoint,
@@ -17,7 +17,7 @@ from cluster.checkpoint import (
     leading_ids,
     trailing_ids,
 )
-from cluster.model_files import Progress
+from cluster.models.files import Progress
 from worker.llamacpp.convert.architecture import UnsupportedError
 
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")

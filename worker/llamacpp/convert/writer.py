@@ -7,10 +7,10 @@ from pathlib import Path
 
 import gguf
 
-from cluster.checkpoint import Checkpoint
-from cluster.embedder import GGUF_KEY, Embedder, embedder_of_folder
 from cluster.errors import ModelError
-from cluster.model_files import ModelFiles, Progress, weight_files
+from cluster.models.checkpoint import Checkpoint
+from cluster.models.files import ModelFiles, Progress, weight_files
+from cluster.models.pooling import GGUF_KEY, Embedder, embedder_of_folder
 from worker.llamacpp.convert.architecture import Architecture, UnsupportedError, language_config
 from worker.llamacpp.convert.bert import Bert
 from worker.llamacpp.convert.projector import VisionTower

@@ -6,11 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from cluster.capability import Capability, refusal
-from cluster.contract import EngineInfo, Finish, Request, TokenBatch
 from cluster.errors import RequestError
-from cluster.inspection import HiddenState, Inspection, Values, insight_of, lens_row
-from cluster.inspection_limits import check_inspection
+from cluster.protocol.capability import Capability, refusal
+from cluster.protocol.engine import EngineInfo, Finish, Request, TokenBatch
+from cluster.protocol.inspection import HiddenState, Inspection, Values, insight_of, lens_row
+from cluster.protocol.inspection_limits import check_inspection
+from worker.llamacpp.core.output import Output
 from worker.llamacpp.inspection.tensors import (
     Tensors,
     attention_name,
@@ -19,10 +20,9 @@ from worker.llamacpp.inspection.tensors import (
     wanted,
     weights,
 )
+from worker.llamacpp.loading.sizing import available_memory
 from worker.llamacpp.native.model import Model
 from worker.llamacpp.native.watching import RUN, Lens, Recorder
-from worker.llamacpp.output import Output
-from worker.llamacpp.sizing import available_memory
 
 _FROM_LOGITS = frozenset(
     map(Capability, ("targets", "logits", "scores", "score", "confidence", "random", "loss"))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 
-from cluster.inspection import Inspection, Values
+from cluster.protocol.inspection import Inspection, Values
 
 Tensors = Mapping[str, Values]
 

@@ -8,12 +8,12 @@ from typing import Any
 from llama_cpp import llama_cpp as llama
 
 from cluster.errors import EngineError
+from worker.llamacpp.core.positions import Spans
+from worker.llamacpp.core.scheduler import Chunk
 from worker.llamacpp.native.model import Model
 from worker.llamacpp.native.runner import Runner
 from worker.llamacpp.native.shape import Shape, generation_params, takes_back
-from worker.llamacpp.positions import Spans
-from worker.llamacpp.sampler import Floats
-from worker.llamacpp.scheduler import Chunk
+from worker.llamacpp.sampling.sampler import Floats
 
 # Measured: attention to one cell costs as much as this many weights, for each dimension of a layer.
 _WEIGHTS_PER_CELL = 21

@@ -9,8 +9,8 @@ from llguidance import LLTokenizer
 from llguidance.llamacpp import lltokenizer_from_vocab
 
 from cluster.errors import ModelError
-from cluster.gguf_header import read_header
-from cluster.vocabulary import as_wordpiece
+from cluster.models.gguf_header import read_header
+from cluster.protocol.vocabulary import as_wordpiece
 from worker.llamacpp.native.log import Log, listening
 
 _ADDED = (

@@ -12,15 +12,15 @@ import numpy as np
 from llama_cpp import llama_cpp as llama
 from llama_cpp import mtmd_cpp as mtmd
 
-from cluster.contract import Capability
 from cluster.errors import EngineError, ModelError, RequestError
-from cluster.gguf_header import read_header
-from cluster.media import SAMPLE_RATE
+from cluster.models.gguf_header import read_header
+from cluster.protocol.engine import Capability
+from cluster.protocol.media import SAMPLE_RATE
+from worker.llamacpp.core.positions import Span
+from worker.llamacpp.multimodal.chunks import Shot, Sound
 from worker.llamacpp.native.log import LOG_CALLBACK, listening
 from worker.llamacpp.native.model import Model
-from worker.llamacpp.positions import Span
-from worker.llamacpp.sampler import Floats
-from worker.llamacpp.vision.shots import Shot, Sound
+from worker.llamacpp.sampling.sampler import Floats
 
 Pause = Callable[[], None]
 

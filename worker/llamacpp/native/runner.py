@@ -11,7 +11,7 @@ from llama_cpp import llama_cpp as llama
 from cluster.errors import EngineError
 from worker.llamacpp.native.model import Model
 from worker.llamacpp.native.threads import attach, thread_pool
-from worker.llamacpp.sampler import Floats
+from worker.llamacpp.sampling.sampler import Floats
 from worker.llamacpp.thread_limit import allowed_threads
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from llama_cpp import llama_cpp as llama
 
 from cluster.errors import ModelError
+from worker.llamacpp.core.scheduler import SCORING_ROWS, TILE
+from worker.llamacpp.loading.sizing import CELL_MULTIPLE, Footprint
 from worker.llamacpp.native.model import Model
-from worker.llamacpp.scheduler import SCORING_ROWS, TILE
-from worker.llamacpp.sizing import CELL_MULTIPLE, Footprint
 
 MAX_SLOTS = 256  # LLAMA_MAX_SEQ
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from llama_cpp import llama_cpp as llama
 
-from cluster.inspection import Values
+from cluster.protocol.inspection import Values
 from worker.llamacpp.native.model import Model
 from worker.llamacpp.native.runner import Runner
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from playwright.async_api import expect
 
-from cluster.contract import Capability
+from cluster.protocol.engine import Capability
 from tests.models import small_gguf
 from tests.router.api.conftest import small_tokenizer
 from tests.router.api.console.conftest import send, visit

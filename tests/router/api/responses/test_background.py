@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from router.api.responses import background
-from router.store import shelf
+from router.store import tenant_responses
 from tests.router.api.conftest import until
 from tests.router.api.responses.conftest import checked, create, endless, events_of, post, text_of
 
@@ -61,7 +61,7 @@ async def test_a_stream_goes_on_without_its_client_and_resumes_on_another_router
 
 
 async def test_it_fails_when_its_router_dies(router, monkeypatch):
-    monkeypatch.setattr(shelf, "LEASE_S", 1.0)
+    monkeypatch.setattr(tenant_responses, "LEASE_S", 1.0)
     one, other = endless(await router()), await router()
     async with await create(one, background=True, stream=True) as stream:
         id = (await anext(stream)).response.id

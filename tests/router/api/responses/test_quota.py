@@ -7,7 +7,7 @@ import openai
 import pytest
 from redis import Redis
 
-from cluster.config import Responses
+from cluster.config.schema import Responses
 from router.store.backend import FORMAT_VERSION, RECORD_BYTES, Bytes
 from router.store.store import _backend
 from tests.router.api.conftest import until

@@ -7,8 +7,8 @@ import time
 
 import pytest
 
-from cluster.board import Board
-from router import running
+from cluster.control.peer_sync import Board
+from router.pipelines import abort
 from tests.router.api.conftest import HELLO, until
 from tests.router.api.responses.conftest import endless, events_of
 
@@ -76,7 +76,7 @@ async def test_an_id_is_stopped_everywhere_and_can_be_used_again(routers):
 
 
 async def test_without_the_coordinator_it_says_what_it_could_not_do(serve, monkeypatch):
-    monkeypatch.setattr(running, "ANSWER_WITHIN_S", 0.05)
+    monkeypatch.setattr(abort, "ANSWER_WITHIN_S", 0.05)
     server = endless(await serve({"routers": 2}))
     asked = ask(server, "here")
     await until(lambda: server.engine.running)

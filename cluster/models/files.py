@@ -1,0 +1,259 @@
+"""From a model's `source` to files on this machine, downloading only what is needed."""
+
+import json
+import os
+import re
+import shlex
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from cluster.errors import ModelError
+from cluster.models.gguf_header import read_header
+from cluster.models.hub import open_snapshot
+from cluster.models.mmproj import best_projector, choose_projector, is_projector
+
+Progress = Callable[[str], None]
+
+_TEXT_FILES = re.compile(
+    r"\w+_config\.json|tokenizer\.(json|model)|(special_tokens_map|added_tokens|vocab)\.json"
+    r"|merges\.txt|chat_template\.(jinja|json)|additional_chat_templates/[^/]+\.jinja"
+    r"|modules\.json|config_sentence_transformers\.json|\w*Pooling/config\.json"
+)
+# What a model's own code may need. Nothing runs it unless `trust_remote_code` is set.
+_CODE_FILES = re.compile(r"[^/]+\.(py|tiktoken|model)")
+_WEIGHT_FORMATS = ("model.safetensors", "pytorch_model.bin")
+_SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
+
+
+@dataclass(frozen=True, slots=True)
+class ModelFiles:
+    source: str
+    path: Path  # A folder, or a GGUF file: the first part of a split one.
+    projector: Path | None = None  # For llama.cpp, if the model takes media.
+
+    @property
+    def is_gguf(self) -> bool:
+        return not self.path.is_dir()
+
+
+def silent(_line: str) -> None:
+    """The `Progress` that reports nothing."""
+
+
+def pin(source: str, revision: str | None) -> str | None:
+    """The Hub commit that `revision` stands for now. None for a local path."""
+    place, _ = _parse(source)
+    return None if isinstance(place, Path) else open_snapshot(place, revision).commit
+
+
+def fetch(
+    source: str, revision: str | None, *, weights: bool, progress: Progress = silent
+) -> ModelFiles:
+    """Find or download a model. A GGUF always comes whole: its tokenizer is inside."""
+    place, glob = _parse(source)
+    if isinstance(place, str):
+        shelf = _on_hub(place, revision, progress)
+    elif place.is_dir():
+        shelf = _on_disk(place, "**/*" if glob is not None else "*")
+    else:
+        return ModelFiles(source, _get_gguf(_on_disk(place.parent, "*"), place.name))
+    if glob is not None:
+        return ModelFiles(source, _get_gguf(shelf, _match_gguf(shelf, glob)))
+    return ModelFiles(source, _get_folder(shelf, weights))
+
+
+def is_local(source: str) -> bool:
+    """Whether the source names something on this machine's disk."""
+    return bool(_existing(source) or _existing(source.partition(":")[0] or source))
+
+
+def fetch_named(
+    source: str, revision: str | None, names: list[str], remedy: str, progress: Progress
+) -> list[Path]:
+    """Find or download these files of a repo or folder."""
+    place, _ = _parse(source)
+    shelf = _on_hub(place, revision, progress) if isinstance(place, str) else _on_disk(place, "*")
+    return shelf.get(names, remedy)
+
+
+def fetch_projector(
+    model: ModelFiles, revision: str | None, named: str | None, progress: Progress = silent
+) -> Path | None:
+    """The `mmproj` that is named, or else the one that lies with a GGUF model, if any."""
+    if not (named or model.is_gguf):
+        return None
+    place = home = _parse(model.source)[0]
+    if named and ("/" in named or ":" in named):  # A source of its own.
+        place, glob = _parse(named)
+        if isinstance(place, Path) and not place.is_dir():
+            return _get_gguf(_on_disk(place.parent, "*"), place.name)
+        named = glob or "*mmproj*"
+    if isinstance(place, str):
+        shelf = _on_hub(place, revision if place == home else None, progress)
+    else:
+        shelf = _on_disk(place, "**/*") if place.is_dir() else _on_disk(place.parent, "*")
+    if named:
+        return _get_gguf(shelf, _match_projector(shelf, named))
+    own = max((name for name in shelf.names if model.path.as_posix().endswith(f"/{name}")), key=len)
+    found = choose_projector(own, shelf.names, in_repo=isinstance(place, str))
+    return _get_gguf(shelf, found) if found else None
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The files that hold a folder's weights, in the one format that an engine would load."""
+    return _get_weights(_on_disk(folder, "**/*"))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """One of a model's JSON files. Most are optional, so a missing one is empty."""
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError) as error:
+        raise ModelError(f"Cannot read {path} ({error}): mend it or download it again") from error
+    if not isinstance(content, dict):
+        raise ModelError(f"{path} does not hold a JSON object: mend it or download it again")
+    return content
+
+
+@dataclass(frozen=True, slots=True)
+class _Shelf:
+    """A repo or a folder: the names of its files, and a way to get each."""
+
+    label: str
+    names: Collection[str]
+    download: Callable[[str], Path]
+    outage: str | None = None
+
+    def get(
+        self, names: list[str], remedy: str = "get the model again, with all its files"
+    ) -> list[Path]:
+        if missing := [name for name in names if name not in self.names]:
+            raise self.lacks(missing[0], remedy)
+        return [self.download(name) for name in names]
+
+    def lacks(self, what: str, remedy: str) -> ModelError:
+        if self.outage:
+            return ModelError(f"The cached {self.label} has no {what}, and {self.outage}")
+        return ModelError(f"{self.label} has no {what}: {remedy}")
+
+
+def _on_hub(repo: str, revision: str | None, progress: Progress) -> _Shelf:
+    snapshot = open_snapshot(repo, revision)
+    return _Shelf(
+        repo, snapshot.sizes, lambda name: snapshot.download(name, progress), snapshot.outage
+    )
+
+
+def _on_disk(folder: Path, pattern: str) -> _Shelf:
+    names = {path.relative_to(folder).as_posix() for path in folder.glob(pattern) if path.is_file()}
+    return _Shelf(str(folder), names, folder.joinpath)
+
+
+def _parse(source: str) -> tuple[Path | str, str | None]:
+    """A local path or a repo's name, and the glob after it."""
+    place, colon, glob = source.partition(":")
+    if path := _existing(source):
+        return path, None
+    if path := _existing(place):
+        return path, glob
+    if "://" in source:
+        raise ModelError(f"{source} is a URL: name a repo as owner/name, or owner/name:file.gguf")
+    if place.startswith((".", "/", "~")) or place.endswith(".gguf") or place.count("/") > 1:
+        raise ModelError(
+            f"No file or folder is at {place}: check the path, or name a repo "
+            "as owner/name, or owner/name:file.gguf"
+        )
+    return place, glob if colon else None
+
+
+def _existing(text: str) -> Path | None:
+    # Unlike pathlib's, these calls bear an unknown ~user and an overlong name. Links stay
+    # unresolved, because the Hub's cache keeps a file's name only in the link.
+    path = os.path.expanduser(text)  # noqa: PTH111
+    return Path(path).absolute() if os.path.exists(path) else None  # noqa: PTH110
+
+
+def _get_folder(shelf: _Shelf, weights: bool) -> Path:
+    has_weights = any(name.endswith((".safetensors", ".bin")) for name in shelf.names)
+    choices = _gguf_models(shelf.names)
+    if choices and not has_weights and (weights or "tokenizer.json" not in shelf.names):
+        example = shlex.quote(f"{shelf.label}:{choices[0]}")
+        raise ModelError(
+            f"{shelf.label} holds only GGUF files: pick one, as in {example}, "
+            f"from {', '.join(choices)}"
+        )
+    if "config.json" not in shelf.names:
+        raise shelf.lacks("config.json", "name a model in Hugging Face's layout, or a GGUF file")
+    # config.json comes last, so that a cache that has it has the other text files too.
+    *_, config = shelf.get([*sorted(filter(_TEXT_FILES.fullmatch, shelf.names)), "config.json"])
+    if weights:
+        shelf.get(sorted(filter(_CODE_FILES.fullmatch, shelf.names)))
+        _get_weights(shelf)
+    return config.parent
+
+
+def _get_weights(shelf: _Shelf) -> list[Path]:
+    for single in _WEIGHT_FORMATS:
+        if single in shelf.names:
+            return shelf.get([single])
+        if (index := f"{single}.index.json") in shelf.names:
+            shards = read_json(shelf.download(index)).get("weight_map")
+            if isinstance(shards, dict) and shards:
+                return shelf.get(sorted(set(map(str, shards.values()))))
+    raise shelf.lacks("weights", "name a model with model.safetensors or its shards, or a GGUF")
+
+
+def _gguf_models(names: Collection[str]) -> list[str]:
+    """The first part of each model. An image projector is not a model."""
+    files = (name for name in names if name.endswith(".gguf") and "mmproj" not in name.lower())
+    return sorted({_parts(name)[0] for name in files})
+
+
+def _parts(name: str) -> list[str]:
+    if not (split := _SPLIT.fullmatch(name)):
+        return [name]
+    stem, count = split.groups()
+    return [f"{stem}-{part:05}-of-{count}.gguf" for part in range(1, int(count) + 1)] or [name]
+
+
+def _matching(shelf: _Shelf, glob: str) -> list[str]:
+    def matches(name: str) -> bool:
+        spellings = (name, PurePosixPath(name).name)
+        return any(fnmatchcase(spelling.lower(), glob.lower()) for spelling in spellings)
+
+    return [glob] if glob in shelf.names else list(filter(matches, shelf.names))
+
+
+def _match_projector(shelf: _Shelf, glob: str) -> str:
+    found = [name for name in _matching(shelf, glob) if name.endswith(".gguf")]
+    if not found:
+        choices = ", ".join(sorted(filter(is_projector, shelf.names)))
+        remedy = f"pick one of {choices}" if choices else "give engine_args.mmproj as repo:glob"
+        raise shelf.lacks(f"projector that matches {glob!r}", remedy)
+    return best_projector(list(filter(is_projector, found)) or found)
+
+
+def _match_gguf(shelf: _Shelf, glob: str) -> str:
+    found = _gguf_models(_matching(shelf, glob))
+    if len(found) > 1:
+        raise ModelError(
+            f"{glob!r} matches {len(found)} models in {shelf.label}: "
+            f"narrow it to one of {', '.join(found)}"
+        )
+    if not found:
+        choices = ", ".join(_gguf_models(shelf.names))
+        remedy = f"pick one of {choices}" if choices else "name it without a colon and a glob"
+        raise shelf.lacks(f"GGUF file that matches {glob!r}", remedy)
+    return found[0]
+
+
+def _get_gguf(shelf: _Shelf, name: str) -> Path:
+    parts = shelf.get(_parts(name))
+    for part in parts:
+        read_header(part)
+    return parts[0]

@@ -1,0 +1,222 @@
+"""What a router asks of a replica. Token ids and decoded media cross this line, never text."""
+
+from collections.abc import AsyncGenerator, Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from itertools import accumulate, pairwise
+from typing import Protocol
+
+from cluster.protocol.capability import Capability as Capability
+from cluster.protocol.grammar import is_best_effort
+from cluster.protocol.inspection import Insight, Inspection
+from cluster.protocol.media import Placed
+
+MAX_TOP_LOGPROBS = 20
+
+
+class Finish(StrEnum):
+    STOP = "stop"
+    LENGTH = "length"
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """Fully resolved settings: an engine adds no defaults of its own.
+
+    They apply in this order: bias and penalties, watermark, temperature, min-p, top-k, top-p,
+    tail-free, typical. Mirostat replaces all that follows the temperature. The repetition penalty
+    looks at the prompt and the output, the other two at the output alone.
+    """
+
+    seed: int = 0  # 0 <= seed < 2**63
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    typical_p: float = 1.0
+    tfs_z: float = 1.0
+    mirostat: int = 0  # The version: 1 or 2. 0 is off.
+    mirostat_tau: float = 5.0
+    mirostat_eta: float = 0.1
+    watermark: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Adapter:
+    """A LoRA adapter. A replica loads it when a request first names it."""
+
+    source: str
+    revision: str | None = None
+
+    @property
+    def is_gguf(self) -> bool:
+        return ":" in self.source or self.source.endswith(".gguf")
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """One sequence. The prompt and `max_tokens` together must fit the context.
+
+    Only the engine knows how long media is, so with media it lowers `max_tokens` to what fits.
+    """
+
+    id: str
+    prompt: tuple[int, ...]
+    max_tokens: int  # At least 1, and counts `generated` too.
+    sampling: Sampling = field(default_factory=Sampling)
+    # The only ids that end the sequence: an engine adds no EOS ids of its own.
+    stop_ids: frozenset[int] = frozenset()
+    # Output of an earlier attempt, to continue from. It is not sent again.
+    generated: tuple[int, ...] = ()
+    # How many alternatives to report beside each token's own logprob. None reports nothing.
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    # In llguidance's Lark syntax, already validated. A stop id can be sampled only where the
+    # grammar may end, and a grammar that has ended stops the sequence.
+    grammar: str | None = None
+    # Only requests with the same salt share cached prefixes.
+    cache_salt: str = ""
+    # For routing alone: the turns of one conversation have the same topic.
+    topic: int = 0
+    # For an embedding model: the lengths of the inputs that `prompt` holds end to end. They are
+    # answered by one batch, with `vectors` and no ids, and `max_tokens` is 0.
+    embed: tuple[int, ...] = ()
+    media: tuple[Placed, ...] = ()  # In the prompt's order.
+    adapter: Adapter | None = None
+    confidence: bool = False  # Whether each of the output's `Logprobs` carries it.
+    inspection: Inspection | None = None
+
+    @property
+    def needs(self) -> set[Capability]:
+        sampling, inspection = self.sampling, self.inspection
+        remembers = self.grammar or sampling.presence_penalty or sampling.frequency_penalty
+        constrained = self.grammar is not None and not is_best_effort(self.grammar)
+        wanted = {
+            Capability.PROMPT_LOGPROBS: self.prompt_logprobs is not None,
+            Capability.GRAMMAR: constrained,
+            Capability.GRAMMAR_LOGPROBS: constrained and self.logprobs is not None,
+            Capability.EXACT_RESUME: self.generated and remembers,
+            Capability.ADAPTERS: self.adapter,
+            Capability.GGUF_ADAPTERS: self.adapter and self.adapter.is_gguf,
+            Capability.MIN_P: sampling.min_p and sampling.temperature,
+            Capability.LOGIT_BIAS: sampling.logit_bias,
+            Capability.TYPICAL_P: sampling.typical_p < 1,
+            Capability.TFS_Z: sampling.tfs_z < 1,
+            Capability.MIROSTAT: sampling.mirostat,
+            Capability.WATERMARK: sampling.watermark,
+            Capability.CONFIDENCE: self.confidence,
+            Capability.TARGETS: inspection and inspection.targets,
+            Capability.MEDIA_INSPECTION: inspection and self.media,
+        }
+        names: list[str] = [placed.media.sense for placed in self.media]
+        names += inspection.outputs if inspection else ()
+        return {need for need, asked in wanted.items() if asked} | set(map(Capability, names))
+
+    @property
+    def inputs(self) -> list[tuple[int, ...]]:
+        return [self.prompt[a:b] for a, b in pairwise(accumulate(self.embed, initial=0))]
+
+    @property
+    def length(self) -> int:
+        """The context that it needs."""
+        return max(self.embed, default=len(self.prompt) + self.max_tokens)
+
+
+@dataclass(frozen=True, slots=True)
+class Logprobs:
+    """One position's raw log-probabilities: before bias, penalties, temperature and masks."""
+
+    chosen: float
+    top: tuple[tuple[int, float], ...] = ()  # (id, logprob), best first
+    confidence: float | None = None  # Unlike the rest, at the request's temperature.
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    pool: str
+    replica: str
+
+
+@dataclass(frozen=True, slots=True)
+class KvReport:
+    """How much of a replica's KV cache is left for new sequences."""
+
+    serial: int  # Rises with each report, as a slow stream brings its reports late.
+    free_tokens: int  # Below 0 when the running sequences are about to outgrow the cache.
+
+
+@dataclass(frozen=True, slots=True)
+class TokenBatch:
+    """Every token generated since the last batch was read."""
+
+    # A stop id that ends the sequence is sent, as the last id.
+    ids: tuple[int, ...]
+    logprobs: tuple[Logprobs, ...] = ()  # One per id, when asked for.
+    finish: Finish | None = None  # Set on the last batch, and on no other.
+    # These two, and `media_tokens`, are set on the first batch alone.
+    cached_tokens: int = 0
+    prompt_logprobs: tuple[Logprobs, ...] = ()  # One per prompt token but the first.
+    origin: Origin | None = None  # The replica adds it to the first batch that its engine gives.
+    # One for each input of `Request.embed`: pooled, not normalised, as little-endian float32.
+    vectors: tuple[bytes, ...] = ()
+    media_tokens: int = 0  # By how many tokens the prompt grew when its media was put in.
+    insights: tuple[Insight, ...] = ()  # One per id, for an inspection.
+    kv: KvReport | None = None  # The replica adds it, if its engine tells the size of its cache.
+
+
+@dataclass(frozen=True, slots=True)
+class EngineInfo:
+    engine: str
+    context_length: int
+    vocabulary: str  # See `cluster.protocol.vocabulary.fingerprint`.
+    capabilities: frozenset[Capability] = frozenset()
+    # The model's shape, from which the size of an inspection follows. 0 where it offers none.
+    layers: int = 0
+    heads: int = 0
+    width: int = 0  # Of a hidden state.
+    block_values: int = 0  # In all named tensors of one block, for one token.
+    # What the engine settled on as it started. 0 where it does not say.
+    max_sequences: int = 0  # How many sequences it runs at once.
+    kv_tokens: int = 0  # How many tokens its KV cache holds.
+    # The type of the weights as loaded: "q8_0", "q4_k_m", "bf16", "awq" and so on.
+    quantization: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    progress: int  # Rises with every step that the engine computes, also in a long prefill.
+    kv_usage: float  # The part of the KV cache that running sequences hold, from 0 to 1.
+    preparing: int = 0  # Streams that wait for an adapter to download, and so see no progress.
+    waiting: int = 0  # Sequences that the engine has accepted and does not run yet.
+    # These count from the engine's start.
+    preemptions: int = 0  # Running sequences put back to wait, for lack of KV cache.
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
+
+
+class Engine(Protocol):
+    async def info(self) -> EngineInfo: ...
+
+    def generate(self, request: Request) -> AsyncGenerator[TokenBatch, None]:
+        """Stream one sequence, which ends with a finish reason or with a `TokenyardError`.
+
+        The engine does not wait for its reader: a slow reader gets larger batches. Closing the
+        generator cancels the work.
+        """
+        ...
+
+
+class LocalEngine(Engine, Protocol):
+    """An engine in this process, which a replica owns."""
+
+    def load(self) -> Load: ...
+
+    async def check_health(self) -> None:
+        """Raise `EngineError` if the engine can generate no more."""
+
+    async def close(self) -> None:
+        """End open streams with `UnavailableError`, and free the model."""

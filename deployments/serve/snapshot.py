@@ -1,0 +1,98 @@
+"""Reads the state of our applications from Serve's controller."""
+
+import asyncio
+import re
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from ray.exceptions import RayError
+from ray.serve.context import _get_global_client
+
+from cluster.config.schema import ModelConfig
+from deployments.serve import names
+from deployments.serve.coordinator import find_coordinator
+from router.status import Group, Process, Survey
+
+_PATIENCE_S = 5.0
+_RECOVERY_S = 3.0
+_STATES = {"STARTING": "starting", "RECOVERING": "starting", "STOPPING": "draining"}
+# Serve quotes a failed constructor's traceback, which ends with the exception.
+_EXCEPTION = re.compile(r"^(?:cluster\.errors\.\w+: (.*)|([\w.]+(?:Error|Exception): .*))$", re.M)
+
+# A call to a silent head holds its thread. Scrapes must not use up those that tokenize prompts.
+_threads = ThreadPoolExecutor(2, "survey")
+
+Application = dict[str, Any]
+Result = TypeVar("Result")
+
+
+def serve_client() -> Any:
+    return _get_global_client()
+
+
+def applications() -> dict[str, Application]:
+    """Serve's public `status()` leaves out each replica's id, node and pid."""
+    found = serve_client().get_serve_details()["applications"]
+    return {name: app for name, app in found.items() if names.is_ours(name)}
+
+
+async def read_applications() -> dict[str, Application]:
+    """A restarted controller has no node or pid for a replica until it has recovered it."""
+    deadline = time.monotonic() + _RECOVERY_S
+    while True:
+        apps = await _ask_head(applications, _PATIENCE_S)
+        deployments = (each for app in apps.values() for each in app["deployments"].values())
+        states = {replica["state"] for each in deployments for replica in each["replicas"]}
+        if "RECOVERING" not in states or time.monotonic() > deadline:
+            return apps
+        await asyncio.sleep(0.2)
+
+
+async def survey(models: Iterable[ModelConfig]) -> Survey:
+    try:
+        apps = await read_applications()
+    except (TimeoutError, RayError):
+        return Survey(problem="The cluster's head does not answer, so no replica is listed.")
+    decisions: dict[str, str] = {}
+    with suppress(TimeoutError, RayError):
+        coordinator = await _ask_head(find_coordinator, 1.0)
+        decisions = await asyncio.wait_for(coordinator.decisions.remote(), 1.0)
+    groups = {name: read_group(app, decisions.get(name)) for name, app in apps.items()}
+    pool_apps = (names.pool_app(model, pool) for model in models for pool in model.pools)
+    return Survey(
+        pools={names.pool_of(app): groups[app] for app in pool_apps if app in groups},
+        routers=groups.get(names.ROUTER_APP, Group()),
+    )
+
+
+def read_group(app: Application, last_scaling: str | None = None) -> Group:
+    deployment = app["deployments"].get(names.REPLICA) or app["deployments"].get(names.ROUTER)
+    if deployment is None:
+        return Group(target=1, updating=True)
+    processes = tuple(
+        Process(r["replica_id"], _STATES.get(r["state"], "ready"), r.get("node_id"), r.get("pid"))
+        for r in deployment["replicas"]
+    )
+    message = deployment["message"]
+    # Until the controller's next turn, a deployment still shows how its last version did.
+    failed = deployment["status"] == "DEPLOY_FAILED" and app["status"] != "DEPLOYING"
+    return Group(
+        processes,
+        target=deployment["target_num_replicas"],
+        updating=deployment["status"] == "UPDATING" or app["status"] == "DEPLOYING",
+        failure=_cause(message) if failed else None,
+        note=message if "to be scheduled" in message else None,
+        last_scaling=last_scaling,
+    )
+
+
+async def _ask_head(call: Callable[[], Result], patience_s: float) -> Result:
+    return await asyncio.wait_for(asyncio.wrap_future(_threads.submit(call)), patience_s)
+
+
+def _cause(message: str) -> str:
+    exceptions = _EXCEPTION.findall(re.sub(r"\x1b\[\d+m", "", message))
+    return "".join(exceptions[-1]) if exceptions else " ".join(message.split())

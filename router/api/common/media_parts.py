@@ -1,0 +1,131 @@
+"""The media parts of OpenAI's two APIs."""
+
+from typing import Any, Literal
+
+from pydantic import Field, ValidationError, model_validator
+
+from cluster.config.validation import complaint
+from router.api.common.body import Body
+from router.media.sources import is_data_url
+from router.types.conversation import VIDEO_FPS, VIDEO_PIXELS, Attachment
+
+MAX_FPS = 1000
+
+_Detail = Literal["auto", "low", "high", "original"]
+
+
+def base64_url(data: str) -> str:
+    """Where an API wants bare base64, clients often send a whole data URL."""
+    return data if is_data_url(data) else f"data:;base64,{data}"
+
+
+class MediaUrl(Body):
+    url: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand(cls, data: Any) -> Any:
+        return {"url": data} if isinstance(data, str) else data
+
+
+class ImageDetail(Body):
+    detail: _Detail | None = None
+
+    def image(self, url: str) -> Attachment:
+        detail = "high" if self.detail == "original" else self.detail
+        return Attachment("image", url, detail=detail or "auto")
+
+
+class ImageUrl(MediaUrl, ImageDetail):
+    pass
+
+
+class ImageUrlPart(ImageDetail):
+    """Clients put `detail` either beside the URL or on the part."""
+
+    type: Literal["image_url"]
+    image_url: ImageUrl
+
+    def attachment(self) -> Attachment:
+        return (self.image_url if self.image_url.detail else self).image(self.image_url.url)
+
+
+class InputImagePart(ImageDetail):
+    type: Literal["input_image"]
+    image_url: str
+    detail: _Detail = "auto"  # A listed input item always has one.
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_file(cls, data: Any) -> Any:
+        if isinstance(data, dict) and data.get("file_id"):
+            raise ValueError("this server keeps no files: send image_url in place of file_id")
+        return data
+
+    def attachment(self) -> Attachment:
+        return self.image(self.image_url)
+
+
+class AudioData(Body):
+    data: str
+    format: str = "wav"  # The file itself says what it is.
+
+
+class InputAudioPart(Body):
+    type: Literal["input_audio"]
+    input_audio: AudioData
+
+    def attachment(self) -> Attachment:
+        return Attachment("audio", base64_url(self.input_audio.data))
+
+
+class AudioUrlPart(Body):
+    type: Literal["audio_url"]
+    audio_url: MediaUrl
+
+    def attachment(self) -> Attachment:
+        return Attachment("audio", self.audio_url.url)
+
+
+class FrameSampling(Body):
+    fps: float | None = Field(None, gt=0, le=MAX_FPS)
+    max_pixels: int | None = Field(None, ge=1)
+
+
+class VideoUrl(MediaUrl, FrameSampling):
+    pass
+
+
+class VideoUrlPart(FrameSampling):
+    """Clients put `fps` and `max_pixels` either beside the URL or on the part."""
+
+    type: Literal["video_url"]
+    video_url: VideoUrl
+
+    def attachment(self) -> Attachment:
+        video = self.video_url
+        fps = video.fps or self.fps or VIDEO_FPS
+        return Attachment(
+            "video", video.url, fps, video.max_pixels or self.max_pixels or VIDEO_PIXELS
+        )
+
+
+MediaPart = ImageUrlPart | InputImagePart | InputAudioPart | AudioUrlPart | VideoUrlPart
+
+_BY_TYPE: dict[str, type[MediaPart]] = {
+    "image_url": ImageUrlPart,
+    "input_image": InputImagePart,
+    "input_audio": InputAudioPart,
+    "audio_url": AudioUrlPart,
+    "video_url": VideoUrlPart,
+}
+
+
+def media_part(part: dict[str, Any]) -> MediaPart:
+    """For a validator, which has seen that the part has a type and is not text."""
+    if (kind := part["type"]) not in _BY_TYPE:
+        raise ValueError(f"this server takes text, images, audio and video, not {kind!r:.60}")
+    try:
+        return _BY_TYPE[kind].model_validate(part)
+    except ValidationError as error:
+        raise ValueError(complaint(error.errors()[0])) from None

@@ -1,0 +1,84 @@
+"""The envelope round a reply, whole or streamed."""
+
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Any, Protocol
+
+from router.api.common.openai_errors import describe
+from router.api.common.sse import event
+from router.pipelines.request_group import Generation
+from router.types.response import Choice, Delta, Token, Usage, collect
+
+Json = dict[str, Any]
+
+
+class Wording(Protocol):
+    """How one endpoint words a choice."""
+
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+    envelope: Json  # More fields for the reply, and for each chunk.
+
+    def whole(self, choice: Choice) -> Json: ...
+
+    def chunks(self, delta: Delta) -> Iterator[Json]: ...
+
+
+async def whole_reply(generation: Generation, wording: Wording, model: str) -> Json:
+    head = _head(generation, wording, wording.whole_object, model)
+    choices = await collect(generation)
+    worded = [{"index": index, **wording.whole(choice)} for index, choice in enumerate(choices)]
+    return {**head, "choices": worded, "usage": _usage(generation.usage)}
+
+
+async def streamed_reply(
+    generation: Generation,
+    wording: Wording,
+    model: str,
+    include_usage: bool,
+    describe: Callable[[Exception], tuple[int, object]] = describe,
+) -> AsyncIterator[bytes]:
+    head = _head(generation, wording, wording.chunk_object, model)
+    if include_usage:
+        head["usage"] = None
+    try:
+        async for delta in generation:
+            choices = ({"index": delta.choice, **chunk} for chunk in wording.chunks(delta))
+            if data := b"".join([event({**head, "choices": [choice]}) for choice in choices]):
+                yield data
+    except Exception as error:
+        # No finish reason and no [DONE]: a client must not take this for a whole answer.
+        yield event(describe(error)[1])
+        return
+    if include_usage:
+        yield event({**head, "choices": [], "usage": _usage(generation.usage)})
+    yield b"data: [DONE]\n\n"
+
+
+def logprob_of(token: Token) -> float | None:
+    """JSON has no infinity, and OpenAI writes -9999 for a token that cannot occur."""
+    return None if token.logprob is None else max(token.logprob, -9999.0)
+
+
+def text_of_token(token: Token) -> str:
+    return token.data.decode(errors="backslashreplace")
+
+
+def _head(generation: Generation, wording: Wording, kind: str, model: str) -> Json:
+    identifier = f"{wording.id_prefix}-{secrets.token_hex(12)}"
+    head = {"id": identifier, "object": kind, "created": int(time.time()), "model": model}
+    if generation.dropped_messages:
+        head["dropped_messages"] = generation.dropped_messages
+    return head | wording.envelope
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt,
+        "completion_tokens": usage.completion,
+        "total_tokens": usage.prompt + usage.completion,
+        "prompt_tokens_details": {"cached_tokens": usage.cached},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
+    }

@@ -1,0 +1,180 @@
+"""One router's part of one pool: how many sequences it may run there, and on which replica."""
+
+import heapq
+import math
+import time
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cluster.protocol.engine import EngineInfo, Request, TokenBatch
+from router.fleet.affinity import Affinity
+from router.fleet.kv_budget import REPORT_LASTS_S, KvBudget, KvNeed
+from router.fleet.pool import Pool, Replica
+
+# A replica that broke a stream is passed over for this long: the time Serve needs to notice.
+SHUN_S = 10.0
+# For the sake of its cache, a replica may carry this many times the mean load, plus a few.
+IMBALANCE, SLACK = 1.25, 3
+# In a full pool, the one free slot is seldom where a conversation's cache is. A prompt this long
+# does better to wait in its own replica's queue, which may hold half as many as it runs.
+WORTH_WAITING_TOKENS = 256
+
+
+def share_of(slots: int, other_demands: Sequence[int]) -> int:
+    """The slots that one router may fill: all that the others leave, or else an equal part."""
+    left, claimants = slots, len(other_demands) + 1
+    for demand in sorted(other_demands):
+        if demand * claimants > left:
+            break
+        left, claimants = left - demand, claimants - 1
+    return math.ceil(left / claimants)
+
+
+@dataclass(eq=False, slots=True)
+class Lease:
+    """A sequence's slot and KV tokens on one replica."""
+
+    replica: str
+    need: KvNeed
+    steered: bool  # Whether a full KV cache had a say in the choice.
+    heard: bool = False  # Whether the replica has sent it anything.
+    asked_at: float = math.inf  # Since when its reader has awaited a batch, if it does.
+
+
+class Seats:
+    def __init__(self, pool: Pool, lineage: str, vocabulary: str) -> None:
+        self.pool = pool
+        self.other_demands: Sequence[int] = ()
+        self.info: EngineInfo | None = None  # Kept while the pool sleeps.
+        self._lineage = lineage
+        self._vocabulary = vocabulary
+        self._mismatch: str | None = None
+        self._replicas: list[Replica] = []
+        self._held: Counter[str] = Counter()
+        self._leases: set[Lease] = set()
+        self._budgets: defaultdict[str, KvBudget] = defaultdict(KvBudget)
+        self._shunned: dict[str, float] = {}
+        self._affinity = Affinity()
+        self.refresh()
+
+    def refresh(self) -> None:
+        ours = [replica for replica in self.pool.replicas if replica.lineage == self._lineage]
+        self._replicas = [r for r in ours if r.info.vocabulary == self._vocabulary]
+        self._mismatch = None
+        if self._replicas:
+            self.info = min((r.info for r in self._replicas), key=lambda i: i.context_length)
+        elif ours:
+            self._mismatch = (
+                f"The engine's vocabulary ({ours[0].info.vocabulary}) differs from the router's "
+                f"({self._vocabulary}). Give the model and its pool sources of the same model."
+            )
+
+    @property
+    def failure(self) -> str | None:
+        return None if self._replicas else self._mismatch or self.pool.failure
+
+    @property
+    def serving(self) -> list[Replica]:
+        if not self._shunned:
+            return self._replicas
+        now = time.monotonic()
+        self._shunned = {replica: end for replica, end in self._shunned.items() if end > now}
+        return [replica for replica in self._replicas if replica.id not in self._shunned]
+
+    def has_room(self) -> bool:
+        serving = self.serving
+        return self._held_on(serving) < self._share(serving)
+
+    def take(
+        self, request: Request, need: KvNeed, *, may_wait: bool = True, overdue: bool = False
+    ) -> Lease | None:
+        """None if no replica has room in its KV cache. The pool must have a slot: see `has_room`.
+
+        An `overdue` request goes to a replica's own queue, where no later one can overtake it.
+        """
+        serving, held = self.serving, self._held
+        slots = self._share(serving) / len(serving)
+        if may_wait and len(request.prompt) >= WORTH_WAITING_TOKENS:
+            slots += slots // 2
+        with_slot = [replica for replica in serving if held.get(replica.id, 0) < slots]
+        roomy = self._with_kv_room(with_slot, need, overdue)
+        if not roomy:
+            return None
+        steered = len(roomy) < len(with_slot) or overdue
+        compared = roomy if steered else serving
+        limit = self._held_on(compared) / len(compared) * IMBALANCE + SLACK
+        candidates = [replica.id for replica in roomy if held.get(replica.id, 0) < limit]
+        lease = Lease(self._affinity.place(request, candidates, need.blocks), need, steered)
+        self._hold(lease)
+        return lease
+
+    def hear(self, lease: Lease, batch: TokenBatch) -> None:
+        """Take in what a batch tells of the replica that sent it."""
+        if batch.origin and batch.origin.replica != lease.replica:  # Serve chose another.
+            self.release(lease)
+            lease.replica = batch.origin.replica
+            self._hold(lease)
+        lease.heard = True
+        budget = self._budgets[lease.replica]
+        if batch.ids:
+            budget.start(lease.need)
+        if batch.kv:
+            budget.hear(batch.kv, time.monotonic())
+
+    def release(self, lease: Lease) -> None:
+        self._budgets[lease.replica].remove(lease.need)
+        self._leases.remove(lease)
+        self._held[lease.replica] -= 1
+        if not self._held[lease.replica]:
+            del self._held[lease.replica], self._budgets[lease.replica]
+
+    @property
+    def stranded(self) -> int:
+        """Sequences whose replica is gone. One that only drains goes on sending to its own."""
+        listed = {replica.id for replica in self.pool.replicas}
+        long_ago = time.monotonic() - REPORT_LASTS_S
+        return sum(
+            lease.replica not in listed and (not lease.heard or lease.asked_at < long_ago)
+            for lease in self._leases
+        )
+
+    @property
+    def slots_per_sequence(self) -> float:
+        """What a sequence is worth in slots, while full KV caches keep the other slots empty."""
+        serving = self.serving
+        slots = sum(replica.slots for replica in serving) / self._busy_routers
+        return max(1.0, slots / max(1, self._held_on(serving)))
+
+    def shun(self, replica: str) -> None:
+        self._shunned[replica] = time.monotonic() + SHUN_S
+
+    @property
+    def _busy_routers(self) -> int:
+        return 1 + sum(map(bool, self.other_demands))
+
+    def _with_kv_room(self, replicas: list[Replica], need: KvNeed, overdue: bool) -> list[Replica]:
+        now, routers = time.monotonic(), self._busy_routers
+        # A replica on which this router runs nothing has no budget, and takes any request.
+        left = {
+            replica.id: budget.left_after(need, replica.info.kv_tokens, routers, now)
+            for replica in replicas
+            if need.tokens and replica.info.kv_tokens and (budget := self._budgets.get(replica.id))
+        }
+        roomy = [replica for replica in replicas if left.get(replica.id, 0) >= 0]
+        if roomy or not overdue:
+            return roomy
+        unqueued = [replica for replica in replicas if not self._budgets[replica.id].promised]
+        return heapq.nlargest(1, unqueued, key=lambda replica: left[replica.id])
+
+    def _hold(self, lease: Lease) -> None:
+        self._budgets[lease.replica].add(lease.need)
+        self._leases.add(lease)
+        self._held[lease.replica] += 1
+
+    def _share(self, serving: list[Replica]) -> int:
+        return share_of(sum([replica.slots for replica in serving]), self.other_demands)
+
+    def _held_on(self, serving: list[Replica]) -> int:
+        # Streams on a replica that drains take no room from the others.
+        return sum([self._held.get(replica.id, 0) for replica in serving])

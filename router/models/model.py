@@ -1,0 +1,112 @@
+"""The text side of one served model."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from cluster.config.schema import ModelConfig
+from cluster.errors import RequestError
+from cluster.models.files import fetch
+from cluster.models.pooling import Embedder
+from cluster.protocol.media import Kind
+from router.formats.placements import ONE_IMAGE
+from router.formats.selection import ChatFormat, NoFormatError, select_format
+from router.models.loader import read_text_side
+from router.models.metadata import Metadata
+from router.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Model:
+    config: ModelConfig
+    tokenizer: Tokenizer
+    metadata: Metadata
+    format: ChatFormat | None  # A base model has none, and serves completions alone.
+
+    @classmethod
+    def load(cls, config: ModelConfig) -> "Model":
+        tokenizer, metadata = read_text_side(fetch(config.source, config.revision, weights=False))
+        if metadata.embedder:
+            return cls(config, tokenizer, metadata, None)
+        try:
+            adds_bos = bool(tokenizer.encode(""))
+            chat_format = select_format(
+                metadata,
+                config.chat_format,
+                config.tool_parser,
+                config.media_placement,
+                adds_bos=adds_bos,
+            )
+        except NoFormatError:
+            chat_format = None
+        return cls(config, tokenizer, metadata, chat_format)
+
+    @property
+    def embedder(self) -> Embedder:
+        if self.metadata.embedder is None:
+            raise RequestError(
+                f"{self.config.name} generates text, and is not an embedding model. "
+                "Name one that is.",
+                "model",
+            )
+        return self.metadata.embedder
+
+    def check_generates(self) -> None:
+        if self.metadata.embedder:
+            raise RequestError(
+                f"{self.config.name} is an embedding model, and generates no text. "
+                "Use /v1/embeddings.",
+                "model",
+            )
+
+    @property
+    def chat_format(self) -> ChatFormat:
+        self.check_generates()
+        if self.format is None:
+            raise RequestError(
+                f"{self.config.name} has no chat template. Use /v1/completions, "
+                "or set its chat_format.",
+                "model",
+            )
+        return self.format
+
+    @property
+    def max_images(self) -> int | None:
+        return self.config.max_images or (1 if self.metadata.architecture in ONE_IMAGE else None)
+
+    def takes_as_images(self, kind: Kind) -> bool:
+        placement = self.chat_format.placement
+        return placement is not None and placement.kind_for(kind) == "image"
+
+    @cached_property
+    def chat_stop_ids(self) -> frozenset[int]:
+        """The model's EOS ids, and each end of turn that is a single token."""
+        ends = (*self.chat_format.stops, *self.chat_format.dialect.ends_of_turn)
+        added = self.tokenizer.added
+        return self.metadata.eos_ids | {added[end] for end in ends if end in added}
+
+    @cached_property
+    def chat_stop_strings(self) -> tuple[str, ...]:
+        return tuple(stop for stop in self.chat_format.stops if stop not in self.tokenizer.added)
+
+    @cached_property
+    def chat_hidden_ids(self) -> frozenset[int]:
+        """Control tokens, but for those that the parser reads."""
+        added = self.tokenizer.added
+        markers = {added[m] for m in self.chat_format.dialect.markers if m in added}
+        return self.tokenizer.control_ids - markers
+
+    def describe_format(self) -> dict[str, str]:
+        if embedder := self.metadata.embedder:
+            normalised = ", normalised" if embedder.normalize else ""
+            reason = f"{embedder.width} dimensions, {embedder.pooling} pooling{normalised}"
+            return {"format": "embeddings", "format_reason": reason}
+        if self.format is None:
+            return {"format": "none", "format_reason": "the model has no chat template"}
+        media = {"placement_reason": self.format.placement_reason} if self.format.placement else {}
+        return {
+            "format": self.format.name,
+            "format_reason": self.format.reason,
+            "dialect": self.format.dialect.name,
+            "dialect_reason": self.format.dialect_reason,
+            **media,
+        }

@@ -1,0 +1,165 @@
+"""The models that a router serves, and the names that lead to them."""
+
+import asyncio
+import logging
+import random
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from cluster.config.schema import Config, ModelConfig, PoolConfig
+from cluster.errors import (
+    ForbiddenError,
+    RequestError,
+    UnavailableError,
+    UnknownModelError,
+)
+from cluster.protocol.engine import Adapter
+from router.fleet.admission import Admission
+from router.fleet.balancer import Seats
+from router.fleet.pool import Pool
+from router.models.model import Model
+from router.telemetry.record import current_record
+from router.tenants.keys import Key
+
+logger = logging.getLogger(__name__)
+
+_RETRY_LOAD_S = 30.0
+# What Hugging Face's clients send when they were given an address and no model.
+_NO_NAME = "dummy"
+
+Connect = Callable[[ModelConfig, PoolConfig], Pool]
+
+
+@dataclass(frozen=True, slots=True)
+class Served:
+    model: Model
+    admission: Admission
+    name: str  # The model's, or its adapter's.
+    adapter: Adapter | None = None
+
+
+@dataclass(slots=True)
+class Entry:
+    """A model loads in the background, and fails alone."""
+
+    config: ModelConfig
+    loading: asyncio.Task[None] | None = None
+    served: Served | None = None
+    failure: str | None = None
+    retry_at: float = 0.0
+
+
+class Catalog:
+    def __init__(self, connect: Connect) -> None:
+        self._connect = connect
+        self.entries: dict[str, Entry] = {}
+
+    def configure(self, config: Config) -> None:
+        """Requests that are under way finish with the model that they began with."""
+        self._config = config
+        self._routes = {
+            name: {model.name: 1.0} for model in config.models for name in model.names
+        } | config.splits
+        self._adapters = {
+            name: Adapter(adapter.source, adapter.revision)
+            for model in config.models
+            for name, adapter in (model.adapters or {}).items()
+        }
+        previous, self.entries = self.entries, {}
+        for model in config.models:
+            entry = previous.get(model.name)
+            if entry is None or _but_adapters(entry.config) != _but_adapters(model):
+                entry = Entry(model)
+                entry.loading = asyncio.create_task(self._load(entry))
+            elif entry.served:
+                entry.served.admission.limits = config.limits
+            entry.config = model
+            self.entries[model.name] = entry
+
+    def served(self) -> Iterator[tuple[str, Served]]:
+        return ((name, entry.served) for name, entry in self.entries.items() if entry.served)
+
+    def names(self, key: Key) -> list[str]:
+        return [name for name in self._routes if self._allows(key, name)]
+
+    def resolve(self, name: str, key: Key) -> Entry:
+        if name not in self._routes:
+            message = f"There is no model {name[:200]!r}. There is: {self._list(key)}."
+            raise UnknownModelError(message, "model")
+        if not self._allows(key, name):
+            raise ForbiddenError(f"This API key may not use {name}. It may use: {self._list(key)}.")
+        weights = self._routes[name]
+        return self.entries[random.choices(list(weights), list(weights.values()))[0]]
+
+    async def open(self, name: str | None, key: Key, adapter: str | None = None) -> Served:
+        """`name` may be an adapter's. Or `adapter` is, and `name` is then its model's, if given."""
+        if adapter:
+            self._check_adapter(name, adapter, key)
+        chosen = adapter or self._meant(name, key)
+        entry, lora = self.resolve(chosen, key), self._adapters.get(chosen)
+        record = current_record()
+        record.model, record.adapter = entry.config.name, chosen if lora else None
+        if entry.failure and entry.loading is None and time.monotonic() >= entry.retry_at:
+            entry.loading = asyncio.create_task(self._load(entry))
+        if entry.loading:
+            await asyncio.wait([entry.loading], timeout=self._config.limits.wake_timeout_s)
+        if entry.served is None:
+            state = f"failed to load. {entry.failure}" if entry.failure else "is still loading."
+            raise UnavailableError(f"{entry.config.name} {state}")
+        return replace(entry.served, name=chosen, adapter=lora) if lora else entry.served
+
+    def _meant(self, name: str | None, key: Key) -> str:
+        if name and (name != _NO_NAME or name in self._routes):
+            return name
+        if len(self.entries) > 1:
+            raise RequestError(f"model is required: one of {self._list(key)}.", "model")
+        return next(iter(self.entries))
+
+    def _check_adapter(self, name: str | None, adapter: str, key: Key) -> None:
+        offered = [
+            each
+            for each in self._adapters
+            if self._allows(key, each)
+            and (not name or self._routes[each].keys() <= self._routes.get(name, {}).keys())
+        ]
+        if adapter not in offered:
+            raise UnknownModelError(
+                f"There is no adapter {adapter[:200]!r}{f' for {name[:200]!r}' if name else ''}. "
+                f"There is: {', '.join(offered) or 'none'}.",
+                "adapter_id",
+            )
+
+    async def _load(self, entry: Entry) -> None:
+        config = entry.config
+        try:
+            model = await asyncio.to_thread(Model.load, config)
+            pools = {
+                pool.label: Seats(
+                    self._connect(config, pool), config.lineage, model.tokenizer.fingerprint
+                )
+                for pool in config.pools
+            }
+            admission = Admission(config.name, pools, self._config.limits)
+            entry.served = Served(model, admission, config.name)
+            entry.failure = None
+            logger.info("Loaded %s: %s", config.name, model.describe_format())
+        except Exception as error:
+            entry.failure, entry.retry_at = str(error), time.monotonic() + _RETRY_LOAD_S
+            logger.exception("Could not load %s", config.name)
+        entry.loading = None
+
+    def _allows(self, key: Key, name: str) -> bool:
+        allowed = key.models
+        if allowed is None or name in allowed:
+            return True
+        # An adapter may hold one tenant's data, so leave to use its model does not cover it.
+        return name not in self._adapters and set(self._routes[name]) <= set(allowed)
+
+    def _list(self, key: Key) -> str:
+        return ", ".join(self.names(key)) or "none"
+
+
+def _but_adapters(model: ModelConfig) -> ModelConfig:
+    """Adapters come and go without disturbing their model's queue."""
+    return model.model_copy(update={"adapters": None})

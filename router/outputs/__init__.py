@@ -1,0 +1,1 @@
+"""From generated token ids to text, tool calls and logprobs."""

@@ -1,0 +1,161 @@
+"""The requests that run on this router, and how one is stopped from any router."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping
+from contextlib import aclosing, contextmanager
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from cluster.control.peer_sync import ABSENT_AFTER_S, Peers, Report, RequestId
+from cluster.errors import RequestError, UnavailableError
+from cluster.protocol.engine import Engine, EngineInfo, Finish, Request, TokenBatch
+
+Result = TypeVar("Result")
+
+# Long enough for the board to forget a router that has died.
+ANSWER_WITHIN_S = ABSENT_AFTER_S + 2
+
+
+class Run:
+    """One request's use of an engine, which can be ended from outside."""
+
+    def __init__(self) -> None:
+        self.stopped = False
+        self.cut = False  # The stop came in time to end an answer.
+        self.accepted = asyncio.Event()  # It has a slot, or a place in the queue.
+        self._waits: set[asyncio.Timeout] = set()
+        self._error: Exception | None = None
+
+    def stop(self) -> None:
+        if not self.stopped:
+            self.stopped = True
+            for wait in self._waits:
+                wait.reschedule(0)
+
+    def fail(self, error: Exception) -> None:
+        """End it with an error, where `stop` ends it with the answer so far."""
+        self._error = error
+        self.stop()
+
+    async def complete(self, work: Callable[[], Awaitable[Result]]) -> Result:
+        """For work that is of no use unless it is whole."""
+        if (result := await self.unless_stopped(work)) is None:
+            raise RequestError("This request was stopped before its answer began.")
+        return result
+
+    async def unless_stopped(self, step: Callable[[], Awaitable[Result]]) -> Result | None:
+        if not self.stopped:
+            try:
+                async with asyncio.timeout(None) as wait:
+                    self._waits.add(wait)
+                    try:
+                        return await step()
+                    finally:
+                        self._waits.remove(wait)
+            except TimeoutError:
+                if not wait.expired():
+                    raise
+        if self._error:
+            raise self._error
+        self.cut = True
+        return None
+
+
+class Stoppable:
+    """An engine whose answers end, as if out of tokens, when their run is stopped."""
+
+    def __init__(self, engine: Engine, run: Run) -> None:
+        self._engine = engine
+        self._run = run
+
+    async def info(self) -> EngineInfo:
+        with self._accepted_if_it_waits():
+            return await self._run.complete(self._engine.info)
+
+    async def generate(self, request: Request) -> AsyncGenerator[TokenBatch, None]:
+        async with aclosing(self._engine.generate(request)) as batches:
+            with self._accepted_if_it_waits():
+                batch = await self._run.unless_stopped(batches.__anext__)
+            while batch is not None:
+                yield batch
+                if batch.finish:
+                    return
+                batch = await self._run.unless_stopped(batches.__anext__)
+        yield TokenBatch((), finish=Finish.LENGTH)
+
+    @contextmanager
+    def _accepted_if_it_waits(self) -> Iterator[None]:
+        """A full queue refuses at once, before the event loop has another turn."""
+        accepting = asyncio.get_running_loop().call_soon(self._run.accepted.set)
+        try:
+            yield
+        finally:
+            accepting.cancel()
+
+
+@dataclass(slots=True)
+class _Order:
+    target: RequestId
+    found: bool
+    answered: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Running:
+    """An order to stop stays in this router's reports until every other router has answered it."""
+
+    def __init__(self) -> None:
+        self._runs: dict[RequestId, set[Run]] = {}  # Clients may send one id more than once.
+        self._orders: dict[str, _Order] = {}
+        self._has_peers = False
+        self.answers: Mapping[str, bool] = {}
+
+    @contextmanager
+    def listed(self, target: RequestId, run: Run) -> Iterator[None]:
+        runs = self._runs.setdefault(target, set())
+        runs.add(run)
+        try:
+            yield
+        finally:
+            runs.remove(run)
+            if not runs:
+                del self._runs[target]
+
+    async def stop(self, target: RequestId, *, expect_peers: bool) -> bool:
+        """Whether any router was running the request."""
+        order = _Order(target, self._stop_here(target))
+        if not (expect_peers or self._has_peers):
+            return order.found
+        self._orders[name := secrets.token_hex(8)] = order
+        try:
+            await asyncio.wait_for(order.answered.wait(), ANSWER_WITHIN_S)
+        except TimeoutError:
+            if not order.found:
+                raise UnavailableError(
+                    "The other routers did not answer, so the request may still run. Try again."
+                ) from None
+        finally:
+            del self._orders[name]
+        return order.found
+
+    @property
+    def orders(self) -> Mapping[str, RequestId]:
+        return {name: order.target for name, order in self._orders.items()}
+
+    def hear(self, report: Report, peers: Peers) -> None:
+        self._has_peers = bool(peers.stop_answers)
+        # Each order is carried out once: a later request may have the same id.
+        self.answers = {
+            name: self.answers[name] if name in self.answers else self._stop_here(target)
+            for name, target in peers.stop_orders.items()
+        }
+        for name in report.stop_orders.keys() & self._orders.keys():
+            order, answers = self._orders[name], [theirs.get(name) for theirs in peers.stop_answers]
+            order.found = order.found or any(answers)
+            if None not in answers:
+                order.answered.set()
+
+    def _stop_here(self, target: RequestId) -> bool:
+        for run in self._runs.get(target, ()):
+            run.stop()
+        return target in self._runs

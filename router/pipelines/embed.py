@@ -1,0 +1,182 @@
+"""The life of an embedding request: inputs to ids, ids to an engine in packs, and vectors back."""
+
+import asyncio
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cluster.errors import ContextLengthError, EngineError, RequestError
+from cluster.models.pooling import Embedder
+from cluster.protocol.engine import Engine, Origin, Request, TokenBatch
+from router.inputs.processor import check_ids
+from router.inputs.threads import in_thread
+from router.models.model import Model
+from router.tokenizer import TooManyTokensError
+
+MAX_INPUTS = 2048
+# A message to a replica costs more than a short input does, so inputs travel in packs. Each takes
+# a seat, and a request only a few at a time: a large one neither fills the queue nor a replica.
+PACK_INPUTS, PACK_TOKENS, PACKS_AT_ONCE = 64, 2048, 8
+
+_SEND_TEXT = "Send text: with LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False."
+
+Input = str | tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Embeddings:
+    vectors: NDArray[np.float32]  # A row for each input.
+    tokens: int
+    origin: Origin | None  # Where the first vector came from.
+
+
+async def embed(
+    model: Model, engine: Engine, inputs: Sequence[Input], dimensions: int | None
+) -> Embeddings:
+    """Every input is checked before any is computed."""
+    embedder = model.embedder
+    _check_dimensions(model, dimensions)
+    if any(not isinstance(given, str) for given in inputs):
+        await in_thread(inputs, lambda: _check_given_ids(model, inputs))
+    context = (await engine.info()).context_length
+    limit = min(context, embedder.length or context)
+    encoded = await in_thread(
+        inputs, lambda: [_encode(model, given, name, limit) for name, given in _named(inputs)]
+    )
+    batches = await _run(engine, list(_packs(encoded)))
+    vectors = await asyncio.to_thread(_finish, batches, embedder, dimensions)
+    return Embeddings(vectors, sum(map(len, encoded)), batches[0].origin)
+
+
+def _check_dimensions(model: Model, dimensions: int | None) -> None:
+    embedder, name = model.embedder, model.config.name
+    if dimensions is None or dimensions == embedder.width:
+        return
+    trained = embedder.matryoshka_dimensions
+    if dimensions > embedder.width:
+        reason = f"has {embedder.width}."
+    elif model.config.matryoshka:
+        return
+    elif not embedder.matryoshka:
+        reason = (
+            f"does not say that it was trained for fewer than its {embedder.width}. Leave "
+            "dimensions out, or if it was, set matryoshka: true in its configuration."
+        )
+    elif trained and dimensions not in trained:
+        reason = f"was trained for {', '.join(map(str, sorted({*trained, embedder.width})))}."
+    else:
+        return
+    raise RequestError(f"dimensions is {dimensions}, but {name} {reason}", "dimensions")
+
+
+def _named(inputs: Sequence[Input]) -> Iterator[tuple[str, Input]]:
+    for index, given in enumerate(inputs):
+        yield f"input[{index}]" if len(inputs) > 1 else "the input", given
+
+
+def _check_given_ids(model: Model, inputs: Sequence[Input]) -> None:
+    """Ids do not say whose they are. Only the tokens round them tell this model's from others'."""
+    first, last = tuple(model.tokenizer.leading_ids), tuple(model.tokenizer.trailing_ids)
+    for name, ids in _named(inputs):
+        if isinstance(ids, str) or not ids:
+            continue
+        if not first and not last:
+            raise RequestError(
+                f"{model.config.name} takes no token ids: it puts no token round a text, so its "
+                f"own cannot be told from another tokenizer's. {_SEND_TEXT}",
+                "input",
+            )
+        end = max(len(ids) - len(last), len(first))
+        if ids[: len(first)] != first or ids[end:] != last:
+            framing = ", ".join(map(str, (*first, "...", *last)))
+            raise RequestError(
+                f"The token ids in {name} seem to be another tokenizer's: those of "
+                f"{model.config.name} have the form [{framing}]. {_SEND_TEXT}",
+                "input",
+            )
+        check_ids(model, ids, "input")
+
+
+def _encode(model: Model, given: Input, name: str, limit: int) -> Sequence[int]:
+    ids: Sequence[int]
+    if isinstance(given, str):
+        text = model.embedder.prefix + given
+        text = text.lower() if model.embedder.lowercase else text
+        try:
+            ids = model.tokenizer.encode_input(text, limit)
+        except TooManyTokensError:
+            raise _too_long(limit, name, "more than that") from None
+    else:
+        ids = given
+    if not ids:
+        raise RequestError(f"There is no token in {name}.", "input")
+    if len(ids) > limit:
+        raise _too_long(limit, name, len(ids))
+    return ids
+
+
+def _too_long(limit: int, name: str, count: int | str) -> ContextLengthError:
+    return ContextLengthError(
+        f"This model's maximum context length is {limit} tokens, and {name} has {count}. "
+        "Shorten or split it.",
+        "input",
+    )
+
+
+def _packs(encoded: list[Sequence[int]]) -> Iterator[Request]:
+    pack: list[Sequence[int]] = []
+    for ids in encoded:
+        if pack and (len(pack) == PACK_INPUTS or sum(map(len, pack)) + len(ids) > PACK_TOKENS):
+            yield _request(pack)
+            pack = []
+        pack.append(ids)
+    yield _request(pack)
+
+
+def _request(pack: list[Sequence[int]]) -> Request:
+    return Request(
+        id=secrets.token_hex(12),
+        prompt=tuple(chain.from_iterable(pack)),
+        max_tokens=0,
+        embed=tuple(map(len, pack)),
+        topic=secrets.randbits(32),  # No replica is its home.
+    )
+
+
+async def _run(engine: Engine, packs: list[Request]) -> list[TokenBatch]:
+    turns = asyncio.Semaphore(PACKS_AT_ONCE)
+
+    async def run(pack: Request) -> TokenBatch:
+        async with turns, aclosing(engine.generate(pack)) as batches:
+            async for batch in batches:
+                if len(batch.vectors) == len(pack.embed):
+                    return batch
+        raise EngineError("The engine's stream ended without a vector for each input.")
+
+    tasks = [asyncio.create_task(run(pack)) for pack in packs]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+
+
+def _finish(
+    batches: list[TokenBatch], embedder: Embedder, dimensions: int | None
+) -> NDArray[np.float32]:
+    rows = [vector for batch in batches for vector in batch.vectors]
+    if any(len(row) != 4 * embedder.width for row in rows):
+        raise EngineError(f"The engine's vectors do not have the model's {embedder.width} numbers.")
+    vectors = np.frombuffer(b"".join(rows), "<f4").reshape(len(rows), -1)[:, :dimensions]
+    if not np.isfinite(vectors).all():
+        raise EngineError("The model overflowed on an input. Serve it in a higher precision.")
+    if not embedder.normalize:
+        return vectors
+    norms = np.linalg.norm(vectors, axis=1, keepdims=True)
+    return np.asarray(vectors / np.maximum(norms, 1e-12), "<f4")

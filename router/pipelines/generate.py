@@ -1,0 +1,113 @@
+"""The life of a request: prompt to ids, ids to an engine, and its ids back to an answer."""
+
+import secrets
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from cluster.config.schema import MediaConfig
+from cluster.protocol.engine import Capability, Engine, EngineInfo, Request, Sampling
+from router.inputs.inspection import fitted
+from router.inputs.processor import Prepared, check_ids, prepare, tokenized, too_long
+from router.inputs.threads import in_thread
+from router.inputs.truncation import shortened
+from router.media.loading import with_media
+from router.models.model import Model
+from router.outputs.processor import Reader
+from router.pipelines.request_group import Generation, Sequence
+from router.types.conversation import Conversation
+from router.types.request import Prompt, Task
+
+
+@asynccontextmanager
+async def generate(
+    model: Model, engine: Engine, task: Task, media: MediaConfig, cache_salt: str
+) -> AsyncIterator[Generation]:
+    """Start a task. Leaving the block cancels whatever still runs.
+
+    The block is entered at the first token, so a refusal comes before any of a reply is sent.
+    """
+    # Rendering and tokenizing a long prompt must not stall the router's other streams.
+    prompts = await in_thread(
+        task.prompts, lambda: [prepare(model, task, p, cache_salt) for p in task.prompts]
+    )
+    check_ids(model, tuple(task.logit_bias), "logit_bias")
+
+    info = await engine.info()
+    prompts = await in_thread(
+        task.prompts,
+        lambda: [
+            _fitting(model, task, given, prompt, info.context_length, media.max_items)
+            for given, prompt in zip(task.prompts, prompts, strict=True)
+        ],
+    )
+    prompts = [await with_media(model, prompt, info, media) for prompt in prompts]
+
+    siblings = task.best_of or task.n
+    sequences = [
+        [
+            Sequence(
+                _request(model, task, prompt, info, sibling),
+                _reader(model, task, prompt, choice=position * siblings + sibling),
+                task.tokens_per_delta,
+            )
+            for sibling in range(siblings)
+        ]
+        for position, prompt in enumerate(prompts)
+    ]
+    best = task.n if task.best_of else None
+    dropped = sum(prompt.dropped_messages for prompt in prompts)
+    async with Generation(engine, sequences, best=best, dropped_messages=dropped) as generation:
+        yield generation
+
+
+def _fitting(
+    model: Model, task: Task, given: Prompt, prompt: Prepared, context_length: int, max_media: int
+) -> Prepared:
+    if task.truncate_turns and isinstance(given, Conversation):
+        prompt = shortened(model, task, given, prompt, context_length, max_media)
+    else:
+        prompt = tokenized(model, task, prompt, context_length)
+    if len(prompt.ids) >= context_length:
+        raise too_long(context_length, len(prompt.ids), prompt.param)
+    return prompt
+
+
+def _request(model: Model, task: Task, prompt: Prepared, info: EngineInfo, sibling: int) -> Request:
+    room = info.context_length - len(prompt.ids)
+    seed = secrets.randbits(63) if task.seed is None else (task.seed + sibling) % 2**63
+    settings: dict[str, Any] = dict(model.metadata.sampling_defaults)
+    if Capability.MIN_P not in info.capabilities:
+        settings.pop("min_p", None)  # No request is refused for what its client did not ask.
+    settings |= task.sampling
+    request = Request(
+        id=secrets.token_hex(12),
+        prompt=prompt.ids,
+        # An engine generates one token at least, even if only the prompt's logprobs are wanted.
+        max_tokens=room if task.max_tokens is None else max(1, min(task.max_tokens, room)),
+        sampling=Sampling(seed=seed, logit_bias=task.logit_bias, **settings),
+        stop_ids=prompt.stop_ids,
+        logprobs=(task.logprobs or 0) if task.best_of else task.logprobs,
+        prompt_logprobs=task.logprobs if task.echo else None,
+        grammar=prompt.grammar,
+        cache_salt=prompt.cache_salt,
+        topic=prompt.topic,
+        media=prompt.media,
+        confidence=task.confidence,
+        inspection=task.inspection,
+    )
+    return fitted(request, task.lead_in, model, info) if task.inspection else request
+
+
+def _reader(model: Model, task: Task, prompt: Prepared, choice: int) -> Reader:
+    return Reader(
+        choice,
+        model.tokenizer,
+        hidden=prompt.hidden_ids,
+        stops=task.stop,
+        ends_of_turn=prompt.stop_strings,
+        parsing=prompt.parsing(),
+        echo=prompt.ids if task.echo else (),
+        prompt_only=task.max_tokens == 0,
+        every_token=task.every_token,
+    )

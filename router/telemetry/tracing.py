@@ -1,0 +1,28 @@
+"""A request's span. It says what the log's line does, under OpenTelemetry's names if it has any."""
+
+from opentelemetry.trace import Span, StatusCode
+
+from router.telemetry.request_log import Json, present
+
+_STANDARD = {
+    "method": "http.request.method",
+    "path": "url.path",
+    "route": "http.route",
+    "status": "http.response.status_code",
+    "model": "gen_ai.request.model",
+    "prompt_tokens": "gen_ai.usage.input_tokens",
+    "generated_tokens": "gen_ai.usage.output_tokens",
+    "finish_reasons": "gen_ai.response.finish_reasons",
+}
+
+
+def end_span(span: Span, line: Json, route: str | None) -> None:
+    fields = present(line | {"route": route, "time": None, "options": None})
+    span.set_attributes({_STANDARD.get(k, f"tokenyard.{k}"): v for k, v in fields.items()})
+    span.set_attributes({f"tokenyard.options.{k}": v for k, v in line["options"].items()})
+    if route:
+        span.update_name(f"{line['method']} {route}")
+    if line["outcome"] == "failed":
+        span.set_attribute("error.type", line["reason"])
+        span.set_status(StatusCode.ERROR, line.get("error"))
+    span.end()

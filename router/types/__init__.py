@@ -1,0 +1,1 @@
+"""The request and the response that every API translates to and from."""

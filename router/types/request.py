@@ -1,0 +1,40 @@
+"""What a client asks for, whichever API it spoke."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from cluster.protocol.inspection import Inspection
+from router.types.conversation import Constraint, Conversation, ToolChoice
+
+MAX_SEQUENCES = 128  # Prompts times choices, in one request.
+
+Prompt = Conversation | str | tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    prompts: tuple[Prompt, ...]
+    n: int = 1
+    best_of: int | None = None  # Generate so many for each prompt, and give the likeliest n.
+    max_tokens: int | None = None  # None runs to the end of the context.
+    # The fields of `Sampling` that the client set. The model's defaults fill in the rest.
+    sampling: Mapping[str, float] = field(default_factory=dict)
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    stop: tuple[str, ...] = ()
+    ignore_eos: bool = False
+    logprobs: int | None = None
+    every_token: bool = False  # Logprobs also for hidden tokens and those of a stop string.
+    confidence: bool = False  # Beside each token's logprob, so `logprobs` must be set too.
+    inspection: Inspection | None = None
+    lead_in: tuple[int, ...] = ()  # An inspection's unreported targets, which follow the prompt.
+    echo: bool = False
+    skip_special_tokens: bool = True
+    cache_prompt: bool = True
+    cache_salt: str | None = None  # Shares caches only with the tenant's requests that have it too.
+    tokens_per_delta: int | None = None  # None passes on whatever the engine has ready.
+    last_tokens: int | None = None  # Keep only so many of a raw prompt's tokens.
+    truncate_turns: bool = False  # Drop a conversation's oldest turns until it fits the context.
+    constraint: Constraint | None = None
+    tool_choice: ToolChoice = field(default_factory=ToolChoice)
+    stream_tool_arguments: bool | None = False  # None leaves it to the model's configuration.

@@ -1,0 +1,1 @@
+"""The continuous-batching loop, its scheduler and its KV cache."""

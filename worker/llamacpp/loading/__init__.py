@@ -1,0 +1,1 @@
+"""Sizes an engine to its model and its memory, and loads it."""

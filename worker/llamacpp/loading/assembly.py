@@ -1,0 +1,111 @@
+"""Loads the parts of an engine, on the thread that then computes with them and frees them."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from functools import cache
+
+from llguidance import LLTokenizer
+
+from cluster.models.gguf_header import read_quantization
+from cluster.protocol.engine import Capability, EngineInfo
+from cluster.protocol.vocabulary import fingerprint
+from worker.llamacpp.core.kv_cache import Slots
+from worker.llamacpp.core.loop import Loop
+from worker.llamacpp.core.scheduler import Scheduler
+from worker.llamacpp.inspection import Inspector
+from worker.llamacpp.loading.planning import Plan
+from worker.llamacpp.multimodal.encoder import Senses
+from worker.llamacpp.native.context import Context
+from worker.llamacpp.native.model import Model
+from worker.llamacpp.native.projector import Projector
+
+_CAPABILITIES = frozenset(
+    {
+        Capability.PROMPT_LOGPROBS,
+        Capability.GRAMMAR,
+        Capability.GRAMMAR_LOGPROBS,
+        Capability.EXACT_RESUME,
+        Capability.ADAPTERS,
+        Capability.GGUF_ADAPTERS,
+        Capability.MIN_P,
+        Capability.LOGIT_BIAS,
+        Capability.TYPICAL_P,
+        Capability.TFS_Z,
+        Capability.MIROSTAT,
+        Capability.WATERMARK,
+        Capability.CONFIDENCE,
+    }
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Parts:
+    info: EngineInfo
+    model: Model
+    context: Context
+    slots: Slots
+    loop: Loop
+    inspector: Inspector
+    senses: Senses | None
+    guidance: Callable[[], LLTokenizer]
+    thread: threading.Thread  # Once the loop has ended, it frees the model and ends too.
+    # Held by another thread while it reads the model, which is then not freed.
+    reading: threading.Lock = field(default_factory=threading.Lock)
+
+
+def assemble(plan: Plan, drafts: bool) -> Parts:
+    """Block until they are loaded and their loop runs."""
+    loaded: Future[Parts] = Future()
+    # OpenMP keeps a team for every thread that has computed, as loading does, and once its threads
+    # outnumber the cores they sleep at each barrier instead of spinning. So one thread does both.
+    threading.Thread(
+        target=_live, args=(plan, drafts, loaded), name="llamacpp", daemon=True
+    ).start()
+    return loaded.result()
+
+
+def _live(plan: Plan, drafts: bool, loaded: Future[Parts]) -> None:
+    resources = ExitStack()
+    try:
+        parts = _load(resources, plan, drafts)
+    except Exception as error:
+        resources.close()
+        loaded.set_exception(error)
+        return
+    loaded.set_result(parts)
+    parts.loop.run()
+    with parts.reading:
+        resources.close()
+
+
+def _load(resources: ExitStack, plan: Plan, drafts: bool) -> Parts:
+    shape, sizes = plan.shape, plan.sizes
+    model = resources.enter_context(closing(Model(plan.path, context_length=sizes.context_length)))
+    context = resources.enter_context(closing(Context(model, shape, sizes.kv_tokens)))
+    slots = Slots(context, context.slots, sizes.kv_tokens)
+    drafts = drafts and context.takes_drafts
+    loop = Loop(
+        context, Scheduler(slots, shape.max_sequences, shape.step_tokens, drafts, context.deep)
+    )
+    inspector = Inspector(model, shape.threads)
+    capabilities, senses = _CAPABILITIES | inspector.capabilities, None
+    if mmproj := plan.mmproj:
+        projector = resources.enter_context(closing(Projector(mmproj.path, model, shape.threads)))
+        senses = Senses(projector, mmproj.max_image_side, shape.span_tokens)
+        capabilities |= projector.capabilities
+    info = EngineInfo(
+        "llamacpp",
+        sizes.context_length,
+        fingerprint(model.spellings()),
+        capabilities,
+        inspector.layers,
+        inspector.heads,
+        inspector.width,
+        inspector.block_values,
+        quantization=read_quantization(plan.path),
+    )
+    guidance, thread = cache(model.guidance), threading.current_thread()
+    return Parts(info, model, context, slots, loop, inspector, senses, guidance, thread)

@@ -1,0 +1,134 @@
+"""From a row of logits to a token, in the order that `cluster.protocol.engine.Sampling` gives."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cluster import watermark
+from cluster.errors import EngineError
+from cluster.protocol.engine import Sampling
+from cluster.protocol.inspection import GREEDY_BELOW
+from worker.llamacpp.sampling import filters
+from worker.llamacpp.sampling.mirostat import Mirostat
+
+Floats = NDArray[np.float32]
+Mask = NDArray[np.bool_]
+
+_BLOCK = 256
+
+
+@dataclass(frozen=True, slots=True)
+class _Choice:
+    position: int
+    token: int
+    weights: Floats  # What it was drawn from.
+    time: float  # In which it won its race.
+
+
+class Sampler:
+    """One sequence's sampler.
+
+    Its state is a function of the prompt and the output so far, but for Mirostat's, which learns
+    only from the tokens that this sampler chose. Only `accept` changes what it will choose.
+    """
+
+    def __init__(self, sampling: Sampling, prompt: Sequence[int]) -> None:
+        self._sampling = sampling
+        self._bias_ids = np.fromiter(sampling.logit_bias.keys(), np.intp)
+        self._bias = np.fromiter(sampling.logit_bias.values(), np.float32)
+        self._seen = set(prompt) if sampling.repetition_penalty != 1 else set()
+        self._counts: Counter[int] = Counter()
+        self._mirostat = Mirostat(sampling) if sampling.mirostat else None
+        self._previous = prompt[-1] if prompt else 0
+        self._position = 0
+        self._last: _Choice | None = None
+
+    @property
+    def draw(self) -> float:
+        """The last choice as a uniform number in [0, 1). It is 0 for a greedy one.
+
+        The chosen token is the first, in id order, at which the cumulative probability of the
+        truncated distribution passes this number.
+        """
+        if (last := self._last) is None:
+            return 0.0
+        before, total = (last.weights[:end].sum(dtype=np.float64) for end in (last.token, None))
+        within = -math.expm1(-last.time) * float(last.weights[last.token])
+        return min(float((before + within) / total), math.nextafter(1, 0))
+
+    def accept(self, token: int) -> None:
+        last = self._last
+        if self._mirostat and last and (last.position, last.token) == (self._position, token):
+            self._mirostat.observe(float(last.weights[token] / last.weights.sum()))
+        self._seen.add(token)
+        self._counts[token] += 1
+        self._previous = token
+        self._position += 1
+
+    def sample(self, logits: Floats, allowed: Mask | None = None) -> int:
+        """Choose the next token. `logits` is left as it is."""
+        sampling = self._sampling
+        scores = self._penalized(logits)
+        if sampling.watermark:
+            green = watermark.green_list(self._previous, len(scores))
+            scores = scores + np.multiply(green, watermark.BIAS, dtype=np.float32)
+        if allowed is not None:
+            scores = np.where(allowed, scores, -np.inf)
+        best = int(scores.argmax())
+        if not math.isfinite(scores[best]):
+            raise EngineError(
+                f"No token can be sampled, as the best score is {scores[best]}: "
+                "check the penalties, the logit bias and the model's file."
+            )
+        if sampling.temperature < GREEDY_BELOW:
+            return best
+        logs = scores - scores[best]
+        logs /= sampling.temperature
+        weights = (
+            self._mirostat.filtered(logs) if self._mirostat else filters.filtered(logs, sampling)
+        )
+        token, time = _draw(weights, np.random.default_rng((self._position, sampling.seed)))
+        self._last = _Choice(self._position, token, weights, time)
+        return token
+
+    def _penalized(self, logits: Floats) -> Floats:
+        sampling = self._sampling
+        repetition = sampling.repetition_penalty
+        counted = sampling.presence_penalty or sampling.frequency_penalty
+        if not sampling.logit_bias and repetition == 1 and not counted:
+            return logits
+        scores = logits.copy()
+        scores[self._bias_ids] += self._bias
+        if repetition != 1:
+            ids = np.fromiter(self._seen, np.intp)
+            seen = scores[ids]
+            scores[ids] = np.where(seen > 0, seen / repetition, seen * repetition)
+        if counted:
+            ids = np.fromiter(self._counts.keys(), np.intp)
+            counts = np.fromiter(self._counts.values(), np.float32)
+            scores[ids] -= counts * sampling.frequency_penalty + sampling.presence_penalty
+        return scores
+
+
+def _draw(weights: Floats, random: np.random.Generator) -> tuple[int, float]:
+    """Draw a block of ids, then an id in it.
+
+    Logits vary a little with the batch they were computed in. That seldom changes who wins a race,
+    but it would shift every boundary of a cumulative sum. Two short races need far fewer random
+    numbers than one across the vocabulary.
+    """
+    blocks = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK))
+    start = _race(blocks, random)[0] * _BLOCK
+    winner, time = _race(weights[start : start + _BLOCK], random)
+    return start + winner, time
+
+
+def _race(weights: Floats, random: np.random.Generator) -> tuple[int, float]:
+    """The winner, and its time: a standard exponential number, whoever won."""
+    speeds = weights / random.standard_exponential(len(weights))
+    winner = int(speeds.argmax())
+    return winner, float(weights.sum() / speeds[winner])
