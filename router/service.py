@@ -8,19 +8,25 @@ from typing import Any, TypeVar
 
 from cluster.config.schema import Config
 from cluster.control import metric_definitions
-from cluster.control.metrics_aggregator import Account, Edition, Figures, Reading, Series
-from cluster.control.peer_sync import Peers, Report
+from cluster.control.metrics_aggregator import (
+    ClusterMetrics,
+    MetricsUpdate,
+    Samples,
+    Series,
+    Snapshot,
+)
+from cluster.control.peer_sync import Heartbeat, PeerState
 from cluster.protocol.engine import EngineInfo
 from router.fleet.failover import Failover
-from router.models.registry import Catalog, Connect, Served
+from router.models.registry import Connect, ModelRegistry, Served
 from router.pipelines import generate
-from router.pipelines.abort import Run, Running, Stoppable
+from router.pipelines.abort import AbortableEngine, AbortHandle, InflightRequests
 from router.pipelines.embed import Embeddings, Input, embed
-from router.pipelines.request_group import Generation
+from router.pipelines.request_group import RequestGroup
 from router.store.store import Store
-from router.store.tenant_responses import Shelf
+from router.store.tenant_responses import TenantResponses
 from router.telemetry.counting import open_series
-from router.telemetry.metrics import Tally
+from router.telemetry.metrics import MetricsRegistry
 from router.telemetry.record import Record, current_record
 from router.telemetry.request_log import options_of, present, spelled
 from router.tenants.caller import Caller
@@ -30,42 +36,44 @@ from router.tenants.rates import Rates
 from router.types.request import Task
 from router.types.response import Usage
 
-ReadLedger = Callable[[Account], Awaitable[Reading]]
+ReadLedger = Callable[[MetricsUpdate], Awaitable[ClusterMetrics]]
 Result = TypeVar("Result")
 
 
 class Service:
     """It takes requests once it has been configured."""
 
-    def __init__(self, name: str, connect: Connect, read_ledger: ReadLedger | None = None) -> None:
+    def __init__(
+        self, name: str, connect: Connect, read_aggregator: ReadLedger | None = None
+    ) -> None:
         """Without a ledger to read, its metrics are those of this router alone."""
         self.name = name
-        self.catalog = Catalog(connect)
+        self.registry = ModelRegistry(connect)
         self.keys = Keyring()
-        self.tally = Tally()
-        self._read_ledger = read_ledger
+        self.metrics = MetricsRegistry()
+        self._read_aggregator = read_aggregator
         self._rates = Rates()
-        self._running = Running()
+        self._running = InflightRequests()
         self._store = Store()
         self._background: set[asyncio.Task[None]] = set()
 
     def configure(self, config: Config) -> None:
         self.config = config
         self.keys.configure(config)
-        self.catalog.configure(config)
+        self.registry.configure(config)
         for model in config.models:
-            open_series(self.tally, model.name, None if config.has_keys else ANYONE.tenant)
+            open_series(self.metrics, model.name, None if config.has_keys else ANYONE.tenant)
 
     def generate(
-        self, served: Served, caller: Caller, task: Task, run: Run | None = None
-    ) -> AbstractAsyncContextManager[Generation]:
+        self, served: Served, caller: Caller, task: Task, run: AbortHandle | None = None
+    ) -> AbstractAsyncContextManager[RequestGroup]:
         caller = caller.salted(task.cache_salt)
         record = self._note(served, caller, options_of(task))
         served.model.check_generates()
         engine = self._admit(served, caller)
-        run = run or Run()
+        run = run or AbortHandle()
         start = generate.generate(
-            served.model, Stoppable(engine, run), task, self.config.media, caller.cache_salt
+            served.model, AbortableEngine(engine, run), task, self.config.media, caller.cache_salt
         )
         return self._running_as(served, caller, run, record, start)
 
@@ -93,7 +101,7 @@ class Service:
     async def _unless_revoked(
         self, caller: Caller, work: Callable[[], Awaitable[Result]]
     ) -> Result:
-        run = Run()
+        run = AbortHandle()
         with self.keys.on_revocation(caller.key, run.fail):
             return await run.complete(work)
 
@@ -103,7 +111,7 @@ class Service:
         record.adapter = served.name if served.adapter else None
         record.options = options | present({"priority": caller.priority or None})
         record.unfinished = True
-        open_series(self.tally, record.model, record.tenant)
+        open_series(self.metrics, record.model, record.tenant)
         return record
 
     def _admit(self, served: Served, caller: Caller) -> Failover:
@@ -119,7 +127,7 @@ class Service:
         routers = self.config.routers
         return await self._running.stop(target, expect_peers=bool(routers and routers.max > 1))
 
-    async def shelf(self, caller: Caller) -> Shelf:
+    async def responses(self, caller: Caller) -> TenantResponses:
         """The stored responses of the caller's tenant."""
         self.keys.check(caller.key)
         return await self._store.open(self.config.responses, caller.key.tenant)
@@ -135,38 +143,42 @@ class Service:
         self.keys.close()
         await self._store.close()
 
-    def report(self) -> Report:
+    def report(self) -> Heartbeat:
         demand = {
             (name, pool): count
-            for name, served in self.catalog.served()
+            for name, served in self.registry.served()
             for pool, count in served.admission.demand().items()
             if count
         }
         running = self._running
-        return Report(self.name, demand, self._rates.take_report(), running.orders, running.answers)
+        return Heartbeat(
+            self.name, demand, self._rates.take_report(), running.orders, running.answers
+        )
 
-    def hear(self, report: Report, peers: Peers) -> None:
+    def hear(self, report: Heartbeat, peers: PeerState) -> None:
         """Take in the coordinator's answer to a report."""
         self._rates.settle(report.spent, peers.spent, len(peers.demands))
         self._running.hear(report, peers)
-        for name, served in self.catalog.served():
-            for pool, seats in served.admission.pools.items():
-                seats.other_demands = [demand.get((name, pool), 0) for demand in peers.demands]
+        for name, served in self.registry.served():
+            for pool, balancer in served.admission.pools.items():
+                balancer.other_demands = [demand.get((name, pool), 0) for demand in peers.demands]
             served.admission.dispatch()
 
-    def account(self) -> Account:
-        return self.tally.account(self.name, self._gauges())
+    def update(self) -> MetricsUpdate:
+        return self.metrics.update(self.name, self._gauges())
 
-    async def read_metrics(self) -> Reading:
-        if self._read_ledger is None:
-            return Reading(Edition(routers={self.name: self.tally.figures()}), self._gauges(), {})
-        reading = await self._read_ledger(self.account())
-        self.tally.keep(reading.edition)
+    async def read_metrics(self) -> ClusterMetrics:
+        if self._read_aggregator is None:
+            return ClusterMetrics(
+                Snapshot(routers={self.name: self.metrics.samples()}), self._gauges(), {}
+            )
+        reading = await self._read_aggregator(self.update())
+        self.metrics.keep(reading.snapshot)
         return reading
 
-    def _gauges(self) -> Figures:
+    def _gauges(self) -> Samples:
         gauges: dict[Series, tuple[float, ...]] = {}
-        for name, served in self.catalog.served():
+        for name, served in self.registry.served():
             gauges[metric_definitions.WAITING.name, name] = (served.admission.waiting,)
             for pool in served.admission.pools:
                 gauges[metric_definitions.RUNNING.name, name, pool] = (
@@ -179,10 +191,10 @@ class Service:
         self,
         served: Served,
         caller: Caller,
-        run: Run,
+        run: AbortHandle,
         record: Record,
-        start: AbstractAsyncContextManager[Generation],
-    ) -> AsyncIterator[Generation]:
+        start: AbstractAsyncContextManager[RequestGroup],
+    ) -> AsyncIterator[RequestGroup]:
         with (
             record.held(),
             self.keys.on_revocation(caller.key, run.fail),

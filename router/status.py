@@ -34,7 +34,7 @@ class Group:
 
 
 @dataclass(frozen=True, slots=True)
-class Survey:
+class ClusterSnapshot:
     """What only the cluster's head knows."""
 
     pools: dict[PoolId, Group] = field(default_factory=dict)
@@ -43,31 +43,31 @@ class Survey:
     reload_error: str | None = None  # Why the last configuration that was given is not in force.
 
 
-def status(service: Service, survey: Survey) -> dict[str, Any]:
-    entries = service.catalog.entries.values()
-    problems = [survey.problem, service.keys.problem]
-    if survey.reload_error:
-        problems.append(f"The last reload failed, and changed nothing. {survey.reload_error}")
+def status(service: Service, snapshot: ClusterSnapshot) -> dict[str, Any]:
+    entries = service.registry.entries.values()
+    problems = [snapshot.problem, service.keys.problem]
+    if snapshot.reload_error:
+        problems.append(f"The last reload failed, and changed nothing. {snapshot.reload_error}")
     return {
         "router": service.name,
         "problems": [problem for problem in problems if problem],
-        "reload_error": survey.reload_error,
-        "models": [_model(entry, survey) for entry in entries],
+        "reload_error": snapshot.reload_error,
+        "models": [_model(entry, snapshot) for entry in entries],
         "splits": service.config.splits,
         "replicas": [
             {"model": entry.config.name, "pool": pool.label, "engine": pool.engine, **asdict(p)}
             for entry in entries
             for pool in entry.config.pools
-            for p in survey.pools.get((entry.config.name, pool.label), Group()).processes
+            for p in snapshot.pools.get((entry.config.name, pool.label), Group()).processes
         ],
-        "routers": [asdict(process) for process in survey.routers.processes],
+        "routers": [asdict(process) for process in snapshot.routers.processes],
     }
 
 
-def _model(entry: Entry, survey: Survey) -> dict[str, Any]:
+def _model(entry: Entry, snapshot: ClusterSnapshot) -> dict[str, Any]:
     config, served = entry.config, entry.served
     pools = [
-        _pool(entry, pool, survey.pools.get((config.name, pool.label))) for pool in config.pools
+        _pool(entry, pool, snapshot.pools.get((config.name, pool.label))) for pool in config.pools
     ]
     best = min(pools, key=lambda pool: POOL_STATES.index(pool["state"]))
     described = {
@@ -88,27 +88,27 @@ def _model(entry: Entry, survey: Survey) -> dict[str, Any]:
 
 
 def _pool(entry: Entry, pool: PoolConfig, group: Group | None) -> dict[str, Any]:
-    seats = entry.served.admission.pools[pool.label] if entry.served else None
-    error = entry.failure or (group and group.failure) or (seats and seats.failure)
-    if seats and seats.serving:
+    balancer = entry.served.admission.pools[pool.label] if entry.served else None
+    error = entry.failure or (group and group.failure) or (balancer and balancer.failure)
+    if balancer and balancer.serving:
         state, error = "ready", None
     elif error:
         state = "failed"
     else:
-        state = "asleep" if seats and group and not group.target else "starting"
+        state = "asleep" if balancer and group and not group.target else "starting"
     return {
         "name": pool.label,
         "engine": pool.engine,
         "state": state,
         "error": error or None,
         "note": group and group.note,
-        "ready": len(seats.serving) if seats else 0,
-        "slots": sum(replica.slots for replica in seats.serving) if seats else 0,
+        "ready": len(balancer.serving) if balancer else 0,
+        "slots": sum(replica.slots for replica in balancer.serving) if balancer else 0,
         "target": group and group.target,
         "updating": bool(group and group.updating),
         "min": pool.replicas.min,
         "max": pool.replicas.max,
-        "context_length": seats and seats.info and seats.info.context_length,
-        "quantization": (seats and seats.info and seats.info.quantization) or None,
+        "context_length": balancer and balancer.info and balancer.info.context_length,
+        "quantization": (balancer and balancer.info and balancer.info.quantization) or None,
         "last_scaling": group and group.last_scaling,
     }

@@ -15,7 +15,7 @@ from cluster.protocol.engine import (
     TokenBatch,
 )
 from router.fleet.pool import Replica
-from worker.supervision import Pace, Supervised
+from worker.supervision import CoalescePolicy, Supervised
 
 
 def counting(request):
@@ -96,20 +96,20 @@ class ScriptedEngine:
 class LocalPool:
     """Replicas in this process, each supervised as a real one is."""
 
-    def __init__(self, name="pool", lineage="lineage", slots=4, stall_timeout_s=60):
+    def __init__(self, name="pool", weights_id="lineage", slots=4, stall_timeout_s=60):
         self.name = name
         self.replicas = ()
         self.failure = None
         self.wakes = 0
         self.engines = {}
-        self._lineage, self._slots, self._stall_timeout_s = lineage, slots, stall_timeout_s
+        self._weights_id, self._slots, self._stall_timeout_s = weights_id, slots, stall_timeout_s
         self._watchers = []
 
     def add(self, replica, engine, info=None):
         self.engines[replica] = Supervised(
-            engine, Origin(self.name, replica), Pace(), self._stall_timeout_s
+            engine, Origin(self.name, replica), CoalescePolicy(), self._stall_timeout_s
         )
-        card = Replica(replica, info or engine.card, self._slots, self._lineage)
+        card = Replica(replica, info or engine.card, self._slots, self._weights_id)
         self._set((*self.replicas, card))
         return engine
 

@@ -10,7 +10,7 @@ from cluster.models.files import ModelFiles, Progress, fetch, fetch_projector, s
 from cluster.models.gguf_header import read_header
 from cluster.models.pooling import embedder_of_gguf
 from cluster.protocol.engine import LocalEngine
-from worker.supervision import Pace
+from worker.supervision import CoalescePolicy
 from worker.vllm.lora_capacity import LoraCapacity
 
 DEFAULT_SEQUENCES = {"llamacpp": 16, "vllm": None}  # vLLM chooses by the GPU.
@@ -22,7 +22,7 @@ class ReplicaSpec:
     """All that a replica is built from. A pool restarts when this changes, and only then."""
 
     pool: str
-    lineage: str
+    weights_id: str
     engine: str
     source: str
     revision: str | None
@@ -42,7 +42,7 @@ class ReplicaSpec:
             raise ConfigError(f"A pool of {model.name} has no engine yet: resolve it first.")
         return cls(
             pool=pool.label,
-            lineage=model.lineage,
+            weights_id=model.weights_id,
             engine=pool.engine,
             source=pool.source or model.source,
             revision=pool.revision if pool.source else model.revision,
@@ -64,9 +64,13 @@ class ReplicaSpec:
         return self.max_sequences or _MOST_VLLM_CHOOSES
 
     @property
-    def pace(self) -> Pace:
+    def coalescing(self) -> CoalescePolicy:
         """On a CPU, messages are paid for with the cores that compute the tokens."""
-        return Pace(4000) if self.engine == "vllm" else Pace(50 * self.threads, 0.04)
+        return (
+            CoalescePolicy(4000)
+            if self.engine == "vllm"
+            else CoalescePolicy(50 * self.threads, 0.04)
+        )
 
     def describe(self) -> str:
         if self.engine == "vllm":

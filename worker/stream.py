@@ -41,7 +41,7 @@ class Stream:
             batches[0],
             ids=tuple(token for batch in batches for token in batch.ids),
             logprobs=tuple(each for batch in batches for each in batch.logprobs),
-            insights=tuple(each for batch in batches for each in batch.insights),
+            inspected_tokens=tuple(each for batch in batches for each in batch.inspected_tokens),
             finish=batches[-1].finish,
         )
 

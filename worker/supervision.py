@@ -15,7 +15,7 @@ HEARTBEAT_S = 1.0
 
 
 @dataclass(frozen=True, slots=True)
-class Pace:
+class CoalescePolicy:
     """A message costs far more than its tokens, so several share one."""
 
     messages_per_second: float = math.inf  # Over all streams.
@@ -27,14 +27,14 @@ class Supervised:
         self,
         engine: LocalEngine,
         origin: Origin,
-        pace: Pace,
+        coalescing: CoalescePolicy,
         stall_timeout_s: float = math.inf,
     ) -> None:
         self.engine = engine
         self.stall_timeout_s = stall_timeout_s
         self.streams = 0
         self._origin = origin
-        self._pace = pace
+        self._coalescing = coalescing
         self._progress = engine.load().progress
         self._progress_time = time.monotonic()
         self._stalled = False
@@ -91,8 +91,8 @@ class Supervised:
                     if batch.finish:
                         return
                     origin = None
-                    gap = self.streams / self._pace.messages_per_second
-                    await asyncio.sleep(max(self._pace.least_gap_s, gap))
+                    gap = self.streams / self._coalescing.messages_per_second
+                    await asyncio.sleep(max(self._coalescing.least_gap_s, gap))
 
     def _read(self, batches: AsyncGenerator[TokenBatch, None]) -> asyncio.Future[TokenBatch]:
         if not self._readings:

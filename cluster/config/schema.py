@@ -177,7 +177,7 @@ class ModelConfig(Section):
     pools: Annotated[tuple[PoolConfig, ...], Field(min_length=1)] = (PoolConfig(),)
 
     @property
-    def lineage(self) -> str:
+    def weights_id(self) -> str:
         """Names the weights. An answer may move between replicas of one lineage alone."""
         return f"{self.source}@{self.revision}"
 

@@ -22,7 +22,7 @@ class Decision:
 
 
 @dataclass(slots=True)
-class Scaler:
+class Autoscaler:
     """Moves only when the need has lasted, and only as far as all of that time called for."""
 
     slots: int

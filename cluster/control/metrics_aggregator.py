@@ -18,89 +18,89 @@ KV_USAGE_LASTS_S = 10.0
 
 Series = tuple[str, ...]  # A metric's name, and then the values of its labels.
 # One number for a counter or a gauge. For a histogram, one for each bucket and then their sum.
-Figures = Mapping[Series, tuple[float, ...]]
+Samples = Mapping[Series, tuple[float, ...]]
 
 
 @dataclass(frozen=True, slots=True)
-class Edition:
+class Snapshot:
     """The ledger's counters, as they were when it was read."""
 
     number: int = 0
-    routers: Mapping[str, Figures] = field(default_factory=dict)  # And replicas.
-    retired: Figures = field(default_factory=dict)
+    routers: Mapping[str, Samples] = field(default_factory=dict)  # And replicas.
+    retired: Samples = field(default_factory=dict)
 
-    def totals(self) -> Figures:
+    def totals(self) -> Samples:
         return _combined(add, [self.retired, *self.routers.values()])
 
 
 @dataclass(frozen=True, slots=True)
-class Account:
+class MetricsUpdate:
     """What one router has counted."""
 
     router: str
-    counts: Figures  # Only those that have changed, unless it brings a backup.
-    gauges: Figures
-    edition: int  # The latest of which the router has a copy.
-    backup: Edition | None  # That copy, for a ledger that may not know this router.
+    counts: Samples  # Only those that have changed, unless it brings a backup.
+    gauges: Samples
+    snapshot: int  # The latest of which the router has a copy.
+    backup: Snapshot | None  # That copy, for a ledger that may not know this router.
 
 
 @dataclass(frozen=True, slots=True)
-class Receipt:
+class Ack:
     taken: bool  # If not, the ledger is a new one, and needs a whole account.
-    edition: Edition | None = None  # If there is a later one than the router has.
+    snapshot: Snapshot | None = None  # If there is a later one than the router has.
 
 
 @dataclass(frozen=True, slots=True)
-class Reading:
-    edition: Edition
-    gauges: Figures  # Summed over the routers and replicas that are present.
+class ClusterMetrics:
+    snapshot: Snapshot
+    gauges: Samples  # Summed over the routers and replicas that are present.
     kv_usage: Mapping[str, float]  # By replica. An idle one says nothing.
 
 
 @dataclass(slots=True)
-class _Book:
-    counts: Figures
+class _RouterMetrics:
+    counts: Samples
     seen: float
-    gauges: Figures = field(default_factory=dict)
+    gauges: Samples = field(default_factory=dict)
     heard: float | None = None  # None for a router that is known only from a backup.
     awaited: bool = True  # Whether a scrape waits for its next post. None waits for a replica.
 
 
-class Ledger:
+class MetricsAggregator:
     def __init__(self, now: float) -> None:
         self._opened = now
-        self._edition = Edition()
-        self._books: dict[str, _Book] = {}
+        self._snapshot = Snapshot()
+        self._books: dict[str, _RouterMetrics] = {}
         self._strangers: dict[str, float] = {}  # Routers that have been asked for a whole account.
         self._kv_usage: dict[str, tuple[float, float]] = {}
 
-    def post(self, account: Account, now: float) -> Receipt:
-        if account.backup is not None:
-            self._restore(account.backup, now)
-            self._strangers.pop(account.router, None)
-            book = self._books.setdefault(account.router, _Book({}, now))
-        elif (known := self._books.get(account.router)) and known.heard is not None:
+    def post(self, update: MetricsUpdate, now: float) -> Ack:
+        if update.backup is not None:
+            self._restore(update.backup, now)
+            self._strangers.pop(update.router, None)
+            book = self._books.setdefault(update.router, _RouterMetrics({}, now))
+        elif (known := self._books.get(update.router)) and known.heard is not None:
             book = known
         else:
-            self._strangers[account.router] = now
-            return Receipt(taken=False)
-        if account.counts:
+            self._strangers[update.router] = now
+            return Ack(taken=False)
+        if update.counts:
             # Accounts may overtake each other, and the later one has the larger figures.
-            book.counts = _combined(max, [book.counts, account.counts])
-        book.gauges, book.seen, book.heard = account.gauges, now, now
-        return Receipt(True, self._edition if self._edition.number > account.edition else None)
+            book.counts = _combined(max, [book.counts, update.counts])
+        book.gauges, book.seen, book.heard = update.gauges, now, now
+        return Ack(True, self._snapshot if self._snapshot.number > update.snapshot else None)
 
     def note_load(self, pool: PoolId, replica: str, load: Load, now: float) -> None:
         """A replica's totals are kept as a router's are, so they outlast it."""
-        counts: Figures = {
+        counts: Samples = {
             (metric_definitions.PREEMPTIONS.name, *pool): (load.preemptions,),
             (metric_definitions.DRAFT_TOKENS.name, *pool): (load.draft_tokens,),
             (metric_definitions.ACCEPTED_DRAFT_TOKENS.name, *pool): (load.accepted_draft_tokens,),
         }
-        known = self._books.get(replica, _Book({}, now))
-        gauges: Figures = {(metric_definitions.ENGINE_WAITING.name, *pool): (load.waiting,)}
+        known = self._books.get(replica, _RouterMetrics({}, now))
+        gauges: Samples = {(metric_definitions.ENGINE_WAITING.name, *pool): (load.waiting,)}
         merged = _combined(max, [known.counts, counts])
-        self._books[replica] = _Book(merged, now, gauges, heard=now, awaited=False)
+        self._books[replica] = _RouterMetrics(merged, now, gauges, heard=now, awaited=False)
         self._kv_usage[replica] = load.kv_usage, now + KV_USAGE_LASTS_S
 
     def is_current(self, since: float, now: float) -> bool:
@@ -113,29 +113,31 @@ class Ledger:
         ]
         return now - max(awaited) >= ABSENT_AFTER_S
 
-    def read(self, now: float) -> Reading:
+    def read(self, now: float) -> ClusterMetrics:
         gone = [router for router, book in self._books.items() if now - book.seen > RETIRE_AFTER_S]
         retired = _combined(
-            add, [self._edition.retired, *(self._books.pop(r).counts for r in gone)]
+            add, [self._snapshot.retired, *(self._books.pop(r).counts for r in gone)]
         )
         routers = {router: book.counts for router, book in self._books.items()}
-        self._edition = Edition(self._edition.number + 1, routers, retired)
+        self._snapshot = Snapshot(self._snapshot.number + 1, routers, retired)
         present = (book for book in self._books.values() if now - book.seen < ABSENT_AFTER_S)
         self._kv_usage = {r: said for r, said in self._kv_usage.items() if said[1] > now}
-        return Reading(
-            self._edition,
+        return ClusterMetrics(
+            self._snapshot,
             _combined(add, [book.gauges for book in present]),
             {replica: usage for replica, (usage, _) in self._kv_usage.items()},
         )
 
-    def _restore(self, backup: Edition, now: float) -> None:
-        if backup.number > self._edition.number:
+    def _restore(self, backup: Snapshot, now: float) -> None:
+        if backup.number > self._snapshot.number:
             heard = {router: book for router, book in self._books.items() if book.heard is not None}
-            self._edition = backup
-            self._books = {r: _Book(counts, now) for r, counts in backup.routers.items()} | heard
+            self._snapshot = backup
+            self._books = {
+                r: _RouterMetrics(counts, now) for r, counts in backup.routers.items()
+            } | heard
 
 
-def _combined(combine: Callable[[float, float], float], parts: Iterable[Figures]) -> Figures:
+def _combined(combine: Callable[[float, float], float], parts: Iterable[Samples]) -> Samples:
     rest = iter(parts)
     whole = dict(next(rest, {}))
     for part in rest:

@@ -18,7 +18,7 @@ class Rate(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Report:
+class Heartbeat:
     router: str
     demand: Mapping[PoolId, int]  # Sequences that run on a pool, or would if it had room.
     spent: Mapping[Rate, int]  # Since this router's last report.
@@ -29,7 +29,7 @@ class Report:
 
 
 @dataclass(frozen=True, slots=True)
-class Peers:
+class PeerState:
     """The other routers, as seen by one."""
 
     demands: tuple[Mapping[PoolId, int], ...] = ()
@@ -41,17 +41,17 @@ class Peers:
 @dataclass(slots=True)
 class _Entry:
     time: float
-    report: Report
+    report: Heartbeat
     unheard: Counter[Rate] = field(default_factory=Counter)
 
 
-class Board:
+class PeerTable:
     """Holds nothing that the next round of reports does not bring back."""
 
     def __init__(self) -> None:
         self._entries: dict[str, _Entry] = {}
 
-    def exchange(self, report: Report, now: float) -> Peers:
+    def exchange(self, report: Heartbeat, now: float) -> PeerState:
         previous = self._entries.pop(report.router, None)
         self._forget_absent(now)
         others = list(self._entries.values())
@@ -59,7 +59,7 @@ class Board:
             other.unheard.update(report.spent)
         self._entries[report.router] = _Entry(now, report)
         reports = [other.report for other in others]
-        return Peers(
+        return PeerState(
             demands=tuple(other.demand for other in reports),
             spent=previous.unheard if previous else {},
             stop_orders={k: v for other in reports for k, v in other.stop_orders.items()},

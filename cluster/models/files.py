@@ -55,14 +55,14 @@ def fetch(
     """Find or download a model. A GGUF always comes whole: its tokenizer is inside."""
     place, glob = _parse(source)
     if isinstance(place, str):
-        shelf = _on_hub(place, revision, progress)
+        responses = _on_hub(place, revision, progress)
     elif place.is_dir():
-        shelf = _on_disk(place, "**/*" if glob is not None else "*")
+        responses = _on_disk(place, "**/*" if glob is not None else "*")
     else:
         return ModelFiles(source, _get_gguf(_on_disk(place.parent, "*"), place.name))
     if glob is not None:
-        return ModelFiles(source, _get_gguf(shelf, _match_gguf(shelf, glob)))
-    return ModelFiles(source, _get_folder(shelf, weights))
+        return ModelFiles(source, _get_gguf(responses, _match_gguf(responses, glob)))
+    return ModelFiles(source, _get_folder(responses, weights))
 
 
 def is_local(source: str) -> bool:
@@ -75,8 +75,10 @@ def fetch_named(
 ) -> list[Path]:
     """Find or download these files of a repo or folder."""
     place, _ = _parse(source)
-    shelf = _on_hub(place, revision, progress) if isinstance(place, str) else _on_disk(place, "*")
-    return shelf.get(names, remedy)
+    responses = (
+        _on_hub(place, revision, progress) if isinstance(place, str) else _on_disk(place, "*")
+    )
+    return responses.get(names, remedy)
 
 
 def fetch_projector(
@@ -92,14 +94,16 @@ def fetch_projector(
             return _get_gguf(_on_disk(place.parent, "*"), place.name)
         named = glob or "*mmproj*"
     if isinstance(place, str):
-        shelf = _on_hub(place, revision if place == home else None, progress)
+        responses = _on_hub(place, revision if place == home else None, progress)
     else:
-        shelf = _on_disk(place, "**/*") if place.is_dir() else _on_disk(place.parent, "*")
+        responses = _on_disk(place, "**/*") if place.is_dir() else _on_disk(place.parent, "*")
     if named:
-        return _get_gguf(shelf, _match_projector(shelf, named))
-    own = max((name for name in shelf.names if model.path.as_posix().endswith(f"/{name}")), key=len)
-    found = choose_projector(own, shelf.names, in_repo=isinstance(place, str))
-    return _get_gguf(shelf, found) if found else None
+        return _get_gguf(responses, _match_projector(responses, named))
+    own = max(
+        (name for name in responses.names if model.path.as_posix().endswith(f"/{name}")), key=len
+    )
+    found = choose_projector(own, responses.names, in_repo=isinstance(place, str))
+    return _get_gguf(responses, found) if found else None
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -121,7 +125,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 @dataclass(frozen=True, slots=True)
-class _Shelf:
+class _FileListing:
     """A repo or a folder: the names of its files, and a way to get each."""
 
     label: str
@@ -142,16 +146,16 @@ class _Shelf:
         return ModelError(f"{self.label} has no {what}: {remedy}")
 
 
-def _on_hub(repo: str, revision: str | None, progress: Progress) -> _Shelf:
+def _on_hub(repo: str, revision: str | None, progress: Progress) -> _FileListing:
     snapshot = open_snapshot(repo, revision)
-    return _Shelf(
+    return _FileListing(
         repo, snapshot.sizes, lambda name: snapshot.download(name, progress), snapshot.outage
     )
 
 
-def _on_disk(folder: Path, pattern: str) -> _Shelf:
+def _on_disk(folder: Path, pattern: str) -> _FileListing:
     names = {path.relative_to(folder).as_posix() for path in folder.glob(pattern) if path.is_file()}
-    return _Shelf(str(folder), names, folder.joinpath)
+    return _FileListing(str(folder), names, folder.joinpath)
 
 
 def _parse(source: str) -> tuple[Path | str, str | None]:
@@ -178,34 +182,38 @@ def _existing(text: str) -> Path | None:
     return Path(path).absolute() if os.path.exists(path) else None  # noqa: PTH110
 
 
-def _get_folder(shelf: _Shelf, weights: bool) -> Path:
-    has_weights = any(name.endswith((".safetensors", ".bin")) for name in shelf.names)
-    choices = _gguf_models(shelf.names)
-    if choices and not has_weights and (weights or "tokenizer.json" not in shelf.names):
-        example = shlex.quote(f"{shelf.label}:{choices[0]}")
+def _get_folder(responses: _FileListing, weights: bool) -> Path:
+    has_weights = any(name.endswith((".safetensors", ".bin")) for name in responses.names)
+    choices = _gguf_models(responses.names)
+    if choices and not has_weights and (weights or "tokenizer.json" not in responses.names):
+        example = shlex.quote(f"{responses.label}:{choices[0]}")
         raise ModelError(
-            f"{shelf.label} holds only GGUF files: pick one, as in {example}, "
+            f"{responses.label} holds only GGUF files: pick one, as in {example}, "
             f"from {', '.join(choices)}"
         )
-    if "config.json" not in shelf.names:
-        raise shelf.lacks("config.json", "name a model in Hugging Face's layout, or a GGUF file")
+    if "config.json" not in responses.names:
+        raise responses.lacks(
+            "config.json", "name a model in Hugging Face's layout, or a GGUF file"
+        )
     # config.json comes last, so that a cache that has it has the other text files too.
-    *_, config = shelf.get([*sorted(filter(_TEXT_FILES.fullmatch, shelf.names)), "config.json"])
+    *_, config = responses.get(
+        [*sorted(filter(_TEXT_FILES.fullmatch, responses.names)), "config.json"]
+    )
     if weights:
-        shelf.get(sorted(filter(_CODE_FILES.fullmatch, shelf.names)))
-        _get_weights(shelf)
+        responses.get(sorted(filter(_CODE_FILES.fullmatch, responses.names)))
+        _get_weights(responses)
     return config.parent
 
 
-def _get_weights(shelf: _Shelf) -> list[Path]:
+def _get_weights(responses: _FileListing) -> list[Path]:
     for single in _WEIGHT_FORMATS:
-        if single in shelf.names:
-            return shelf.get([single])
-        if (index := f"{single}.index.json") in shelf.names:
-            shards = read_json(shelf.download(index)).get("weight_map")
+        if single in responses.names:
+            return responses.get([single])
+        if (index := f"{single}.index.json") in responses.names:
+            shards = read_json(responses.download(index)).get("weight_map")
             if isinstance(shards, dict) and shards:
-                return shelf.get(sorted(set(map(str, shards.values()))))
-    raise shelf.lacks("weights", "name a model with model.safetensors or its shards, or a GGUF")
+                return responses.get(sorted(set(map(str, shards.values()))))
+    raise responses.lacks("weights", "name a model with model.safetensors or its shards, or a GGUF")
 
 
 def _gguf_models(names: Collection[str]) -> list[str]:
@@ -221,39 +229,39 @@ def _parts(name: str) -> list[str]:
     return [f"{stem}-{part:05}-of-{count}.gguf" for part in range(1, int(count) + 1)] or [name]
 
 
-def _matching(shelf: _Shelf, glob: str) -> list[str]:
+def _matching(responses: _FileListing, glob: str) -> list[str]:
     def matches(name: str) -> bool:
         spellings = (name, PurePosixPath(name).name)
         return any(fnmatchcase(spelling.lower(), glob.lower()) for spelling in spellings)
 
-    return [glob] if glob in shelf.names else list(filter(matches, shelf.names))
+    return [glob] if glob in responses.names else list(filter(matches, responses.names))
 
 
-def _match_projector(shelf: _Shelf, glob: str) -> str:
-    found = [name for name in _matching(shelf, glob) if name.endswith(".gguf")]
+def _match_projector(responses: _FileListing, glob: str) -> str:
+    found = [name for name in _matching(responses, glob) if name.endswith(".gguf")]
     if not found:
-        choices = ", ".join(sorted(filter(is_projector, shelf.names)))
+        choices = ", ".join(sorted(filter(is_projector, responses.names)))
         remedy = f"pick one of {choices}" if choices else "give engine_args.mmproj as repo:glob"
-        raise shelf.lacks(f"projector that matches {glob!r}", remedy)
+        raise responses.lacks(f"projector that matches {glob!r}", remedy)
     return best_projector(list(filter(is_projector, found)) or found)
 
 
-def _match_gguf(shelf: _Shelf, glob: str) -> str:
-    found = _gguf_models(_matching(shelf, glob))
+def _match_gguf(responses: _FileListing, glob: str) -> str:
+    found = _gguf_models(_matching(responses, glob))
     if len(found) > 1:
         raise ModelError(
-            f"{glob!r} matches {len(found)} models in {shelf.label}: "
+            f"{glob!r} matches {len(found)} models in {responses.label}: "
             f"narrow it to one of {', '.join(found)}"
         )
     if not found:
-        choices = ", ".join(_gguf_models(shelf.names))
+        choices = ", ".join(_gguf_models(responses.names))
         remedy = f"pick one of {choices}" if choices else "name it without a colon and a glob"
-        raise shelf.lacks(f"GGUF file that matches {glob!r}", remedy)
+        raise responses.lacks(f"GGUF file that matches {glob!r}", remedy)
     return found[0]
 
 
-def _get_gguf(shelf: _Shelf, name: str) -> Path:
-    parts = shelf.get(_parts(name))
+def _get_gguf(responses: _FileListing, name: str) -> Path:
+    parts = responses.get(_parts(name))
     for part in parts:
         read_header(part)
     return parts[0]

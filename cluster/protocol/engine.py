@@ -8,7 +8,7 @@ from typing import Protocol
 
 from cluster.protocol.capability import Capability as Capability
 from cluster.protocol.grammar import is_best_effort
-from cluster.protocol.inspection import Insight, Inspection
+from cluster.protocol.inspection import Inspection, TokenInspection
 from cluster.protocol.media import Placed
 
 MAX_TOP_LOGPROBS = 20
@@ -81,7 +81,7 @@ class Request:
     # Only requests with the same salt share cached prefixes.
     cache_salt: str = ""
     # For routing alone: the turns of one conversation have the same topic.
-    topic: int = 0
+    affinity_key: int = 0
     # For an embedding model: the lengths of the inputs that `prompt` holds end to end. They are
     # answered by one batch, with `vectors` and no ids, and `max_tokens` is 0.
     embed: tuple[int, ...] = ()
@@ -164,7 +164,7 @@ class TokenBatch:
     # One for each input of `Request.embed`: pooled, not normalised, as little-endian float32.
     vectors: tuple[bytes, ...] = ()
     media_tokens: int = 0  # By how many tokens the prompt grew when its media was put in.
-    insights: tuple[Insight, ...] = ()  # One per id, for an inspection.
+    inspected_tokens: tuple[TokenInspection, ...] = ()  # One per id, for an inspection.
     kv: KvReport | None = None  # The replica adds it, if its engine tells the size of its cache.
 
 

@@ -50,7 +50,7 @@ HiddenState = Values | Row | Mapping[str, Values]
 
 
 @dataclass(frozen=True, slots=True)
-class Insight:
+class TokenInspection:
     """What the step that gave one token computed. Only what was asked for is set."""
 
     logits: Row | None = None
@@ -63,17 +63,17 @@ class Insight:
     hidden_states: tuple[HiddenState, ...] = ()  # By layer.
 
 
-def insight_of(
+def inspect_token(
     inspection: Inspection,
     logits: Values,
     token: int,
     temperature: float,
     draw: float | None = None,
-) -> Insight:
+) -> TokenInspection:
     """All that follows from a step's raw logits. It keeps no view of them."""
     asked, top = inspection.outputs, inspection.top
     scores = softmax(logits, temperature)
-    return Insight(
+    return TokenInspection(
         logits=_row(logits, logits, top) if "logits" in asked else None,
         scores=_row(scores, logits, top) if "scores" in asked else None,
         score=float(scores[token]) if "score" in asked else None,

@@ -47,7 +47,7 @@ class Workload:
         rng, messages, bodies = self._random(name), self._shared(), []
         for _ in range(self.turns):
             if self.calls:
-                prompt, answer = texts.errand(rng, self.prompt_words)
+                prompt, answer = texts.job(rng, self.prompt_words)
             else:
                 prompt = texts.story(rng, self.prompt_words)
                 answer = texts.words(rng, self.output_tokens) if self.turns > 1 else ""
@@ -66,7 +66,7 @@ class Workload:
         messages = [_message("system", write(rng, self.system_words))] if self.system_words else []
         # Without examples a model may indent its JSON, but only where the server's grammar lets it.
         for _ in range(_EXAMPLES if self.calls else 0):
-            messages += map(_message, ("user", "assistant"), texts.errand(rng, 8))
+            messages += map(_message, ("user", "assistant"), texts.job(rng, 8))
         return messages
 
     def _random(self, name: str) -> random.Random:

@@ -10,7 +10,7 @@ import ray
 from ray.exceptions import RayError
 from ray.serve.config import AutoscalingContext
 
-from cluster.control.autoscaler import Scaler, Signals
+from cluster.control.autoscaler import Autoscaler, Signals
 from deployments.serve.coordinator import find_coordinator
 
 logger = logging.getLogger("ray.serve")
@@ -21,7 +21,7 @@ _ASK_EVERY_S = 0.5
 class Policy:
     def __init__(self, pool: list[str] | None, **scaler: Any) -> None:
         self._pool = tuple(pool) if pool else None  # None scales the routers.
-        self._scaler = Scaler(**scaler)
+        self._scaler = Autoscaler(**scaler)
         self._coordinator = find_coordinator()
         self._question: Any = None
         self._asked_at = 0.0

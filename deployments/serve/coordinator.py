@@ -6,35 +6,35 @@ from typing import Any
 
 import ray
 
-from cluster.control.metrics_aggregator import Account, Ledger, Reading, Receipt
-from cluster.control.peer_sync import Board, Peers, PoolId, Report
+from cluster.control.metrics_aggregator import Ack, ClusterMetrics, MetricsAggregator, MetricsUpdate
+from cluster.control.peer_sync import Heartbeat, PeerState, PeerTable, PoolId
 from cluster.protocol.engine import Load
 from deployments.serve import names
 
 
 class Coordinator:
     def __init__(self) -> None:
-        self._board = Board()
-        self._ledger = Ledger(time.monotonic())
+        self._peer_table = PeerTable()
+        self._aggregator = MetricsAggregator(time.monotonic())
         self._decisions: dict[str, str] = {}
 
-    def exchange(self, report: Report, account: Account) -> tuple[Peers, Receipt]:
+    def exchange(self, report: Heartbeat, update: MetricsUpdate) -> tuple[PeerState, Ack]:
         now = time.monotonic()
-        return self._board.exchange(report, now), self._ledger.post(account, now)
+        return self._peer_table.exchange(report, now), self._aggregator.post(update, now)
 
-    async def read_ledger(self, account: Account) -> Reading:
+    async def read_aggregator(self, update: MetricsUpdate) -> ClusterMetrics:
         """With everything that any router had counted when this was called."""
         asked = time.monotonic()
-        self._ledger.post(account, asked)
-        while not self._ledger.is_current(asked, time.monotonic()):  # noqa: ASYNC110
+        self._aggregator.post(update, asked)
+        while not self._aggregator.is_current(asked, time.monotonic()):  # noqa: ASYNC110
             await asyncio.sleep(0.05)
-        return self._ledger.read(time.monotonic())
+        return self._aggregator.read(time.monotonic())
 
     def note_load(self, pool: PoolId, replica: str, load: Load) -> None:
-        self._ledger.note_load(pool, replica, load, time.monotonic())
+        self._aggregator.note_load(pool, replica, load, time.monotonic())
 
     def demand(self, pool: PoolId) -> int:
-        return self._board.demand(pool, time.monotonic())
+        return self._peer_table.demand(pool, time.monotonic())
 
     def record_decision(self, app: str, decision: str) -> None:
         self._decisions[app] = decision

@@ -23,7 +23,7 @@ ON_THE_HEAD = {"node:__internal_head__": 0.001}
 
 def pool_app(model: ModelConfig, pool: PoolConfig) -> str:
     """Other weights get another application, so routers keep the old ones until they are told."""
-    weights = hashlib.sha256(f"{model.lineage} {pool.source} {pool.revision}".encode())
+    weights = hashlib.sha256(f"{model.weights_id} {pool.source} {pool.revision}".encode())
     # Serve puts the name into file names and log formats, so it must have no / and no %.
     parts = (part.replace("/", "~") for part in (model.name, pool.label))
     return "=".join([ROUTER_APP, *parts, weights.hexdigest()[:8]])

@@ -30,7 +30,7 @@ class ReplicaDeployment:
         self._origin = Origin(spec.pool, context.replica_id.unique_id)
         engine = await load(spec)
         self._slots = (await engine.info()).max_sequences or spec.sequence_limit
-        self._supervised = Supervised(engine, self._origin, spec.pace)
+        self._supervised = Supervised(engine, self._origin, spec.coalescing)
         self._reporter = LoadReporter(engine, names.pool_of(context.app_name), self._origin.replica)
         self._reporting = supervise(self._reporter.run, "The report of the replica's load")
 
@@ -61,7 +61,7 @@ class ReplicaDeployment:
         return {
             "info": asdict(info) | {"capabilities": sorted(map(str, info.capabilities))},
             "slots": self._slots,
-            "lineage": self._spec.lineage,
+            "lineage": self._spec.weights_id,
         }
 
     async def record_autoscaling_stats(self) -> dict[str, float]:

@@ -12,25 +12,25 @@ from ray.exceptions import RayError
 
 from cluster.background import supervise
 from cluster.config.schema import Config
-from cluster.control.metrics_aggregator import Account, Reading, Receipt
-from cluster.control.peer_sync import Peers
+from cluster.control.metrics_aggregator import Ack, ClusterMetrics, MetricsUpdate
+from cluster.control.peer_sync import PeerState
 from cluster.errors import UnavailableError
 from cluster.tracing import flush_spans
 from deployments.serve import names
 from deployments.serve.coordinator import find_coordinator
 from deployments.serve.logs import keep_request_log, log_with_serve
 from deployments.serve.remote_pool import connect, retire_all_but
-from deployments.serve.snapshot import survey
+from deployments.serve.snapshot import snapshot
 from router.api.app import build_app
 from router.api.observation import REQUEST_LOG
 from router.service import Service
-from router.status import Survey, status
+from router.status import ClusterSnapshot, status
 
 logger = logging.getLogger(__name__)
 
 REPORT_EVERY_S = 0.25
 REPORT_ALONE_EVERY_S = 1.0  # Only the autoscaler listens then.
-READ_LEDGER_WITHIN_S = 8.0  # Prometheus waits for 10.
+READ_AGGREGATOR_WITHIN_S = 8.0  # Prometheus waits for 10.
 
 
 class RouterDeployment:
@@ -38,13 +38,13 @@ class RouterDeployment:
         log_with_serve()
         keep_request_log(REQUEST_LOG)
         name = serve.get_replica_context().replica_id.unique_id
-        self._service = Service(name, connect, self._read_ledger)
+        self._service = Service(name, connect, self._read_aggregator)
         self._reload_error: str | None = None
         self._coordinator: Any = None
         self._reporting = supervise(self._report_forever, "heartbeat")
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return build_app(self._service, self._survey)
+        return build_app(self._service, self._snapshot)
 
     async def reconfigure(self, settings: dict[str, Any]) -> None:
         config = Config.model_validate(settings["config"])
@@ -62,11 +62,11 @@ class RouterDeployment:
 
     async def status(self) -> dict[str, Any]:
         """`/status` for the command line, which holds Ray's token and no API key."""
-        return status(self._service, await self._survey())
+        return status(self._service, await self._snapshot())
 
-    async def _survey(self) -> Survey:
-        models = [entry.config for entry in self._service.catalog.entries.values()]
-        return replace(await survey(models), reload_error=self._reload_error)
+    async def _snapshot(self) -> ClusterSnapshot:
+        models = [entry.config for entry in self._service.registry.entries.values()]
+        return replace(await snapshot(models), reload_error=self._reload_error)
 
     async def _find_coordinator(self) -> Any:
         """A failed look-up is not kept, so the next caller tries again."""
@@ -88,22 +88,22 @@ class RouterDeployment:
                 reachable, alone = True, not peers.demands
             await asyncio.sleep(REPORT_ALONE_EVERY_S if alone else REPORT_EVERY_S)
 
-    async def _exchange(self, coordinator: Any) -> Peers:
-        report, account = self._service.report(), self._service.account()
-        answer: tuple[Peers, Receipt] = await coordinator.exchange.remote(report, account)
-        peers, receipt = answer
+    async def _exchange(self, coordinator: Any) -> PeerState:
+        report, update = self._service.report(), self._service.update()
+        answer: tuple[PeerState, Ack] = await coordinator.exchange.remote(report, update)
+        peers, ack = answer
         self._service.hear(report, peers)
-        self._service.tally.settle(account, receipt)
+        self._service.metrics.settle(update, ack)
         return peers
 
-    async def _read_ledger(self, account: Account) -> Reading:
+    async def _read_aggregator(self, update: MetricsUpdate) -> ClusterMetrics:
         """This router's counts alone would look like counters that had stepped back."""
         with suppress(TimeoutError):
-            async with asyncio.timeout(READ_LEDGER_WITHIN_S):
+            async with asyncio.timeout(READ_AGGREGATOR_WITHIN_S):
                 coordinator = await self._find_coordinator()
                 while True:
                     with suppress(RayError):
-                        reading: Reading = await coordinator.read_ledger.remote(account)
+                        reading: ClusterMetrics = await coordinator.read_aggregator.remote(update)
                         return reading
                     await asyncio.sleep(REPORT_EVERY_S)  # Ray is restarting it.
         raise UnavailableError("The coordinator is silent, and only it has the cluster's totals.")

@@ -14,7 +14,7 @@ from ray.serve.context import _get_global_client
 from cluster.config.schema import ModelConfig
 from deployments.serve import names
 from deployments.serve.coordinator import find_coordinator
-from router.status import Group, Process, Survey
+from router.status import ClusterSnapshot, Group, Process
 
 _PATIENCE_S = 5.0
 _RECOVERY_S = 3.0
@@ -51,18 +51,20 @@ async def read_applications() -> dict[str, Application]:
         await asyncio.sleep(0.2)
 
 
-async def survey(models: Iterable[ModelConfig]) -> Survey:
+async def snapshot(models: Iterable[ModelConfig]) -> ClusterSnapshot:
     try:
         apps = await read_applications()
     except (TimeoutError, RayError):
-        return Survey(problem="The cluster's head does not answer, so no replica is listed.")
+        return ClusterSnapshot(
+            problem="The cluster's head does not answer, so no replica is listed."
+        )
     decisions: dict[str, str] = {}
     with suppress(TimeoutError, RayError):
         coordinator = await _ask_head(find_coordinator, 1.0)
         decisions = await asyncio.wait_for(coordinator.decisions.remote(), 1.0)
     groups = {name: read_group(app, decisions.get(name)) for name, app in apps.items()}
     pool_apps = (names.pool_app(model, pool) for model in models for pool in model.pools)
-    return Survey(
+    return ClusterSnapshot(
         pools={names.pool_of(app): groups[app] for app in pool_apps if app in groups},
         routers=groups.get(names.ROUTER_APP, Group()),
     )

@@ -32,7 +32,7 @@ from router.api.protocol import Protocol, refusal
 from router.api.responses import errors as responses_errors
 from router.api.responses import routes as responses
 from router.service import Service
-from router.status import Survey, status
+from router.status import ClusterSnapshot, status
 
 
 def _protocols(service: Service) -> list[Protocol]:
@@ -46,7 +46,7 @@ def _protocols(service: Service) -> list[Protocol]:
     ]
 
 
-def build_app(service: Service, survey: Callable[[], Awaitable[Survey]]) -> FastAPI:
+def build_app(service: Service, snapshot: Callable[[], Awaitable[ClusterSnapshot]]) -> FastAPI:
     app = FastAPI(title="Tokenyard", openapi_url=None)
     protocols = _protocols(service)
     for protocol in protocols:
@@ -65,7 +65,7 @@ def build_app(service: Service, survey: Callable[[], Awaitable[Survey]]) -> Fast
 
     @app.get("/status")
     async def describe() -> dict[str, Any]:
-        return status(service, await survey())
+        return status(service, await snapshot())
 
     written = cache(lambda: document(app.routes, protocols))
 
@@ -89,7 +89,7 @@ def build_app(service: Service, survey: Callable[[], Awaitable[Survey]]) -> Fast
     app.add_middleware(
         Connection, max_body_bytes=lambda: service.config.limits.max_body_bytes, refusal=refuse
     )
-    observe(app, service, survey)
+    observe(app, service, snapshot)
     # Outermost, so that a page can read refusals too.
     app.add_middleware(Cors, config=lambda: service.config)
     return app

@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from cluster.tracing import Trace
 from router.service import Service
-from router.status import Survey, status
+from router.status import ClusterSnapshot, status
 from router.telemetry.counting import count
 from router.telemetry.exposition import exposition
 from router.telemetry.record import CURRENT, Record
@@ -27,14 +27,16 @@ _UNRECORDED = {"health", "ready", "metrics", "status", "console", "openapi.json"
 _MAX_QUOTED = 256  # Characters of a path or an id, which are the client's to choose.
 
 
-def observe(app: FastAPI, service: Service, survey: Callable[[], Awaitable[Survey]]) -> None:
+def observe(
+    app: FastAPI, service: Service, snapshot: Callable[[], Awaitable[ClusterSnapshot]]
+) -> None:
     """Call it after adding all other middleware, so that their refusals are recorded too."""
 
     @app.get("/metrics", response_class=_Exposition)
     async def metrics() -> Response:
         """The whole cluster's metrics, for Prometheus."""
-        reading, surveyed = await asyncio.gather(service.read_metrics(), survey())
-        return _Exposition(await asyncio.to_thread(exposition, reading, status(service, surveyed)))
+        reading, cluster = await asyncio.gather(service.read_metrics(), snapshot())
+        return _Exposition(await asyncio.to_thread(exposition, reading, status(service, cluster)))
 
     app.add_middleware(_Recording, service=service)
 
@@ -68,7 +70,7 @@ class _Recording:
             span = gateway.start("router", scope["method"], SpanKind.SERVER)
             trace = gateway.below(span) if span.is_recording() else None
         keeps_text = settings.log_requests and settings.log_text
-        return Record(self._service.tally, lambda r: self._end(r, scope, span), trace, keeps_text)
+        return Record(self._service.metrics, lambda r: self._end(r, scope, span), trace, keeps_text)
 
     def _end(self, record: Record, scope: Scope, span: Span | None) -> None:
         count(record)

@@ -12,13 +12,13 @@ BLOCK_TOKENS = 32
 MAX_BLOCKS = 65_536  # About two million tokens, in 20 MB.
 # A prefix that this many conversations share, such as a system prompt, is worth a copy on every
 # replica. It stops attracting requests, so that they do not pile onto one.
-HOT_AFTER_TOPICS = 3
+HOT_AFTER_AFFINITY_KEYS = 3
 
 
 class _Block(NamedTuple):
     replica: str
-    topic: int
-    topics: int
+    affinity_key: int
+    affinity_keys: int
 
 
 class Affinity:
@@ -41,23 +41,27 @@ class Affinity:
         replica = self._holder(keys)
         if replica is None or replica not in candidates:
             # Rendezvous hashing: a replica that comes or goes moves only its own conversations.
-            topic = _home(request)
-            replica = max(candidates, key=lambda candidate: _mixed(_number(candidate) ^ topic))
-        self._remember(keys, replica, request.topic)
+            affinity_key = _rendezvous_key(request)
+            replica = max(
+                candidates, key=lambda candidate: _mixed(_number(candidate) ^ affinity_key)
+            )
+        self._remember(keys, replica, request.affinity_key)
         return replica
 
     def _holder(self, keys: Sequence[int]) -> str | None:
         for key in reversed(keys):
             if block := self._blocks.get(key):
-                return block.replica if block.topics < HOT_AFTER_TOPICS else None
+                return block.replica if block.affinity_keys < HOT_AFTER_AFFINITY_KEYS else None
         return None
 
-    def _remember(self, keys: Sequence[int], replica: str, topic: int) -> None:
+    def _remember(self, keys: Sequence[int], replica: str, affinity_key: int) -> None:
         # Backwards, so that a prefix is forgotten from its end.
         for key in reversed(keys):
             known = self._blocks.pop(key, None)
-            topics = known.topics + (known.topic != topic) if known else 1
-            self._blocks[key] = _Block(replica, topic, topics)
+            affinity_keys = (
+                known.affinity_keys + (known.affinity_key != affinity_key) if known else 1
+            )
+            self._blocks[key] = _Block(replica, affinity_key, affinity_keys)
         while len(self._blocks) > self._max_blocks:
             self._blocks.popitem(last=False)
 
@@ -73,11 +77,11 @@ def block_keys(request: Request) -> Iterator[int]:
         yield key
 
 
-def _home(request: Request) -> int:
+def _rendezvous_key(request: Request) -> int:
     """An adapter's requests rank the replicas alike, so that no more load it than must."""
     if request.adapter:
         return _number(request.adapter.source)
-    return hash((request.topic, _number(request.cache_salt)))
+    return hash((request.affinity_key, _number(request.cache_salt)))
 
 
 def _mixed(number: int) -> int:

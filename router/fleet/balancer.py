@@ -13,7 +13,7 @@ from router.fleet.kv_budget import REPORT_LASTS_S, KvBudget, KvNeed
 from router.fleet.pool import Pool, Replica
 
 # A replica that broke a stream is passed over for this long: the time Serve needs to notice.
-SHUN_S = 10.0
+EJECT_S = 10.0
 # For the sake of its cache, a replica may carry this many times the mean load, plus a few.
 IMBALANCE, SLACK = 1.25, 3
 # In a full pool, the one free slot is seldom where a conversation's cache is. A prompt this long
@@ -42,24 +42,24 @@ class Lease:
     asked_at: float = math.inf  # Since when its reader has awaited a batch, if it does.
 
 
-class Seats:
-    def __init__(self, pool: Pool, lineage: str, vocabulary: str) -> None:
+class PoolBalancer:
+    def __init__(self, pool: Pool, weights_id: str, vocabulary: str) -> None:
         self.pool = pool
         self.other_demands: Sequence[int] = ()
         self.info: EngineInfo | None = None  # Kept while the pool sleeps.
-        self._lineage = lineage
+        self._weights_id = weights_id
         self._vocabulary = vocabulary
         self._mismatch: str | None = None
         self._replicas: list[Replica] = []
         self._held: Counter[str] = Counter()
         self._leases: set[Lease] = set()
         self._budgets: defaultdict[str, KvBudget] = defaultdict(KvBudget)
-        self._shunned: dict[str, float] = {}
+        self._ejected: dict[str, float] = {}
         self._affinity = Affinity()
         self.refresh()
 
     def refresh(self) -> None:
-        ours = [replica for replica in self.pool.replicas if replica.lineage == self._lineage]
+        ours = [replica for replica in self.pool.replicas if replica.weights_id == self._weights_id]
         self._replicas = [r for r in ours if r.info.vocabulary == self._vocabulary]
         self._mismatch = None
         if self._replicas:
@@ -76,11 +76,11 @@ class Seats:
 
     @property
     def serving(self) -> list[Replica]:
-        if not self._shunned:
+        if not self._ejected:
             return self._replicas
         now = time.monotonic()
-        self._shunned = {replica: end for replica, end in self._shunned.items() if end > now}
-        return [replica for replica in self._replicas if replica.id not in self._shunned]
+        self._ejected = {replica: end for replica, end in self._ejected.items() if end > now}
+        return [replica for replica in self._replicas if replica.id not in self._ejected]
 
     def has_room(self) -> bool:
         serving = self.serving
@@ -146,8 +146,8 @@ class Seats:
         slots = sum(replica.slots for replica in serving) / self._busy_routers
         return max(1.0, slots / max(1, self._held_on(serving)))
 
-    def shun(self, replica: str) -> None:
-        self._shunned[replica] = time.monotonic() + SHUN_S
+    def eject(self, replica: str) -> None:
+        self._ejected[replica] = time.monotonic() + EJECT_S
 
     @property
     def _busy_routers(self) -> int:

@@ -12,7 +12,7 @@ from dataclasses import replace
 from cluster.errors import EngineError, RequestError, UnavailableError
 from cluster.protocol.capability import refusal
 from cluster.protocol.engine import Adapter, EngineInfo, Request, TokenBatch
-from router.fleet.admission import Admission, Seat, Ticket
+from router.fleet.admission import Admission, QueuedRequest, SlotLease
 from router.fleet.fair_queue import Lane
 from router.telemetry.record import current_record
 from router.tenants.caller import Caller
@@ -49,7 +49,7 @@ class Failover:
         """The shortest context of the pools, so that any can take over, and all that any can do."""
         if not self._known():
             # Only a running replica can say. Waiting for one is queueing like any other.
-            async with self._admission.seat(self._ticket(Request("", (), 1), self._pools)):
+            async with self._admission.slot_lease(self._queued(Request("", (), 1), self._pools)):
                 pass
         infos = self._known().values()
         return replace(
@@ -62,12 +62,12 @@ class Failover:
         request = replace(request, cache_salt=_salt(self._caller, request), adapter=self._adapter)
         generated = list(request.generated)
         for retries in range(MAX_RETRIES + 1):
-            async with self._able_seat(request, resumed=retries > 0) as (ticket, seat):
+            async with self._able_slot_lease(request, resumed=retries > 0) as (queued, slot_lease):
                 self._begun = True
                 if not retries:
                     self._spend(len(request.prompt))
                 try:
-                    async with aclosing(self._attempt(ticket, seat)) as batches:
+                    async with aclosing(self._attempt(queued, slot_lease)) as batches:
                         async for batch in batches:
                             generated += batch.ids
                             yield batch
@@ -83,26 +83,28 @@ class Failover:
         )
 
     @asynccontextmanager
-    async def _able_seat(
+    async def _able_slot_lease(
         self, request: Request, resumed: bool
-    ) -> AsyncIterator[tuple[Ticket, Seat]]:
+    ) -> AsyncIterator[tuple[QueuedRequest, SlotLease]]:
         """A pool that wakes for the first time may turn out unable, and is then passed over."""
         while True:
-            ticket = self._ticket(request, self._able(request), resumed)
-            async with self._admission.seat(ticket) as seat:
+            queued = self._queued(request, self._able(request), resumed)
+            async with self._admission.slot_lease(queued) as slot_lease:
                 # Until the pool has proved able, the tenant has had nothing of it.
-                self._admission.charge(ticket, -ticket.cost)
-                if seat.pool in self._able(request):
-                    self._admission.charge(ticket, ticket.cost)
-                    yield ticket, seat
+                self._admission.charge(queued, -queued.cost)
+                if slot_lease.pool in self._able(request):
+                    self._admission.charge(queued, queued.cost)
+                    yield queued, slot_lease
                     return
 
-    async def _attempt(self, ticket: Ticket, seat: Seat) -> AsyncGenerator[TokenBatch, None]:
-        seats, request = self._admission.pools[seat.pool], ticket.request
+    async def _attempt(
+        self, queued: QueuedRequest, slot_lease: SlotLease
+    ) -> AsyncGenerator[TokenBatch, None]:
+        balancer, request = self._admission.pools[slot_lease.pool], queued.request
         silence = self._admission.limits.stall_timeout_s
-        lease, first = seat.lease, True
+        lease, first = slot_lease.lease, True
         replica = lease.replica if self._by_prefix or lease.steered else None
-        async with aclosing(seats.pool.generate(request, replica)) as batches:
+        async with aclosing(balancer.pool.generate(request, replica)) as batches:
             while True:
                 lease.asked_at = time.monotonic()
                 try:
@@ -110,7 +112,7 @@ class Failover:
                         batch = await anext(batches)
                 except (UnavailableError, TimeoutError, StopAsyncIteration) as error:
                     if replica:
-                        seats.shun(replica)
+                        balancer.eject(replica)
                     if isinstance(error, TimeoutError):
                         raise UnavailableError(f"A replica was silent for {silence:g} s.") from None
                     raise UnavailableError(str(error) or "A replica left mid-answer.") from None
@@ -121,18 +123,20 @@ class Failover:
                 replica = batch.origin.replica if batch.origin else replica
                 # Only the engine knows how many tokens the prompt's media came to.
                 tokens = len(batch.ids) + (0 if request.generated else batch.media_tokens)
-                self._admission.charge(ticket, tokens)
+                self._admission.charge(queued, tokens)
                 self._spend(tokens)
-                self._admission.hear(seat, batch)
+                self._admission.hear(slot_lease, batch)
                 if batch.ids or batch.finish:
                     yield replace(batch, cached_tokens=0) if request.generated else batch
                 if batch.finish:
                     return
 
-    def _ticket(self, request: Request, pools: tuple[str, ...], resumed: bool = False) -> Ticket:
+    def _queued(
+        self, request: Request, pools: tuple[str, ...], resumed: bool = False
+    ) -> QueuedRequest:
         lane = Lane(self._caller.key.tenant, math.inf if resumed else self._caller.priority, pools)
         cost = 0 if resumed else len(request.prompt)  # A lost replica is not the tenant's doing.
-        return Ticket(lane, self._caller.key.weight, request, lambda: self._begun, cost)
+        return QueuedRequest(lane, self._caller.key.weight, request, lambda: self._begun, cost)
 
     def _known(self) -> dict[str, EngineInfo]:
         pools = self._admission.pools

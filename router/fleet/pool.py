@@ -12,7 +12,7 @@ class Replica:
     id: str
     info: EngineInfo
     slots: int  # Sequences that it runs at once.
-    lineage: str  # See `ModelConfig.lineage`.
+    weights_id: str  # See `ModelConfig.weights_id`.
 
 
 class Pool(Protocol):

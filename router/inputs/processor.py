@@ -29,7 +29,7 @@ class Rendered:
 class Prepared:
     source: Rendered | str | tuple[int, ...]  # `tokenized` makes `ids` of it.
     param: str  # The request's field that the prompt came in.
-    topic: int
+    affinity_key: int
     grammar: str | None
     stop_ids: frozenset[int]
     stop_strings: tuple[str, ...]  # The format's own.
@@ -77,7 +77,7 @@ def tokenized(model: Model, task: Task, prepared: Prepared, context_length: int)
             prepared = replace(prepared, ids=prompt.ids, spots=prompt.spots)
         else:
             ids = _raw_ids(model.tokenizer, source, task.last_tokens, context_length)
-            prepared = replace(prepared, ids=ids, topic=_topic(ids[:_OPENING_TOKENS]))
+            prepared = replace(prepared, ids=ids, affinity_key=_affinity_key(ids[:_OPENING_TOKENS]))
     except TooManyTokensError:
         raise too_long(context_length, "more than that", prepared.param) from None
     if not prepared.ids:
@@ -187,7 +187,7 @@ def _prepare_chat(
     return Prepared(
         source=prompt,
         param="messages",
-        topic=_topic(_opening(conversation)),
+        affinity_key=_affinity_key(_opening(conversation)),
         grammar=grammar,
         stop_ids=model.chat_stop_ids,
         stop_strings=() if bound else model.chat_stop_strings,
@@ -239,7 +239,7 @@ def _prepare_completion(
     return Prepared(
         source=prompt,
         param="prompt",
-        topic=0,  # It comes from the ids.
+        affinity_key=0,  # It comes from the ids.
         grammar=grammar,
         stop_ids=model.metadata.eos_ids,
         stop_strings=(),
@@ -268,7 +268,7 @@ def _opening(conversation: Conversation) -> list[str]:
     return opening
 
 
-def _topic(opening: object) -> int:
+def _affinity_key(opening: object) -> int:
     return zlib.crc32(repr(opening).encode())
 
 

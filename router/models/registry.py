@@ -16,7 +16,7 @@ from cluster.errors import (
 )
 from cluster.protocol.engine import Adapter
 from router.fleet.admission import Admission
-from router.fleet.balancer import Seats
+from router.fleet.balancer import PoolBalancer
 from router.fleet.pool import Pool
 from router.models.model import Model
 from router.telemetry.record import current_record
@@ -50,7 +50,7 @@ class Entry:
     retry_at: float = 0.0
 
 
-class Catalog:
+class ModelRegistry:
     def __init__(self, connect: Connect) -> None:
         self._connect = connect
         self.entries: dict[str, Entry] = {}
@@ -135,8 +135,8 @@ class Catalog:
         try:
             model = await asyncio.to_thread(Model.load, config)
             pools = {
-                pool.label: Seats(
-                    self._connect(config, pool), config.lineage, model.tokenizer.fingerprint
+                pool.label: PoolBalancer(
+                    self._connect(config, pool), config.weights_id, model.tokenizer.fingerprint
                 )
                 for pool in config.pools
             }

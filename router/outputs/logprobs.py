@@ -4,12 +4,12 @@ from collections import deque
 from dataclasses import replace
 
 from cluster.protocol.engine import Logprobs
-from cluster.protocol.inspection import Insight
+from cluster.protocol.inspection import TokenInspection
 from router.tokenizer import Tokenizer
 from router.types.response import Token
 
 
-class Scores:
+class LogprobsProcessor:
     """A token waits here until its text is out, or it would give a stop string away.
 
     With `every_token`, hidden tokens and those of a stop string come out too, without that text.
@@ -28,8 +28,12 @@ class Scores:
         if text is not None or self._every_token:
             self._waiting.append(self.next_token(token, logprobs, text or ""))
 
-    def add_insight(self, token: int, insight: Insight, text: str | None) -> None:
-        self._waiting.append(replace(self.next_token(token, None, text or ""), insight=insight))
+    def add_inspected_token(
+        self, token: int, inspected_token: TokenInspection, text: str | None
+    ) -> None:
+        self._waiting.append(
+            replace(self.next_token(token, None, text or ""), inspected_token=inspected_token)
+        )
 
     def release(self, characters: int) -> list[Token]:
         """The tokens whose text is within the answer's first `characters`."""

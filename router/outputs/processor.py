@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from cluster.protocol.engine import Finish, TokenBatch
 from router.formats.events import Call, Content, Parsed
 from router.formats.parser import Dialect, Parser, call_id
-from router.outputs.logprobs import Scores
-from router.outputs.stop_checker import Stops
+from router.outputs.logprobs import LogprobsProcessor
+from router.outputs.stop_checker import StopChecker
 from router.tokenizer import Detokenizer, Tokenizer
 from router.types.response import CallStart, Delta, FinishReason, Part, Token
 
@@ -24,7 +24,7 @@ class Parsing:
     continues: bool  # Whether the message has begun in the prompt.
 
 
-class Reader:
+class OutputProcessor:
     def __init__(
         self,
         choice: int,
@@ -42,12 +42,12 @@ class Reader:
         starts_text = not parsing.continues if parsing else bool(echo)
         self._detokenizer = Detokenizer(tokenizer, starts_text=starts_text)
         self._hidden = hidden
-        self._stops = Stops((*ends_of_turn, *stops))
+        self._stops = StopChecker((*ends_of_turn, *stops))
         self._clients_stops = stops
         self._parsing = parsing
         self._echo = echo
         self._prompt_only = prompt_only
-        self._scores = Scores(tokenizer, every_token=every_token)
+        self._scores = LogprobsProcessor(tokenizer, every_token=every_token)
         self._released = 0  # Characters.
         self._calls = 0
         self._enough_calls = False
@@ -77,8 +77,8 @@ class Reader:
             text = None if token in self._hidden else self._detokenizer.push(token)
             if batch.logprobs:
                 self._scores.add(token, batch.logprobs[position], text)
-            elif batch.insights:
-                self._scores.add_insight(token, batch.insights[position], text)
+            elif batch.inspected_tokens:
+                self._scores.add_inspected_token(token, batch.inspected_tokens[position], text)
             if text is None:
                 continue
             self._parse(self._stops.feed(text), parts)
@@ -90,7 +90,7 @@ class Reader:
             self._parse(self._stops.feed(self._detokenizer.flush()) + self._stops.flush(), parts)
             finish = self._finish(batch.finish, parts)
         else:
-            if batch.logprobs or batch.insights:
+            if batch.logprobs or batch.inspected_tokens:
                 tokens += self._scores.release(self._released)
             return Delta(self._choice, parts, tokens)
         hit = self._stops.hit

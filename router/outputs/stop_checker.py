@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 
-class Stops:
+class StopChecker:
     """Passes text on, holding back only a tail that could still grow into a stop string."""
 
     def __init__(self, stops: Iterable[str]) -> None:

@@ -7,7 +7,7 @@ from contextlib import aclosing, contextmanager
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from cluster.control.peer_sync import ABSENT_AFTER_S, Peers, Report, RequestId
+from cluster.control.peer_sync import ABSENT_AFTER_S, Heartbeat, PeerState, RequestId
 from cluster.errors import RequestError, UnavailableError
 from cluster.protocol.engine import Engine, EngineInfo, Finish, Request, TokenBatch
 
@@ -17,7 +17,7 @@ Result = TypeVar("Result")
 ANSWER_WITHIN_S = ABSENT_AFTER_S + 2
 
 
-class Run:
+class AbortHandle:
     """One request's use of an engine, which can be ended from outside."""
 
     def __init__(self) -> None:
@@ -62,10 +62,10 @@ class Run:
         return None
 
 
-class Stoppable:
+class AbortableEngine:
     """An engine whose answers end, as if out of tokens, when their run is stopped."""
 
-    def __init__(self, engine: Engine, run: Run) -> None:
+    def __init__(self, engine: Engine, run: AbortHandle) -> None:
         self._engine = engine
         self._run = run
 
@@ -101,17 +101,19 @@ class _Order:
     answered: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class Running:
+class InflightRequests:
     """An order to stop stays in this router's reports until every other router has answered it."""
 
     def __init__(self) -> None:
-        self._runs: dict[RequestId, set[Run]] = {}  # Clients may send one id more than once.
+        self._runs: dict[
+            RequestId, set[AbortHandle]
+        ] = {}  # Clients may send one id more than once.
         self._orders: dict[str, _Order] = {}
         self._has_peers = False
         self.answers: Mapping[str, bool] = {}
 
     @contextmanager
-    def listed(self, target: RequestId, run: Run) -> Iterator[None]:
+    def listed(self, target: RequestId, run: AbortHandle) -> Iterator[None]:
         runs = self._runs.setdefault(target, set())
         runs.add(run)
         try:
@@ -142,7 +144,7 @@ class Running:
     def orders(self) -> Mapping[str, RequestId]:
         return {name: order.target for name, order in self._orders.items()}
 
-    def hear(self, report: Report, peers: Peers) -> None:
+    def hear(self, report: Heartbeat, peers: PeerState) -> None:
         self._has_peers = bool(peers.stop_answers)
         # Each order is carried out once: a later request may have the same id.
         self.answers = {

@@ -144,7 +144,7 @@ def _request(pack: list[Sequence[int]]) -> Request:
         prompt=tuple(chain.from_iterable(pack)),
         max_tokens=0,
         embed=tuple(map(len, pack)),
-        topic=secrets.randbits(32),  # No replica is its home.
+        affinity_key=secrets.randbits(32),  # No replica is its home.
     )
 
 

@@ -13,8 +13,8 @@ from router.inputs.threads import in_thread
 from router.inputs.truncation import shortened
 from router.media.loading import with_media
 from router.models.model import Model
-from router.outputs.processor import Reader
-from router.pipelines.request_group import Generation, Sequence
+from router.outputs.processor import OutputProcessor
+from router.pipelines.request_group import ChildRequest, RequestGroup
 from router.types.conversation import Conversation
 from router.types.request import Prompt, Task
 
@@ -22,7 +22,7 @@ from router.types.request import Prompt, Task
 @asynccontextmanager
 async def generate(
     model: Model, engine: Engine, task: Task, media: MediaConfig, cache_salt: str
-) -> AsyncIterator[Generation]:
+) -> AsyncIterator[RequestGroup]:
     """Start a task. Leaving the block cancels whatever still runs.
 
     The block is entered at the first token, so a refusal comes before any of a reply is sent.
@@ -46,9 +46,9 @@ async def generate(
     siblings = task.best_of or task.n
     sequences = [
         [
-            Sequence(
+            ChildRequest(
                 _request(model, task, prompt, info, sibling),
-                _reader(model, task, prompt, choice=position * siblings + sibling),
+                _processor(model, task, prompt, choice=position * siblings + sibling),
                 task.tokens_per_delta,
             )
             for sibling in range(siblings)
@@ -57,7 +57,7 @@ async def generate(
     ]
     best = task.n if task.best_of else None
     dropped = sum(prompt.dropped_messages for prompt in prompts)
-    async with Generation(engine, sequences, best=best, dropped_messages=dropped) as generation:
+    async with RequestGroup(engine, sequences, best=best, dropped_messages=dropped) as generation:
         yield generation
 
 
@@ -91,7 +91,7 @@ def _request(model: Model, task: Task, prompt: Prepared, info: EngineInfo, sibli
         prompt_logprobs=task.logprobs if task.echo else None,
         grammar=prompt.grammar,
         cache_salt=prompt.cache_salt,
-        topic=prompt.topic,
+        affinity_key=prompt.affinity_key,
         media=prompt.media,
         confidence=task.confidence,
         inspection=task.inspection,
@@ -99,8 +99,8 @@ def _request(model: Model, task: Task, prompt: Prepared, info: EngineInfo, sibli
     return fitted(request, task.lead_in, model, info) if task.inspection else request
 
 
-def _reader(model: Model, task: Task, prompt: Prepared, choice: int) -> Reader:
-    return Reader(
+def _processor(model: Model, task: Task, prompt: Prepared, choice: int) -> OutputProcessor:
+    return OutputProcessor(
         choice,
         model.tokenizer,
         hidden=prompt.hidden_ids,

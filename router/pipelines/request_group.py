@@ -8,8 +8,8 @@ from typing import Self
 
 from cluster.errors import EngineError
 from cluster.protocol.engine import Engine, Logprobs, Origin, Request, TokenBatch
-from cluster.protocol.inspection import Insight
-from router.outputs.processor import Reader
+from cluster.protocol.inspection import TokenInspection
+from router.outputs.processor import OutputProcessor
 from router.telemetry.record import Meter, current_record
 from router.telemetry.request_log import spelled, transcript
 from router.tokenizer import Tokenizer
@@ -17,17 +17,17 @@ from router.types.response import Delta, Usage
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Sequence:
+class ChildRequest:
     request: Request
-    reader: Reader
+    processor: OutputProcessor
     tokens_per_delta: int | None = None
 
 
-class Generation:
+class RequestGroup:
     def __init__(
         self,
         engine: Engine,
-        prompts: list[list[Sequence]],
+        prompts: list[list[ChildRequest]],
         *,
         best: int | None = None,
         dropped_messages: int = 0,
@@ -75,25 +75,27 @@ class Generation:
     def usage(self) -> Usage:
         """A prompt counts once, as it was for the choice that had to compute the most of it."""
         return Usage(
-            prompt=sum(len(s.request.prompt) + s.reader.media_tokens for s, *_ in self._prompts),
-            cached=sum(min(s.reader.cached_tokens for s in choices) for choices in self._prompts),
-            completion=sum(sequence.reader.completion_tokens for sequence in self._sequences),
-            reasoning=sum(sequence.reader.reasoning_tokens for sequence in self._sequences),
+            prompt=sum(len(s.request.prompt) + s.processor.media_tokens for s, *_ in self._prompts),
+            cached=sum(
+                min(s.processor.cached_tokens for s in choices) for choices in self._prompts
+            ),
+            completion=sum(sequence.processor.completion_tokens for sequence in self._sequences),
+            reasoning=sum(sequence.processor.reasoning_tokens for sequence in self._sequences),
             exhausted=any(
-                s.reader.completion_tokens >= s.request.max_tokens for s in self._sequences
+                s.processor.completion_tokens >= s.request.max_tokens for s in self._sequences
             ),
         )
 
     def sum_up(self, tokenizer: Tokenizer) -> None:
         """Note in the request's record how far it got."""
-        record, readers = self._record, [sequence.reader for sequence in self._sequences]
-        record.unfinished = len(record.finishes) < len(readers)
+        record, processors = self._record, [sequence.processor for sequence in self._sequences]
+        record.unfinished = len(record.finishes) < len(processors)
         record.usage = self.usage if self.origin else None
-        record.tool_calls = sum(reader.calls for reader in readers)
-        record.broken_tool_calls = sum(reader.broken_calls for reader in readers)
+        record.tool_calls = sum(processor.calls for processor in processors)
+        record.broken_tool_calls = sum(processor.broken_calls for processor in processors)
         if record.keeps_text:
             record.prompts = [spelled(tokenizer, s.request.prompt) for s, *_ in self._prompts]
-            record.answers = transcript(self._said, len(readers))
+            record.answers = transcript(self._said, len(processors))
 
     async def _as_they_come(self) -> AsyncIterator[Delta]:
         delta, unfinished = self._first, len(self._sequences)
@@ -106,13 +108,13 @@ class Generation:
 
     async def _likeliest_first(self) -> AsyncIterator[Delta]:
         """By logprob per token, so nothing is known until every sequence has ended."""
-        deltas: dict[Sequence, list[Delta]] = {sequence: [] for sequence in self._sequences}
+        deltas: dict[ChildRequest, list[Delta]] = {sequence: [] for sequence in self._sequences}
         async for delta in self._as_they_come():
             deltas[self._sequences[delta.choice]].append(delta)
         self._choices = [
             sequence
             for rivals in self._prompts
-            for sequence in sorted(rivals, key=lambda s: -s.reader.mean_logprob)[: self._best]
+            for sequence in sorted(rivals, key=lambda s: -s.processor.mean_logprob)[: self._best]
         ]
         for choice, sequence in enumerate(self._choices):
             for delta in deltas[sequence]:
@@ -124,7 +126,7 @@ class Generation:
             raise item
         return item
 
-    async def _run(self, sequence: Sequence) -> None:
+    async def _run(self, sequence: ChildRequest) -> None:
         record, meter = self._record, Meter(self._record)
         try:
             batches = self._engine.generate(sequence.request)
@@ -135,9 +137,9 @@ class Generation:
                     if batch.origin:
                         self.origin = self.origin or batch.origin
                         record.heard_from(batch.origin)
-                    delta = sequence.reader.read(batch)
+                    delta = sequence.processor.read(batch)
                     self._deltas.put_nowait(delta)
-                    meter.advance_to(sequence.reader.completion_tokens)
+                    meter.advance_to(sequence.processor.completion_tokens)
                     if record.keeps_text:
                         self._said.append(delta)
                     if delta.finish:
@@ -154,20 +156,26 @@ async def regrouped(
     """The same tokens, `size` to a batch, after an empty batch that lets the reply begin."""
     ids: tuple[int, ...] = ()
     logprobs: tuple[Logprobs, ...] = ()
-    insights: tuple[Insight, ...] = ()
+    inspected_tokens: tuple[TokenInspection, ...] = ()
     begun = False
     async with aclosing(batches):
         async for batch in batches:
             if not begun:
                 begun = True
-                yield replace(batch, ids=(), logprobs=(), insights=(), finish=None)
+                yield replace(batch, ids=(), logprobs=(), inspected_tokens=(), finish=None)
             ids, logprobs = ids + batch.ids, logprobs + batch.logprobs
-            insights += batch.insights
+            inspected_tokens += batch.inspected_tokens
             # The last tokens go with the finish reason, even if they fill a batch.
             ready = max(len(ids) - bool(batch.finish), 0) // size * size
             for at in range(0, ready, size):
                 group = slice(at, at + size)
-                yield TokenBatch(ids[group], logprobs[group], insights=insights[group])
-            ids, logprobs, insights = ids[ready:], logprobs[ready:], insights[ready:]
+                yield TokenBatch(
+                    ids[group], logprobs[group], inspected_tokens=inspected_tokens[group]
+                )
+            ids, logprobs, inspected_tokens = (
+                ids[ready:],
+                logprobs[ready:],
+                inspected_tokens[ready:],
+            )
             if batch.finish:
-                yield TokenBatch(ids, logprobs, batch.finish, insights=insights)
+                yield TokenBatch(ids, logprobs, batch.finish, inspected_tokens=inspected_tokens)

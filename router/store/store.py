@@ -5,7 +5,7 @@ from pathlib import Path
 from cluster.config.schema import Responses
 from router.store.backend import Backend, Bytes
 from router.store.sqlite import SqliteBackend, default_path
-from router.store.tenant_responses import Shelf
+from router.store.tenant_responses import TenantResponses
 
 
 class Store:
@@ -13,13 +13,13 @@ class Store:
         # A response that began before the configuration changed ends in the store where it began.
         self._backends: dict[str | None, Backend] = {}
 
-    async def open(self, config: Responses, tenant: str) -> Shelf:
+    async def open(self, config: Responses, tenant: str) -> TenantResponses:
         if config.store not in self._backends:
             self._backends[config.store] = _backend(config)
         backend = self._backends[config.store]
         await backend.open()
         quota = Bytes(config.max_tenant_bytes, config.max_bytes)
-        return Shelf(backend, tenant, config.retention_days * 24 * 3600, quota)
+        return TenantResponses(backend, tenant, config.retention_days * 24 * 3600, quota)
 
     async def close(self) -> None:
         for backend in self._backends.values():

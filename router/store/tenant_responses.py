@@ -42,7 +42,7 @@ class Turn:
     size: int  # In bytes.
 
 
-class Shelf:
+class TenantResponses:
     def __init__(self, backend: Backend, tenant: str, retention_s: float, quota: Bytes) -> None:
         self._backend = backend
         self._tenant = tenant

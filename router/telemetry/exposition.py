@@ -13,7 +13,7 @@ from prometheus_client.metrics_core import Metric as Family
 from prometheus_client.registry import Collector
 
 from cluster.control import metric_definitions
-from cluster.control.metrics_aggregator import Figures, Reading, Series
+from cluster.control.metrics_aggregator import ClusterMetrics, Samples, Series
 from router.status import POOL_STATES, PROCESS_STATES
 
 Rows = list[tuple[Series, tuple[float, ...]]]
@@ -26,26 +26,26 @@ _FROM_ENGINES = (
 )
 
 
-def exposition(reading: Reading, status: Mapping[str, Any]) -> bytes:
+def exposition(reading: ClusterMetrics, status: Mapping[str, Any]) -> bytes:
     """`status` is what `/status` says."""
     fleet = {series: (value,) for series, value in _fleet(status, reading.kv_usage)}
     # Prometheus finds no increase in a series' first sample, so each starts at 0.
-    zeros: Figures = {
+    zeros: Samples = {
         (metric.name, model["name"], pool["name"]): (0,)
         for metric in _FROM_ENGINES
         for model in status["models"]
         for pool in model["pools"]
     }
-    return generate_latest(_Page({**zeros, **reading.edition.totals(), **reading.gauges, **fleet}))
+    return generate_latest(_Page({**zeros, **reading.snapshot.totals(), **reading.gauges, **fleet}))
 
 
 @dataclass(frozen=True)
 class _Page(Collector):
-    figures: Figures
+    samples: Samples
 
     def collect(self) -> Iterator[Family]:
         rows: dict[str, Rows] = defaultdict(list)
-        for series, values in sorted(self.figures.items()):
+        for series, values in sorted(self.samples.items()):
             rows[series[0]].append((series[1:], values))
         return (_family(metric, rows[metric.name]) for metric in metric_definitions.METRICS)
 

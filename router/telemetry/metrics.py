@@ -3,16 +3,16 @@
 from bisect import bisect_left
 
 from cluster.control.metric_definitions import Metric
-from cluster.control.metrics_aggregator import Account, Edition, Figures, Receipt, Series
+from cluster.control.metrics_aggregator import Ack, MetricsUpdate, Samples, Series, Snapshot
 
 
-class Tally:
+class MetricsRegistry:
     """Plain lists that only the event loop touches, so counting takes no lock."""
 
     def __init__(self) -> None:
         self._cells: dict[Series, list[float]] = {}
         self._posted: dict[Series, tuple[float, ...]] | None = None  # None: the ledger has nothing.
-        self._copy = Edition()
+        self._copy = Snapshot()
 
     def cell(self, metric: Metric, *labels: str) -> list[float]:
         series = (metric.name, *labels)
@@ -28,26 +28,26 @@ class Tally:
         cell[bisect_left(metric.buckets, value)] += 1
         cell[-1] += value
 
-    def figures(self) -> Figures:
+    def samples(self) -> Samples:
         return {series: tuple(cell) for series, cell in self._cells.items()}
 
-    def account(self, router: str, gauges: Figures) -> Account:
-        counts, posted = self.figures(), self._posted
+    def update(self, router: str, gauges: Samples) -> MetricsUpdate:
+        counts, posted = self.samples(), self._posted
         if posted is None:
-            return Account(router, counts, gauges, self._copy.number, self._copy)
+            return MetricsUpdate(router, counts, gauges, self._copy.number, self._copy)
         changed = {series: now for series, now in counts.items() if posted.get(series) != now}
-        return Account(router, changed, gauges, self._copy.number, None)
+        return MetricsUpdate(router, changed, gauges, self._copy.number, None)
 
-    def settle(self, account: Account, receipt: Receipt) -> None:
-        if not receipt.taken:
+    def settle(self, update: MetricsUpdate, ack: Ack) -> None:
+        if not ack.taken:
             self._posted = None
-        elif account.backup is not None:
-            self._posted = dict(account.counts)
+        elif update.backup is not None:
+            self._posted = dict(update.counts)
         elif self._posted is not None:
-            self._posted.update(account.counts)
-        if receipt.edition:
-            self.keep(receipt.edition)
+            self._posted.update(update.counts)
+        if ack.snapshot:
+            self.keep(ack.snapshot)
 
-    def keep(self, edition: Edition) -> None:
-        if edition.number > self._copy.number:
-            self._copy = edition
+    def keep(self, snapshot: Snapshot) -> None:
+        if snapshot.number > self._copy.number:
+            self._copy = snapshot

@@ -12,7 +12,7 @@ from cluster import errors
 from cluster.control import metric_definitions
 from cluster.protocol.engine import Origin
 from cluster.tracing import Trace
-from router.telemetry.metrics import Tally
+from router.telemetry.metrics import MetricsRegistry
 from router.types.response import Usage
 
 Outcome = Literal["ok", "cancelled", "refused", "failed"]
@@ -36,7 +36,7 @@ _REASONS: tuple[tuple[type[Exception], Outcome, str], ...] = (
 class Record:
     """Times are in seconds from the request's arrival."""
 
-    tally: Tally = field(default_factory=Tally)
+    metrics: MetricsRegistry = field(default_factory=MetricsRegistry)
     on_end: Callable[["Record"], None] = lambda _: None
     trace: Trace | None = None
     keeps_text: bool = False
@@ -51,7 +51,7 @@ class Record:
     origins: list[Origin] = field(default_factory=list)
 
     queue_s: float = 0.0
-    seated_s: float | None = None
+    admitted_s: float | None = None
     first_token_s: float | None = None
     usage: Usage | None = None
     finishes: list[str] = field(default_factory=list)
@@ -73,7 +73,7 @@ class Record:
 
     @property
     def router_s(self) -> float | None:
-        return None if self.seated_s is None else self.seated_s - self.queue_s
+        return None if self.admitted_s is None else self.admitted_s - self.queue_s
 
     @property
     def outcome(self) -> tuple[Outcome, str | None]:
@@ -117,14 +117,14 @@ class Record:
         finally:
             if span:
                 span.end()
-            if self.seated_s is None:  # Later sequences delay no first token.
+            if self.admitted_s is None:  # Later sequences delay no first token.
                 ended = self.elapsed_s
                 self.queue_s += ended - began
-                self.seated_s = ended if to_run else None
+                self.admitted_s = ended if to_run else None
 
     def failed_over(self) -> None:
         self.failovers += 1
-        self.tally.add(metric_definitions.FAILOVERS, 1, self.model)
+        self.metrics.add(metric_definitions.FAILOVERS, 1, self.model)
 
     def heard_from(self, origin: Origin) -> None:
         if origin not in self.origins:
@@ -132,9 +132,11 @@ class Record:
 
     def answered(self) -> None:
         """The first token has come, or an embedding's vectors."""
-        if self.seated_s is not None:
-            self.tally.observe(metric_definitions.QUEUE, self.queue_s, self.model)
-            self.tally.observe(metric_definitions.ROUTER, self.seated_s - self.queue_s, self.model)
+        if self.admitted_s is not None:
+            self.metrics.observe(metric_definitions.QUEUE, self.queue_s, self.model)
+            self.metrics.observe(
+                metric_definitions.ROUTER, self.admitted_s - self.queue_s, self.model
+            )
 
 
 class Meter:
@@ -144,10 +146,10 @@ class Meter:
 
     def __init__(self, record: Record) -> None:
         self._record = record
-        self._generated = record.tally.cell(
+        self._generated = record.metrics.cell(
             metric_definitions.GENERATED_TOKENS, record.model, record.tenant
         )
-        self._gaps = record.tally.cell(metric_definitions.BETWEEN_TOKENS, record.model)
+        self._gaps = record.metrics.cell(metric_definitions.BETWEEN_TOKENS, record.model)
         self._tokens = 0
         self._last = 0.0
 
@@ -168,7 +170,9 @@ class Meter:
         record = self._record
         if record.first_token_s is None and record.origins:  # A stop, too, ends in a batch.
             record.first_token_s = now - record.arrived
-            record.tally.observe(metric_definitions.FIRST_TOKEN, record.first_token_s, record.model)
+            record.metrics.observe(
+                metric_definitions.FIRST_TOKEN, record.first_token_s, record.model
+            )
             record.answered()
 
 

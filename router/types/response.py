@@ -4,7 +4,7 @@ from collections.abc import AsyncIterable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from cluster.protocol.inspection import Insight
+from cluster.protocol.inspection import TokenInspection
 from router.formats.events import Arguments, Content, Reasoning
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -19,7 +19,7 @@ class Token:
     offset: int = 0  # Where its text starts, in characters.
     text: str = ""  # What it adds to the answer: whole characters, and none of a stop string.
     confidence: float | None = None
-    insight: Insight | None = None
+    inspected_token: TokenInspection | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,11 +1,11 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cluster.control.autoscaler import Scaler, Signals
+from cluster.control.autoscaler import Autoscaler, Signals
 
 
 def scaler(minimum=0, maximum=8):
-    return Scaler(slots=10, minimum=minimum, maximum=maximum, up_after_s=5, down_after_s=60)
+    return Autoscaler(slots=10, minimum=minimum, maximum=maximum, up_after_s=5, down_after_s=60)
 
 
 def run(policy, target, demands, kv_usage=0.0):

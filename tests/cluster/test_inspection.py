@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from cluster.protocol.inspection import Inspection, confidence, insight_of
+from cluster.protocol.inspection import Inspection, confidence, inspect_token
 
 EVERYTHING = frozenset({"logits", "scores", "score", "confidence", "random", "loss"})
 LOGITS = np.random.default_rng(0).normal(0, 4, 50_000).astype(np.float32)
@@ -18,15 +18,17 @@ def probabilities(temperature):
 
 @pytest.mark.parametrize(("temperature", "used"), [(0, 1), (0.3, 0.3), (1, 1), (2, 2)])
 def test_outputs_follow_their_definitions(temperature, used):
-    insight = insight_of(Inspection(EVERYTHING), LOGITS, 7, temperature, 0.25)
+    inspected_token = inspect_token(Inspection(EVERYTHING), LOGITS, 7, temperature, 0.25)
     expected = probabilities(used)
     entropy = -(expected * np.log(expected)).sum()
-    np.testing.assert_allclose(insight.scores.values, expected, rtol=1e-4, atol=1e-30)
-    assert insight.score == insight.scores.values[7]
-    assert insight.confidence == pytest.approx(1 - entropy / math.log(len(LOGITS)), abs=1e-6)
-    assert insight.loss == pytest.approx(-math.log(probabilities(1)[7]))
-    assert insight.random == 0.25
-    assert not np.shares_memory(insight.logits.values, LOGITS)
+    np.testing.assert_allclose(inspected_token.scores.values, expected, rtol=1e-4, atol=1e-30)
+    assert inspected_token.score == inspected_token.scores.values[7]
+    assert inspected_token.confidence == pytest.approx(
+        1 - entropy / math.log(len(LOGITS)), abs=1e-6
+    )
+    assert inspected_token.loss == pytest.approx(-math.log(probabilities(1)[7]))
+    assert inspected_token.random == 0.25
+    assert not np.shares_memory(inspected_token.logits.values, LOGITS)
 
 
 def test_confidence_runs_from_no_idea_to_certainty():
@@ -37,7 +39,7 @@ def test_confidence_runs_from_no_idea_to_certainty():
 
 @pytest.mark.parametrize("top", [1, 20, 60_000])
 def test_top_ranks_even_scores_that_have_rounded_to_zero(top):
-    insight = insight_of(Inspection(EVERYTHING, top=top), LOGITS, 7, 1e-3)
+    inspected_token = inspect_token(Inspection(EVERYTHING, top=top), LOGITS, 7, 1e-3)
     best = np.argsort(-LOGITS, kind="stable")[:top]
-    assert insight.scores.ids == insight.logits.ids == tuple(best)
-    assert (insight.logits.values == LOGITS[best]).all()
+    assert inspected_token.scores.ids == inspected_token.logits.ids == tuple(best)
+    assert (inspected_token.logits.values == LOGITS[best]).all()

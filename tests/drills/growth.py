@@ -76,14 +76,14 @@ async def start():
     engine = ScriptedEngine(context_length=65536)
 
     def connect(model, _):
-        pool = LocalPool(lineage=model.lineage, slots=10 * Sizes.streams)
+        pool = LocalPool(weights_id=model.weights_id, slots=10 * Sizes.streams)
         pools.append(pool)
         return pool
 
     pools, service = [], Service("router", connect)
     model = {"name": "chat", "source": str(small_folder()), "tool_parser": "hermes"}
     service.configure(Config.model_validate({"models": [model]}))
-    tokenizer = (await service.catalog.open("chat", ANYONE)).model.tokenizer
+    tokenizer = (await service.registry.open("chat", ANYONE)).model.tokenizer
     engine.card = replace(engine.card, vocabulary=tokenizer.fingerprint)
     pools[0].add("replica", engine)
     app = build_app(service, None)

@@ -25,21 +25,21 @@ class Stream:
 
 
 async def drill(server, kills):
-    chance, tally, streams = random.Random(0), Counter(), {}
+    chance, metrics, streams = random.Random(0), Counter(), {}
 
     async def load(client, answer):
-        while tally["kills"] < kills:
+        while metrics["kills"] < kills:
             streams[answer] = Stream()
             try:
                 await answer(client, streams[answer].begins_on)
-                tally["whole answers"] += 1
+                metrics["whole answers"] += 1
             except Exception as error:
-                tally["BAD answers"] += 1
+                metrics["BAD answers"] += 1
                 print(answer.__name__, repr(error), flush=True)
 
     async def kill():
         killed = set()
-        while tally["kills"] < kills:
+        while metrics["kills"] < kills:
             replicas = await asyncio.to_thread(pids, server, "chat", 2)
             await asyncio.sleep(chance.uniform(0, 0.5))
             victim, survivor = chance.sample(sorted(replicas), 2)
@@ -52,13 +52,13 @@ async def drill(server, kills):
                 killed.add(victim)
                 for stream in exposed:
                     stream.replica, stream.hits = survivor, stream.hits + 1
-                tally.update(kills=1, interrupted=midway)
-                print(dict(tally), end="\r", flush=True)
+                metrics.update(kills=1, interrupted=midway)
+                print(dict(metrics), end="\r", flush=True)
 
     async with server.async_client() as client, asyncio.timeout(60 * kills):
         await asyncio.gather(kill(), *(load(client, answer) for answer in answers.KINDS))
-    print(f"\n{dict(tally)}")
-    return tally["BAD answers"]
+    print(f"\n{dict(metrics)}")
+    return metrics["BAD answers"]
 
 
 if __name__ == "__main__":

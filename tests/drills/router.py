@@ -22,7 +22,7 @@ from deployments.bench.targets import Target
 from deployments.bench.workload import Workload
 from tests.conftest import SMALL_MODEL
 from tests.scripted import ScriptedEngine
-from worker.supervision import Pace
+from worker.supervision import CoalescePolicy
 
 STREAMS, STEP_S = 64, 0.005
 TOOL = {"type": "function", "function": {"name": "look_up", "parameters": {"type": "object"}}}
@@ -63,7 +63,7 @@ async def load(spec):
     tuned = spec.pool == "tuned"
     # A step so short is a GPU's, so messages are paced as a GPU's replica paces them.
     pace = replace(spec, engine="vllm").pace
-    type(spec).pace = pace if tuned else Pace()
+    type(spec).pace = pace if tuned else CoalescePolicy()
     return ClockedEngine(ids, len(ids) if tuned else 1, vocabulary=tokenizer.fingerprint)
 
 

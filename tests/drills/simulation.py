@@ -8,9 +8,9 @@ from collections import Counter
 from dataclasses import dataclass
 from types import SimpleNamespace
 
-from cluster.control.autoscaler import Scaler, Signals
+from cluster.control.autoscaler import Autoscaler, Signals
 from cluster.protocol.engine import EngineInfo, Request
-from router.fleet.balancer import Seats
+from router.fleet.balancer import PoolBalancer
 from router.fleet.kv_budget import KvNeed
 from router.fleet.pool import Replica
 
@@ -29,56 +29,58 @@ def route(replicas, routers, conversations, occupancy=0.5, one_prompt=False):
     """Each turn goes through a random router. A replica's cache forgets nothing."""
     chance, info = random.Random(0), EngineInfo("simulated", 8192, "vocabulary")
     cards = [Replica(f"{chance.getrandbits(40):x}", info, SLOTS, "") for _ in range(replicas)]
-    fleet = [Seats(SimpleNamespace(replicas=cards), "", "vocabulary") for _ in range(routers)]
+    fleet = [
+        PoolBalancer(SimpleNamespace(replicas=cards), "", "vocabulary") for _ in range(routers)
+    ]
     at_once = round(replicas * SLOTS * occupancy)
-    for seats in fleet:
-        seats.other_demands = [at_once // routers] * (routers - 1)
+    for balancer in fleet:
+        balancer.other_demands = [at_once // routers] * (routers - 1)
     waiting = [(conversation, 0) for conversation in range(conversations)]
-    running, known, tally, used, now = [], Counter(), Counter(), Counter(), 0.0
+    running, known, metrics, used, now = [], Counter(), Counter(), Counter(), 0.0
     while waiting or running:
-        seats = chance.choice(fleet)
+        balancer = chance.choice(fleet)
         began = time.process_time()
-        if waiting and len(running) < at_once and seats.has_room():
+        if waiting and len(running) < at_once and balancer.has_room():
             conversation, turn = waiting.pop(chance.randrange(len(waiting)))
-            topic = 0 if one_prompt else conversation
-            prompt = (0,) * SYSTEM_TOKENS + (topic + 1,) * TURN_TOKENS * (turn + 1)
-            request = Request("", prompt, 1, topic=topic)
-            lease = seats.take(request, KvNeed.of(request))
+            affinity_key = 0 if one_prompt else conversation
+            prompt = (0,) * SYSTEM_TOKENS + (affinity_key + 1,) * TURN_TOKENS * (turn + 1)
+            request = Request("", prompt, 1, affinity_key=affinity_key)
+            lease = balancer.take(request, KvNeed.of(request))
             replica = lease.replica
-            tally["seconds"] += time.process_time() - began
+            metrics["seconds"] += time.process_time() - began
             if turn:
-                tally["repeated"] += len(prompt) - TURN_TOKENS
-                tally["cached"] += known[conversation, replica]
+                metrics["repeated"] += len(prompt) - TURN_TOKENS
+                metrics["cached"] += known[conversation, replica]
             known[conversation, replica] = len(prompt)
             used[replica] += 1
             ends = now + chance.expovariate(1)
-            heapq.heappush(running, (ends, fleet.index(seats), lease, conversation, turn))
+            heapq.heappush(running, (ends, fleet.index(balancer), lease, conversation, turn))
         elif running:
             now, router, lease, conversation, turn = heapq.heappop(running)
             fleet[router].release(lease)
             if turn + 1 < TURNS:
                 waiting.append((conversation, turn + 1))
     return Routing(
-        tally["cached"] / tally["repeated"],
+        metrics["cached"] / metrics["repeated"],
         max(used.values()) * replicas / used.total(),
-        tally["seconds"] / used.total() * 1e6,
+        metrics["seconds"] / used.total() * 1e6,
     )
 
 
 def scale(peak_replicas, start_s=60, seconds=7200):
     """A wave of demand. Gives the part of it that found no slot, the peak, and the decisions."""
-    chance, policy = random.Random(0), Scaler(SLOTS, 0, peak_replicas, 5, 300)
-    ready_at, tally, peak = [], Counter(), 0
+    chance, policy = random.Random(0), Autoscaler(SLOTS, 0, peak_replicas, 5, 300)
+    ready_at, metrics, peak = [], Counter(), 0
     for second in range(seconds + 700):
         wave = math.sin(math.pi * second / seconds) if second < seconds else 0
         demand = round(0.8 * SLOTS * peak_replicas * wave * chance.uniform(0.9, 1.1))
         serving = sum(moment <= second for moment in ready_at)
         if decision := policy.decide(Signals(len(ready_at), serving, demand), second):
             ready_at = (ready_at + [second + start_s] * decision.replicas)[: decision.replicas]
-            tally["decisions"] += 1
-        tally.update(demand=demand, unserved=max(0, demand - serving * SLOTS))
+            metrics["decisions"] += 1
+        metrics.update(demand=demand, unserved=max(0, demand - serving * SLOTS))
         peak = max(peak, len(ready_at))
-    return tally["unserved"] / tally["demand"], peak, len(ready_at), tally["decisions"]
+    return metrics["unserved"] / metrics["demand"], peak, len(ready_at), metrics["decisions"]
 
 
 if __name__ == "__main__":

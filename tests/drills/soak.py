@@ -16,7 +16,7 @@ from tests.models import small_gguf
 CLIENTS = {"chat": 3, "busy": 12}  # More than the slots, so that some leave from the queue.
 
 
-async def client(http, name, chance, deadline, tally):
+async def client(http, name, chance, deadline, metrics):
     while time.monotonic() < deadline:
         words = " ".join(str(chance.random())[2:5] for _ in range(chance.randint(1, 8)))
         body = {"model": name, "messages": [{"role": "user", "content": words}], "ignore_eos": True}
@@ -27,13 +27,13 @@ async def client(http, name, chance, deadline, tally):
             async with asyncio.timeout(chance.uniform(0, 1.5) if leaves else 120):
                 async with http.post("/v1/chat/completions", json=body) as reply:
                     await reply.read()
-            tally[name, reply.status] += 1
+            metrics[name, reply.status] += 1
         except TimeoutError:
-            tally[name, "left" if leaves else "STUCK"] += 1
+            metrics[name, "left" if leaves else "STUCK"] += 1
 
 
 async def soak(server, minutes):
-    status, tally = server.status(), Counter()
+    status, metrics = server.status(), Counter()
     processes = {r["model"]: psutil.Process(r["pid"]) for r in status["replicas"]}
     processes["router"] = psutil.Process(status["routers"][0]["pid"])
     deadline = time.monotonic() + 60 * minutes
@@ -46,13 +46,15 @@ async def soak(server, minutes):
 
     async with aiohttp.ClientSession(server.url) as http:
         names = [name for name, count in CLIENTS.items() for _ in range(count)]
-        clients = (client(http, n, random.Random(i), deadline, tally) for i, n in enumerate(names))
+        clients = (
+            client(http, n, random.Random(i), deadline, metrics) for i, n in enumerate(names)
+        )
         await asyncio.gather(watch(), *clients)
     await asyncio.sleep(1)
     held = sum(m["running"] + m["waiting"] for m in server.status()["models"])
-    print(dict(tally))
+    print(dict(metrics))
     print(f"held: {held}; the real replica then uses {processes['chat'].cpu_percent(2)}% of a core")
-    return bool(held) or any(outcome not in (200, "left") for _, outcome in tally)
+    return bool(held) or any(outcome not in (200, "left") for _, outcome in metrics)
 
 
 if __name__ == "__main__":

@@ -103,8 +103,8 @@ def test_a_conversation_finds_its_cache_through_any_router_and_another_tenant_do
         reply = httpx.post(url, json=body, headers={"x-api-key": key}, timeout=60)
         return reply.headers["x-tokenyard-replica"], reply.json()["usage"]
 
-    for topic in range(4):
-        messages = [{"role": "user", "content": f"Topic {topic}. " * 8}]
+    for affinity_key in range(4):
+        messages = [{"role": "user", "content": f"Topic {affinity_key}. " * 8}]
         home, usage = turn(messages)
         for _ in range(3):
             messages += [

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import pytest
 
-from cluster.control.peer_sync import Board, Report
+from cluster.control.peer_sync import Heartbeat, PeerTable
 from cluster.errors import RateLimitError
 from router.tenants.keys import Key
 from router.tenants.rates import Rates
@@ -14,14 +14,14 @@ KEY = Key(key="secret", tenant="red", requests_per_minute=60)
 
 def accepted_in_five_minutes(routers, receiving, coordinator_up):
     """Twenty requests a second reach each of the first `receiving` routers."""
-    now, accepted, board = 0.0, 0, Board()
+    now, accepted, peer_table = 0.0, 0, PeerTable()
     rates = [Rates(lambda: now) for _ in range(routers)]
     for tick in range(-2, 1200):
         now = tick / 4
         for number, own in enumerate(rates):
-            report = Report(str(number), {}, own.take_report())
+            report = Heartbeat(str(number), {}, own.take_report())
             if coordinator_up or tick < 0:
-                peers = board.exchange(report, now)
+                peers = peer_table.exchange(report, now)
                 own.settle(report.spent, peers.spent, len(peers.demands))
             for _ in range(5 if tick >= 0 and number < receiving else 0):
                 with suppress(RateLimitError):
@@ -40,7 +40,7 @@ def test_a_rate_holds_however_requests_are_spread(routers, receiving, coordinato
 
 
 def test_a_router_that_stops_reporting_is_forgotten():
-    board = Board()
-    board.exchange(Report("gone", {("chat", "cpu"): 5}, {}), now=0)
-    assert board.demand(("chat", "cpu"), now=1) == 5
-    assert board.exchange(Report("here", {}, {}), now=10).demands == ()
+    peer_table = PeerTable()
+    peer_table.exchange(Heartbeat("gone", {("chat", "cpu"): 5}, {}), now=0)
+    assert peer_table.demand(("chat", "cpu"), now=1) == 5
+    assert peer_table.exchange(Heartbeat("here", {}, {}), now=10).demands == ()

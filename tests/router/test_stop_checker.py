@@ -1,13 +1,13 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from router.outputs.stop_checker import Stops
+from router.outputs.stop_checker import StopChecker
 
 texts = st.text("abc", max_size=4)
 
 
 def through(stops, pieces):
-    scanner, sent = Stops(stops), ""
+    scanner, sent = StopChecker(stops), ""
     for piece in pieces:
         sent += scanner.feed(piece)
         if scanner.hit:
@@ -27,5 +27,5 @@ def test_any_pieces_give_the_text_before_the_first_stop_to_end(stops, pieces):
 
 
 def test_only_a_possible_start_is_held_back():
-    scanner = Stops(["END"])
+    scanner = StopChecker(["END"])
     assert [scanner.feed(piece) for piece in ("aE", "Nb", "EN")] == ["a", "ENb", ""]

@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cluster.control import metric_definitions
-from cluster.control.metrics_aggregator import KV_USAGE_LASTS_S, RETIRE_AFTER_S, Ledger
+from cluster.control.metrics_aggregator import KV_USAGE_LASTS_S, RETIRE_AFTER_S, MetricsAggregator
 from cluster.protocol.engine import Load
-from router.telemetry.metrics import Tally
+from router.telemetry.metrics import MetricsRegistry
 
 SERIES = (metric_definitions.FAILOVERS.name, "chat")
 POOL = ("chat", "cpu")
@@ -16,8 +16,8 @@ GAUGE = (metric_definitions.WAITING.name, "chat")
 class Cluster:
     def __init__(self):
         self.now = 0.0
-        self.ledger = Ledger(self.now)
-        self.routers = {name: Tally() for name in ("a", "b", "c")}
+        self.aggregator = MetricsAggregator(self.now)
+        self.routers = {name: MetricsRegistry() for name in ("a", "b", "c")}
         self.counted = self.started = 0
 
     def count(self, router):
@@ -25,11 +25,11 @@ class Cluster:
         self.counted += 1
 
     def post(self, router, answered=True):
-        tally = self.routers[router]
-        account = tally.account(router, {GAUGE: (1,)})
-        receipt = self.ledger.post(account, self.now)
+        metrics = self.routers[router]
+        update = metrics.update(router, {GAUGE: (1,)})
+        ack = self.aggregator.post(update, self.now)
         if answered:
-            tally.settle(account, receipt)
+            metrics.settle(update, ack)
 
     def post_unanswered(self, router):
         self.post(router, answered=False)
@@ -47,10 +47,10 @@ class Cluster:
         self.tick()
         del self.routers[router]
         self.started += 1
-        self.routers[f"new-{self.started}"] = Tally()
+        self.routers[f"new-{self.started}"] = MetricsRegistry()
 
     def restart_coordinator(self, _=None):
-        self.ledger = Ledger(self.now)
+        self.aggregator = MetricsAggregator(self.now)
 
     def let_hours_pass(self, _=None):
         self.tick()
@@ -61,11 +61,11 @@ class Cluster:
         self.now += 0.01
         asked = self.now
         self.post_unanswered(router)
-        while not self.ledger.is_current(asked, self.now):
+        while not self.aggregator.is_current(asked, self.now):
             self.tick()
-        self.reading = self.ledger.read(self.now)
-        self.routers[router].keep(self.reading.edition)
-        return self.reading.edition.totals().get(SERIES, (0,))[0]
+        self.reading = self.aggregator.read(self.now)
+        self.routers[router].keep(self.reading.snapshot)
+        return self.reading.snapshot.totals().get(SERIES, (0,))[0]
 
 
 STEPS = "count count post post_unanswered replace restart_coordinator let_hours_pass scrape".split()  # noqa: SIM905
@@ -93,28 +93,28 @@ def test_a_router_that_dies_keeps_its_counts_and_loses_its_gauges_across_a_resta
     assert cluster.reading.gauges[GAUGE] == (2,)
     cluster.let_hours_pass()
     assert cluster.scrape("c") == 1
-    assert set(cluster.reading.edition.routers) == {"b", "c"}
+    assert set(cluster.reading.snapshot.routers) == {"b", "c"}
 
 
-def test_an_account_holds_only_what_changed_and_may_come_late():
+def test_an_update_holds_only_what_changed_and_may_come_late():
     cluster = Cluster()
     cluster.count("a")
     cluster.tick()
-    assert cluster.routers["a"].account("a", {}).counts == {}
+    assert cluster.routers["a"].update("a", {}).counts == {}
     cluster.count("a")
-    late = cluster.routers["a"].account("a", {})
+    late = cluster.routers["a"].update("a", {})
     cluster.count("a")
     cluster.tick()
-    cluster.ledger.post(late, cluster.now)
+    cluster.aggregator.post(late, cluster.now)
     assert cluster.scrape("b") == 3
 
 
 def test_a_replica_that_falls_silent_has_no_kv_usage():
-    ledger = Ledger(0)
-    ledger.note_load(POOL, "replica", Load(1, 0.5, waiting=2), now=0)
-    assert ledger.read(1).kv_usage == {"replica": 0.5}
-    assert ledger.read(1).gauges == {(metric_definitions.ENGINE_WAITING.name, *POOL): (2,)}
-    later = ledger.read(KV_USAGE_LASTS_S)
+    aggregator = MetricsAggregator(0)
+    aggregator.note_load(POOL, "replica", Load(1, 0.5, waiting=2), now=0)
+    assert aggregator.read(1).kv_usage == {"replica": 0.5}
+    assert aggregator.read(1).gauges == {(metric_definitions.ENGINE_WAITING.name, *POOL): (2,)}
+    later = aggregator.read(KV_USAGE_LASTS_S)
     assert later.kv_usage == later.gauges == {}
 
 
@@ -123,10 +123,12 @@ def test_a_replicas_counters_outlast_it_and_the_coordinator_and_delay_no_scrape(
 
     def preemptions(**replicas):
         for replica, count in replicas.items():
-            cluster.ledger.note_load(POOL, replica, Load(1, 0.0, preemptions=count), cluster.now)
+            cluster.aggregator.note_load(
+                POOL, replica, Load(1, 0.0, preemptions=count), cluster.now
+            )
         cluster.scrape("a")
         cluster.tick()
-        return cluster.reading.edition.totals()[metric_definitions.PREEMPTIONS.name, *POOL][0]
+        return cluster.reading.snapshot.totals()[metric_definitions.PREEMPTIONS.name, *POOL][0]
 
     assert preemptions(old=5) == 5
     before = cluster.now
@@ -136,6 +138,6 @@ def test_a_replicas_counters_outlast_it_and_the_coordinator_and_delay_no_scrape(
     assert preemptions(new=2) == 7
     cluster.let_hours_pass()
     assert preemptions(new=3) == 8
-    assert "old" not in cluster.reading.edition.routers
+    assert "old" not in cluster.reading.snapshot.routers
     cluster.restart_coordinator()
     assert preemptions() == preemptions(new=3) == 8

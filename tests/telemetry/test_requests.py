@@ -119,7 +119,7 @@ async def test_a_queue_is_seen_while_it_stands_and_so_is_a_client_that_leaves(se
     endless(server)
     running = await server.chat(stream=True)
     waiting = asyncio.create_task(server.post(max_tokens=1))
-    admission = (await server.service.catalog.open(None, ANYONE)).admission
+    admission = (await server.service.registry.open(None, ANYONE)).admission
     await until(lambda: admission.waiting)
     assert (await server.post()).status_code == 429
     seen = await scrape(server)
@@ -141,8 +141,8 @@ async def test_a_failover_names_both_replicas_and_counts_no_token_twice(server, 
     endless(server)
     server.engine.dies_after = 3
     stream = await server.chat(stream=True, max_tokens=8)
-    (seats,) = (await server.service.catalog.open(None, ANYONE)).admission.pools.values()
-    seats.pool.add("replica-2", ScriptedEngine(vocabulary=server.tokenizer.fingerprint))
+    (balancer,) = (await server.service.registry.open(None, ANYONE)).admission.pools.values()
+    balancer.pool.add("replica-2", ScriptedEngine(vocabulary=server.tokenizer.fingerprint))
     assert [chunk async for chunk in stream][-1].choices[0].finish_reason == "length"
     line, seen = await logged(lines), await scrape(server)
     assert (line["replicas"], line["outcome"]) == (["replica-1", "replica-2"], "ok")

@@ -54,8 +54,10 @@ class Answer:
         return [position for batch in self.batches for position in batch.logprobs]
 
     @property
-    def insights(self):
-        return [insight for batch in self.batches for insight in batch.insights]
+    def inspected_tokens(self):
+        return [
+            inspected_token for batch in self.batches for inspected_token in batch.inspected_tokens
+        ]
 
     @property
     def finish(self):
@@ -71,7 +73,7 @@ async def run(engine, request):
         assert (batch.cached_tokens, batch.prompt_logprobs, batch.media_tokens) == (0, (), 0)
     for batch in answer.batches:
         assert len(batch.logprobs) == (0 if request.logprobs is None else len(batch.ids))
-        assert len(batch.insights) == (len(batch.ids) if request.inspection else 0)
+        assert len(batch.inspected_tokens) == (len(batch.ids) if request.inspection else 0)
     assert not request.stop_ids & set(answer.ids[:-1])
     left = (await engine.info()).context_length - len(request.prompt)
     room = min(request.max_tokens, left - answer.batches[0].media_tokens) - len(request.generated)

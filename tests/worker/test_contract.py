@@ -440,12 +440,14 @@ async def test_an_inspection_reports_the_raw_distribution(engine, ask, reference
     answer = await run(engine, request)
     assert answer.ids == (await run(engine, plain)).ids
     rows = output_logits(reference, request, answer)
-    for token, insight, row in zip(answer.ids, answer.insights, rows, strict=True):
+    for token, inspected_token, row in zip(answer.ids, answer.inspected_tokens, rows, strict=True):
         scores = (row / (temperature or 1)).softmax(-1).numpy()
-        assert abs(insight.logits.values - row.numpy()).max() < 2 * TOLERANCE
-        assert abs(insight.scores.values - scores).max() < TOLERANCE / 2
-        assert insight.score == insight.scores.values[token]
-        assert insight.confidence == pytest.approx(confidence_of(row, temperature or 1), abs=0.01)
+        assert abs(inspected_token.logits.values - row.numpy()).max() < 2 * TOLERANCE
+        assert abs(inspected_token.scores.values - scores).max() < TOLERANCE / 2
+        assert inspected_token.score == inspected_token.scores.values[token]
+        assert inspected_token.confidence == pytest.approx(
+            confidence_of(row, temperature or 1), abs=0.01
+        )
 
 
 @pytest.mark.parametrize("done", [0, 3])
@@ -458,10 +460,14 @@ async def test_targets_are_fed_and_scored(engine, ask, reference, done):
     answer = await run(engine, request)
     assert (answer.ids, answer.finish) == (targets[done:], Finish.LENGTH)
     rows = reference([*request.prompt, *targets])[len(request.prompt) - 1 + done : -1]
-    for token, insight, row in zip(answer.ids, answer.insights, rows, strict=True):
-        assert insight.loss == pytest.approx(-row.log_softmax(-1)[token].item(), abs=TOLERANCE)
-        assert insight.logits.values == pytest.approx(row.topk(2).values.tolist(), abs=TOLERANCE)
-        assert insight.scores is None
+    for token, inspected_token, row in zip(answer.ids, answer.inspected_tokens, rows, strict=True):
+        assert inspected_token.loss == pytest.approx(
+            -row.log_softmax(-1)[token].item(), abs=TOLERANCE
+        )
+        assert inspected_token.logits.values == pytest.approx(
+            row.topk(2).values.tolist(), abs=TOLERANCE
+        )
+        assert inspected_token.scores is None
 
 
 async def test_confidence_comes_beside_logprobs_in_any_company(engine, ask, reference):
@@ -530,9 +536,9 @@ async def test_more_adapters_than_fit_each_match_peft(engine, ask, reference, ad
 async def test_an_inspection_sees_the_adapter(engine, ask, adapters):
     await needs(engine, Capability.ADAPTERS, "logits")
     request = ask(STORY, 1, adapter=adapters[0], inspection=Inspection(frozenset({"logits"})))
-    (insight,) = (await run(engine, request)).insights
+    (inspected_token,) = (await run(engine, request)).inspected_tokens
     expected = peft_logits(adapters[0], request.prompt)[-1].numpy()
-    assert abs(insight.logits.values - expected).max() < 2 * TOLERANCE
+    assert abs(inspected_token.logits.values - expected).max() < 2 * TOLERANCE
 
 
 async def test_only_the_same_adapter_shares_a_prefix(engine, ask, adapters):

@@ -5,13 +5,13 @@ import pytest
 from cluster.errors import UnavailableError
 from cluster.protocol.engine import Load, Origin, Request
 from tests.scripted import ScriptedEngine
-from worker.supervision import Pace, Supervised
+from worker.supervision import CoalescePolicy, Supervised
 
 
 async def test_a_stream_that_waits_for_its_adapter_is_no_hang():
     engine = ScriptedEngine()
     engine.hangs_after, engine.load = 0, lambda: Load(0, 0.0, preparing=1)
-    supervised = Supervised(engine, Origin("pool", "replica"), Pace(), stall_timeout_s=0)
+    supervised = Supervised(engine, Origin("pool", "replica"), CoalescePolicy(), stall_timeout_s=0)
     batches = supervised.generate(Request("id", (1,), 1))
     reading = asyncio.ensure_future(anext(batches))
     await asyncio.sleep(0)
@@ -22,7 +22,9 @@ async def test_a_stream_that_waits_for_its_adapter_is_no_hang():
 
 
 async def test_a_reader_that_stops_reading_is_no_hang():
-    supervised = Supervised(ScriptedEngine(), Origin("pool", "replica"), Pace(), stall_timeout_s=0)
+    supervised = Supervised(
+        ScriptedEngine(), Origin("pool", "replica"), CoalescePolicy(), stall_timeout_s=0
+    )
     batches = supervised.generate(Request("id", (1,), 3))
     await anext(batches)
     await supervised.check_health()

@@ -30,7 +30,7 @@ from worker.vllm.lora_capacity import LoraCapacity
 from worker.vllm.masks import Masks, Rules
 from worker.vllm.sequence import MAX_LOGIT_BIAS, check_request
 from worker.vllm.settings import engine_arguments, lora_arguments, prepare_environment
-from worker.vllm.stat_logger import Meter
+from worker.vllm.stat_logger import LoadLogger
 
 SETTINGS = {"context_length": 256, "max_sequences": 2, "trust_remote_code": False}
 STOP, EOS = 0, 2
@@ -145,20 +145,20 @@ def step(**fields):
 
 
 def test_preemptions_are_counted_once_wherever_a_release_reports_them():
-    meter = Meter()
-    meter.works = True
-    meter.record(step(), SimpleNamespace(num_preempted_reqs=2))
-    meter.record(step(), None)
-    meter.record(step(num_preempted_reqs=3), SimpleNamespace(num_preempted_reqs=3))
-    assert meter.load == Load(progress=3, kv_usage=0.5, waiting=3, preemptions=5)
+    stat_logger = LoadLogger()
+    stat_logger.works = True
+    stat_logger.record(step(), SimpleNamespace(num_preempted_reqs=2))
+    stat_logger.record(step(), None)
+    stat_logger.record(step(num_preempted_reqs=3), SimpleNamespace(num_preempted_reqs=3))
+    assert stat_logger.load == Load(progress=3, kv_usage=0.5, waiting=3, preemptions=5)
 
 
 def test_statistics_of_another_shape_cost_only_themselves(caplog):
-    meter = Meter()
-    meter.works = True
-    meter.record(step(), None)
-    meter.record(SimpleNamespace(), None)
-    assert (meter.works, meter.load) == (False, Load(progress=1, kv_usage=0))
+    stat_logger = LoadLogger()
+    stat_logger.works = True
+    stat_logger.record(step(), None)
+    stat_logger.record(SimpleNamespace(), None)
+    assert (stat_logger.works, stat_logger.load) == (False, Load(progress=1, kv_usage=0))
     assert "reports no KV cache usage" in caplog.text
 
 

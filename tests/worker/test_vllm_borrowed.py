@@ -19,7 +19,7 @@ from cluster.protocol.engine import Request
 from worker.vllm.borrowed import BORROWED, Borrowed, Hook
 from worker.vllm.launch import fitting_hooks
 from worker.vllm.lora_capacity import LoraCapacity
-from worker.vllm.sequence import Model, Sequence
+from worker.vllm.sequence import ModelLimits, VllmSequence
 from worker.vllm.settings import engine_arguments
 from worker.vllm.source import Source
 
@@ -83,7 +83,7 @@ def test_every_argument_that_we_pass_is_listed(tmp_path):
     rows = [row for row in BORROWED if row.owner.endswith(":AsyncEngineArgs")]
     assert passed <= {name for row in rows for name in row.names}
     (call,) = (name for row in BORROWED for name in row.names if name.startswith("SamplingParams"))
-    sampling = Sequence(Request("", (1,), 1), Model(8, 8, 0)).sampling()
+    sampling = VllmSequence(Request("", (1,), 1), ModelLimits(8, 8, 0)).sampling()
     assert set(sampling) <= set(re.findall(r"(\w+)=", call))
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from cluster.protocol.engine import Adapter, Finish, TokenBatch
 from worker.llamacpp.convert.lora import ensure_lora
-from worker.llamacpp.core.loop import Errand
+from worker.llamacpp.core.loop import BackgroundJob
 from worker.llamacpp.core.submission import complete
 from worker.llamacpp.loading.assembly import Parts
 
@@ -20,11 +20,11 @@ class LoraLoader:
         return ensure_lora(adapter, self._parts.model.path)
 
     async def load(self, number: int, path: Path) -> int:
-        def errand() -> Errand:
+        def job() -> BackgroundJob:
             self._parts.model.load_adapter(number, path)
             yield TokenBatch((), finish=Finish.STOP)
 
-        await complete(self._parts.loop, errand())
+        await complete(self._parts.loop, job())
         return number
 
     async def free(self, handle: int) -> None:

@@ -17,7 +17,7 @@ from cluster.protocol.engine import EngineInfo, Finish, Load, Request, TokenBatc
 from cluster.protocol.vocabulary import fingerprint
 from worker.checks import check_embedding
 from worker.llamacpp.loading.planning import MAX_STEP_TOKENS, check_range
-from worker.llamacpp.native.model import Model
+from worker.llamacpp.native.model import LlamaModel
 from worker.llamacpp.native.pooler import Pooler
 from worker.llamacpp.native.shape import MAX_SLOTS, Shape
 from worker.llamacpp.native.threads import MAX_THREADS
@@ -86,7 +86,7 @@ class LlamaCppEmbeddingEngine:
 
     def _load(self, path: Path, embedder: Embedder, context_length: int | None) -> None:
         with ExitStack() as stack:
-            model = stack.enter_context(closing(Model(path)))
+            model = stack.enter_context(closing(LlamaModel(path)))
             longest = min(model.trained_length, embedder.length or model.trained_length)
             length = _choose_length(context_length, longest)
             self._pooler = stack.enter_context(closing(Pooler(model, self._shape, length)))

@@ -13,9 +13,9 @@ from worker.adapters import Adapters
 from worker.checks import check_generation
 from worker.llamacpp.adapters import LoraLoader
 from worker.llamacpp.checks import check_request
-from worker.llamacpp.core.loop import Errand
+from worker.llamacpp.core.loop import BackgroundJob
 from worker.llamacpp.core.output import Output
-from worker.llamacpp.core.request_state import Generation
+from worker.llamacpp.core.request_state import RequestState
 from worker.llamacpp.core.submission import complete, submitted
 from worker.llamacpp.loading.assembly import assemble
 from worker.llamacpp.loading.planning import Mmproj, choose_shape, plan
@@ -74,25 +74,25 @@ class LlamaCppEngine:
             yield TokenBatch((), finish=output.finish, media_tokens=growth)
             return
         if layout.missing:
-            assert parts.senses
-            await complete(self._loop, parts.senses.encode(layout, self._loop.pause))
+            assert parts.encoder
+            await complete(self._loop, parts.encoder.encode(layout, self._loop.pause))
         async with AsyncExitStack() as held:
             adapter = await held.enter_async_context(self._adapters.use(request.adapter)) or 0
-            work: Generation | Errand
+            work: RequestState | BackgroundJob
             if request.inspection:
                 await held.enter_async_context(self._inspecting)
                 work = parts.inspector.run(request, output, adapter)
             else:
-                work = Generation(request, output, adapter, layout)
+                work = RequestState(request, output, adapter, layout)
             async with aclosing(submitted(self._loop, work)) as batches:
                 async for batch in batches:
                     yield batch
 
     def _lay_out(self, request: Request) -> Layout:
-        assert self._parts.senses
+        assert self._parts.encoder
         with self._laying_out, self._reading:
             self._loop.check_open()
-            return self._parts.senses.lay_out(request)
+            return self._parts.encoder.lay_out(request)
 
     def _constrained(self, request: Request, grammar: str) -> Output:
         with self._reading:

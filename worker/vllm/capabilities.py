@@ -27,13 +27,13 @@ _REFUSABLE = {
 _TOLERANCE = 0.1  # In logprob, between two runs of one prompt.
 
 
-def expected(hooks: Set[Hook], can_tap: bool, has_adapters: bool) -> set[Capability]:
+def expected(hooks: Set[Hook], can_capture: bool, has_adapters: bool) -> set[Capability]:
     capabilities = set(_REFUSABLE)
     if Hook.MASKS in hooks:
         capabilities |= _OF_HOOK[Hook.MASKS]
-        if not can_tap:  # Then they are vLLM's own, over the allowed tokens.
+        if not can_capture:  # Then they are vLLM's own, over the allowed tokens.
             capabilities.add(Capability.GRAMMAR_LOGPROBS)
-    if Hook.LOGITS in hooks and can_tap:
+    if Hook.LOGITS in hooks and can_capture:
         capabilities |= _OF_HOOK[Hook.LOGITS]
     if Hook.ADAPTERS in hooks and has_adapters:
         capabilities.add(Capability.ADAPTERS)

@@ -20,10 +20,10 @@ from worker.vllm import capabilities
 from worker.vllm.adapters import LoraLoader
 from worker.vllm.borrowed import Hook
 from worker.vllm.launch import Launched, launch, one_line
-from worker.vllm.logits_capture import Tap, can_tap, wants_tap
+from worker.vllm.logits_capture import LogitsCapture, can_capture, wants_capture
 from worker.vllm.lora_capacity import LoraCapacity
 from worker.vllm.media import Processor
-from worker.vllm.sequence import Model, Sequence, check_request, fitted
+from worker.vllm.sequence import ModelLimits, VllmSequence, check_request, fitted
 from worker.vllm.settings import engine_arguments, lora_arguments, prepare_environment
 
 
@@ -32,7 +32,7 @@ class VllmEngine:
         self, launched: Launched, scratch: TemporaryDirectory[str], adapter_slots: int
     ) -> None:
         self._llm = llm = launched.llm
-        self._meter = launched.meter
+        self._stat_logger = launched.stat_logger
         self._scratch = scratch
         self._serials = itertools.count()
         self._outputs = 0
@@ -42,8 +42,8 @@ class VllmEngine:
         self._processor = Processor(llm, Hook.MEDIA in launched.hooks)
         self._adapters = Adapters(LoraLoader(llm, self._has_stopped), adapter_slots)
         config, tokenizer = llm.vllm_config, llm.get_tokenizer()
-        offered = capabilities.expected(launched.hooks, can_tap(config), adapter_slots > 0)
-        self._model = Model(
+        offered = capabilities.expected(launched.hooks, can_capture(config), adapter_slots > 0)
+        self._model = ModelLimits(
             context_length=llm.model_config.max_model_len,
             vocabulary_size=llm.model_config.get_vocab_size(),
             eos=tokenizer.eos_token_id or 0,
@@ -52,10 +52,10 @@ class VllmEngine:
             engine="vllm",
             context_length=self._model.context_length,
             vocabulary=fingerprint({id_: token for token, id_ in tokenizer.get_vocab().items()}),
-            capabilities=frozenset(() if self._embeds else offered | self._processor.senses),
+            capabilities=frozenset(() if self._embeds else offered | self._processor.capabilities),
             max_sequences=config.scheduler_config.max_num_seqs,
             # Of no use without the statistics that say how much of it is free.
-            kv_tokens=(self._meter.works and config.cache_config.kv_cache_size_tokens) or 0,
+            kv_tokens=(self._stat_logger.works and config.cache_config.kv_cache_size_tokens) or 0,
             quantization=llm.model_config.quantization or _short_name(llm.model_config.dtype),
         )
 
@@ -135,11 +135,11 @@ class VllmEngine:
             prompt = await self._processor.render(request)
         media_tokens = len(prompt["prompt_token_ids"]) - len(request.prompt)
         request = fitted(request, prompt["prompt_token_ids"], self._model)
-        tapped = Capability.LOGITS in self._info.capabilities and wants_tap(request)
-        sequence = Sequence(request, self._model, media_tokens, tapped)
-        if tapped:
-            tap = Tap(request, Path(self._scratch.name))
-            batches = tap.follow(self._run(request, sequence, prompt, tap.name))
+        captured = Capability.LOGITS in self._info.capabilities and wants_capture(request)
+        sequence = VllmSequence(request, self._model, media_tokens, captured)
+        if captured:
+            capture = LogitsCapture(request, Path(self._scratch.name))
+            batches = capture.follow(self._run(request, sequence, prompt, capture.name))
         else:
             batches = self._run(request, sequence, prompt, self._name(request))
         async with aclosing(batches):
@@ -147,7 +147,7 @@ class VllmEngine:
                 yield batch
 
     async def _run(
-        self, request: Request, sequence: Sequence, prompt: dict[str, Any], name: str
+        self, request: Request, sequence: VllmSequence, prompt: dict[str, Any], name: str
     ) -> AsyncGenerator[TokenBatch, None]:
         prompt = prompt | {"prompt_token_ids": sequence.prompt}
         with self._translated():
@@ -212,9 +212,9 @@ class VllmEngine:
             raise self._translate(error) from error
 
     def load(self) -> Load:
-        load = self._meter.load
+        load = self._stat_logger.load
         # Without statistics, outputs are the only sign that the engine has not hung.
-        progress = load.progress if self._meter.works else load.progress + self._outputs
+        progress = load.progress if self._stat_logger.works else load.progress + self._outputs
         return replace(load, progress=progress, preparing=self._adapters.preparing)
 
     def _has_stopped(self) -> bool:
@@ -244,7 +244,7 @@ class VllmEngine:
         return EngineError(f"vLLM failed on this request: {one_line(error.__cause__ or error)}")
 
 
-def _parameters(sequence: Sequence) -> Any:
+def _parameters(sequence: VllmSequence) -> Any:
     from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
     rules = sequence.rules()

@@ -15,7 +15,7 @@ from worker.vllm.borrowed import BORROWED, Hook
 from worker.vllm.logs import errors_copied_to, handlers_kept_open
 from worker.vllm.settings import check_known
 from worker.vllm.source import Source, version_of
-from worker.vllm.stat_logger import Meter
+from worker.vllm.stat_logger import LoadLogger
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ _DEPENDENTS = {
 @dataclasses.dataclass(frozen=True, slots=True)
 class Launched:
     llm: Any  # An `AsyncLLM`.
-    meter: Meter
+    stat_logger: LoadLogger
     hooks: frozenset[Hook]
 
 
@@ -60,7 +60,10 @@ def launch(arguments: Mapping[str, Any], lora: Mapping[str, Any], scratch: Path)
 
         known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
         check_known(arguments, known)
-        hooks, meter = fitting_hooks(Path(vllm.__file__).parents[1], vllm.__version__), Meter()
+        hooks, stat_logger = (
+            fitting_hooks(Path(vllm.__file__).parents[1], vllm.__version__),
+            LoadLogger(),
+        )
         if Hook.ADAPTERS in hooks:
             arguments = {key: lora[key] for key in lora if key in known} | dict(arguments)
         with errors_copied_to(scratch / "errors.log") as log:
@@ -72,7 +75,7 @@ def launch(arguments: Mapping[str, Any], lora: Mapping[str, Any], scratch: Path)
                     _executor(config, hooks),
                     log_stats=not parsed.disable_log_stats,
                     log_requests=parsed.enable_log_requests,
-                    stat_loggers=[meter.stat_logger] if Hook.STATS in hooks else None,
+                    stat_loggers=[stat_logger.stat_logger] if Hook.STATS in hooks else None,
                 )
             except Exception as error:
                 raise explain_failure(log.read_text(errors="replace"), error) from error
@@ -83,7 +86,7 @@ def launch(arguments: Mapping[str, Any], lora: Mapping[str, Any], scratch: Path)
             length,
             own_length,
         )
-    return Launched(llm, meter, hooks)
+    return Launched(llm, stat_logger, hooks)
 
 
 def fitting_hooks(packages: Path, release: str) -> frozenset[Hook]:

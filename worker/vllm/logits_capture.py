@@ -18,7 +18,7 @@ import numpy as np
 
 from cluster.errors import EngineError, TokenyardError
 from cluster.protocol.engine import Capability, Request, TokenBatch
-from cluster.protocol.inspection import Values, confidence, insight_of
+from cluster.protocol.inspection import Values, confidence, inspect_token
 from worker.logprobs import logprobs_of
 from worker.stream import Stream
 
@@ -28,20 +28,20 @@ OFFERS = frozenset(map(Capability, ("targets", "logits", "scores", "score", "con
 _MARK = "tap|"
 
 
-def can_tap(config: Any) -> bool:
+def can_capture(config: Any) -> bool:
     """Only where a step has one row for each sequence, and the first worker has them all."""
     sharded = getattr(config.parallel_config, "enable_batch_sharded_sampling", False)
     return config.speculative_config is None and not sharded
 
 
-def wants_tap(request: Request) -> bool:
+def wants_capture(request: Request) -> bool:
     # vLLM's own logprobs are taken after the mask, so under a grammar they are not the raw ones.
     if request.logprobs is not None and (request.confidence or request.grammar is not None):
         return True
     return request.inspection is not None
 
 
-class Tap:
+class LogitsCapture:
     """The replica's end. The request's prompt is the one that vLLM gets, with its media put in."""
 
     def __init__(self, request: Request, scratch: Path) -> None:
@@ -79,7 +79,7 @@ class Tap:
 
     def _annotate(self, batch: TokenBatch) -> TokenBatch:
         request, temperature = self._request, self._request.sampling.temperature
-        logprobs, insights = [], []
+        logprobs, inspected_tokens = [], []
         for token in batch.ids:
             logits = self._take_row()
             if request.logprobs is not None:
@@ -87,8 +87,10 @@ class Tap:
                 raw = logprobs_of(logits, token, request.logprobs)
                 logprobs.append(replace(raw, confidence=sure))
             if request.inspection:
-                insights.append(insight_of(request.inspection, logits, token, temperature))
-        return replace(batch, logprobs=tuple(logprobs), insights=tuple(insights))
+                inspected_tokens.append(
+                    inspect_token(request.inspection, logits, token, temperature)
+                )
+        return replace(batch, logprobs=tuple(logprobs), inspected_tokens=tuple(inspected_tokens))
 
     def _take_row(self) -> Values:
         path = Path(self._folder.name, f"{self._position}.npy")
@@ -101,7 +103,7 @@ class Tap:
 def install(worker: Any) -> None:
     """The worker's end. It runs in each of vLLM's worker processes, once the model is loaded."""
     try:
-        if worker.rank != 0 or not can_tap(worker.vllm_config):
+        if worker.rank != 0 or not can_capture(worker.vllm_config):
             return
         # Only the V2 model runner has this, and from vLLM 0.34 there is no other.
         if not hasattr(worker.model_runner, "structured_outputs_worker"):
@@ -117,7 +119,7 @@ def install(worker: Any) -> None:
 def _capture_before_masks(owner: Any, capture: Callable[..., None]) -> None:
     apply_masks = owner.apply_grammar_bitmask
 
-    def tapped(*args: Any, **kwargs: Any) -> Any:
+    def captured(*args: Any, **kwargs: Any) -> Any:
         try:
             capture(*args, **kwargs)
         except Exception:
@@ -125,23 +127,23 @@ def _capture_before_masks(owner: Any, capture: Callable[..., None]) -> None:
             logger.exception("A row of logits could not be saved.")
         return apply_masks(*args, **kwargs)
 
-    owner.apply_grammar_bitmask = tapped
+    owner.apply_grammar_bitmask = captured
 
 
 def _capture_v1(step: Any, masks: Any, batch: Any, logits: Any, *_: Any, **__: Any) -> None:
-    for name in _tapped_among(masks.structured_output_request_ids):
+    for name in _captured_among(masks.structured_output_request_ids):
         row = batch.req_ids.index(name)
         position = batch.num_computed_tokens_cpu[row] + step.num_scheduled_tokens[name]
         _save(name, int(position), logits[row])
 
 
 def _capture_v2(logits: Any, batch: Any, names: list[str], *_: Any, **__: Any) -> None:
-    for name in _tapped_among(names):
+    for name in _captured_among(names):
         row = batch.req_ids.index(name)
         _save(name, int(batch.seq_lens[row]), logits[row])
 
 
-def _tapped_among(names: Iterable[str]) -> list[str]:
+def _captured_among(names: Iterable[str]) -> list[str]:
     return [name for name in names if name.startswith(_MARK)]
 
 

@@ -14,7 +14,11 @@ from cluster.errors import RequestError
 from cluster.protocol.engine import Capability, Request
 from cluster.protocol.media import SAMPLE_RATE, Media
 
-_SENSES = {"image": Capability.IMAGE, "video": Capability.IMAGE, "audio": Capability.AUDIO}
+_MODALITY_CAPABILITIES = {
+    "image": Capability.IMAGE,
+    "video": Capability.IMAGE,
+    "audio": Capability.AUDIO,
+}
 # By model type, the seconds of a sound after which its processor drops the rest in silence.
 _HEARS_ONLY = {"qwen2_audio": 30, "gemma3n": 30}
 # These would enlarge a video's frame or an image of low detail into tiles, for 17 times the tokens.
@@ -31,7 +35,7 @@ class _Item:
 class Processor:
     def __init__(self, llm: Any, fits: bool = True) -> None:
         """Unless the hook for media `fits` this vLLM, it takes text alone."""
-        self.senses: frozenset[Capability] = frozenset()
+        self.capabilities: frozenset[Capability] = frozenset()
         if not fits:
             return
         self._renderer = llm.renderer
@@ -39,8 +43,10 @@ class Processor:
         self._type = self._config.hf_config.model_type
         takes_media = self._renderer.mm_processor and not self._config.is_encoder_decoder
         limits = self._renderer.mm_processor.info.allowed_mm_limits if takes_media else {}
-        self._modalities = {modality for modality in _SENSES if limits.get(modality)}
-        self.senses = frozenset(_SENSES[modality] for modality in self._modalities)
+        self._modalities = {modality for modality in _MODALITY_CAPABILITIES if limits.get(modality)}
+        self.capabilities = frozenset(
+            _MODALITY_CAPABILITIES[modality] for modality in self._modalities
+        )
 
     async def render(self, request: Request) -> dict[str, Any]:
         """vLLM's input for the request's prompt, with each placeholder expanded."""

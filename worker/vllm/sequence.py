@@ -16,22 +16,22 @@ _FINISHES = {None: None, "stop": Finish.STOP, "length": Finish.LENGTH}
 
 
 @dataclass(frozen=True, slots=True)
-class Model:
+class ModelLimits:
     context_length: int
     vocabulary_size: int
     eos: int
 
 
-class Sequence:
-    """For a request as `fitted` returns it. If it is `tapped`, the tap gives its logprobs."""
+class VllmSequence:
+    """For a request as `fitted` returns it. If it is `captured`, the tap gives its logprobs."""
 
     def __init__(
-        self, request: Request, model: Model, media_tokens: int = 0, tapped: bool = False
+        self, request: Request, model: ModelLimits, media_tokens: int = 0, captured: bool = False
     ) -> None:
         self._request = request
         self._model = model
-        self._tapped = tapped
-        self._alternatives = None if tapped else request.logprobs
+        self._captured = captured
+        self._alternatives = None if captured else request.logprobs
         sampling = request.sampling
         self._targets = request.inspection.targets if request.inspection else ()
         # Earlier output is cheapest as prompt, but there these two penalties do not see it. With a
@@ -52,7 +52,7 @@ class Sequence:
         if self._targets:
             forced = list(self._targets[len(self._skip) :])
             return Rules(None, forced, replay=True, end_ids=self.end_ids, may_stop_early=True)
-        if self._request.grammar is None and not self._replay and not self._tapped:
+        if self._request.grammar is None and not self._replay and not self._captured:
             return None
         return Rules(
             grammar=self._request.grammar,
@@ -138,7 +138,7 @@ def _logprobs(
     return tuple(result)
 
 
-def fitted(request: Request, prompt: list[int], model: Model) -> Request:
+def fitted(request: Request, prompt: list[int], model: ModelLimits) -> Request:
     """The request with the prompt that its media makes, and no more tokens than can follow it."""
     room = model.context_length - len(prompt)
     if room <= len(request.generated):

@@ -9,7 +9,7 @@ from worker.vllm.borrowed import Hook
 logger = logging.getLogger(__name__)
 
 
-class Meter:
+class LoadLogger:
     def __init__(self) -> None:
         self.load = Load(progress=0, kv_usage=0.0)
         self.works = False  # Until vLLM has taken the stat logger.
@@ -27,14 +27,14 @@ class Meter:
         """A factory for `AsyncLLM`'s `stat_loggers`."""
         from vllm.v1.metrics.loggers import StatLoggerBase
 
-        meter = self
+        stat_logger = self
 
         class StatLogger(StatLoggerBase):  # type: ignore[misc]
             def __init__(self) -> None:
-                meter.works = True
+                stat_logger.works = True
 
             def record(self, *args: Any, **kwargs: Any) -> None:
-                meter.record(*args, **kwargs)
+                stat_logger.record(*args, **kwargs)
 
             def log_engine_initialized(self) -> None:
                 """Required by vLLM."""

@@ -21,27 +21,27 @@ from router.api.anthropic.shapes import (
 )
 from router.api.common.sse import named_event
 from router.formats.events import Arguments, Content, Reasoning
-from router.pipelines.request_group import Generation
+from router.pipelines.request_group import RequestGroup
 from router.types.response import CallStart, Choice, Delta, Part, Usage, calls_of, collect, text_of
 
 # Nothing checks it, but some clients drop a thinking block whose signature is empty.
 SIGNATURE = "unsigned"
 
 
-class Wording:
+class MessageFormatter:
     def __init__(self, request: MessagesRequest, model: str) -> None:
         self._model = model
         self._max_tokens = request.max_tokens
         self._omits_thinking = request.thinking.display == "omitted"
 
-    async def whole(self, generation: Generation) -> MessageReply:
+    async def whole(self, generation: RequestGroup) -> MessageReply:
         (choice,) = await collect(generation)
         usage = generation.usage
         return self._message(
             list(_blocks(self._shown(choice.parts))), self._ending(choice, usage), usage
         )
 
-    async def events(self, generation: Generation) -> AsyncIterator[bytes]:
+    async def events(self, generation: RequestGroup) -> AsyncIterator[bytes]:
         unfinished = Ending(stop_reason=None, stop_sequence=None)
         so_far = replace(generation.usage, completion=0, reasoning=0)
         yield named_event(

@@ -6,7 +6,7 @@ from functools import partial
 from fastapi import APIRouter, Request, Response
 
 from router.api.access import caller_of
-from router.api.anthropic.reply import Wording
+from router.api.anthropic.reply import MessageFormatter
 from router.api.anthropic.request import CountTokensRequest, MessagesRequest
 from router.api.anthropic.shapes import Event, MessageReply, TokenCount
 from router.api.common.body import parse_body
@@ -25,17 +25,17 @@ def routes(service: Service) -> APIRouter:
     @documented(body=MessagesRequest, reply=MessageReply, event=Event)
     async def create_message(request: Request) -> Response:
         caller, body = caller_of(request), parse_body(await request.body(), MessagesRequest)
-        served = await service.catalog.open(body.model, caller.key)
-        wording = Wording(body, served.name)
+        served = await service.registry.open(body.model, caller.key)
+        formatter = MessageFormatter(body, served.name)
         start = service.generate(served, caller, body.task())
-        return await respond(start, wording.events if body.stream else wording.whole)
+        return await respond(start, formatter.events if body.stream else formatter.whole)
 
     @api.post("/count_tokens")
     @documented(body=CountTokensRequest, reply=TokenCount)
     async def count_tokens(request: Request) -> TokenCount:
         """The length of the prompt, for which a replica is asked only if it has images."""
         caller, body = caller_of(request), parse_body(await request.body(), CountTokensRequest)
-        served = await service.catalog.open(body.model, caller.key)
+        served = await service.registry.open(body.model, caller.key)
         conversation, choice = await asyncio.to_thread(body.conversation), body.choice()
         if not conversation.attachments:
             count = partial(prompt_length, served.model, conversation, choice)

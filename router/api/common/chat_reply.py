@@ -8,7 +8,7 @@ from router.formats.events import Arguments, Content, Reasoning
 from router.types.response import CallStart, Choice, Delta, FinishReason, Token, calls_of, text_of
 
 
-class ChatWording:
+class ChatFormatter:
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"

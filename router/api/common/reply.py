@@ -7,13 +7,13 @@ from typing import Any, Protocol
 
 from router.api.common.openai_errors import describe
 from router.api.common.sse import event
-from router.pipelines.request_group import Generation
+from router.pipelines.request_group import RequestGroup
 from router.types.response import Choice, Delta, Token, Usage, collect
 
 Json = dict[str, Any]
 
 
-class Wording(Protocol):
+class ResponseFormatter(Protocol):
     """How one endpoint words a choice."""
 
     id_prefix: str
@@ -26,26 +26,26 @@ class Wording(Protocol):
     def chunks(self, delta: Delta) -> Iterator[Json]: ...
 
 
-async def whole_reply(generation: Generation, wording: Wording, model: str) -> Json:
-    head = _head(generation, wording, wording.whole_object, model)
+async def whole_reply(generation: RequestGroup, formatter: ResponseFormatter, model: str) -> Json:
+    head = _head(generation, formatter, formatter.whole_object, model)
     choices = await collect(generation)
-    worded = [{"index": index, **wording.whole(choice)} for index, choice in enumerate(choices)]
+    worded = [{"index": index, **formatter.whole(choice)} for index, choice in enumerate(choices)]
     return {**head, "choices": worded, "usage": _usage(generation.usage)}
 
 
 async def streamed_reply(
-    generation: Generation,
-    wording: Wording,
+    generation: RequestGroup,
+    formatter: ResponseFormatter,
     model: str,
     include_usage: bool,
     describe: Callable[[Exception], tuple[int, object]] = describe,
 ) -> AsyncIterator[bytes]:
-    head = _head(generation, wording, wording.chunk_object, model)
+    head = _head(generation, formatter, formatter.chunk_object, model)
     if include_usage:
         head["usage"] = None
     try:
         async for delta in generation:
-            choices = ({"index": delta.choice, **chunk} for chunk in wording.chunks(delta))
+            choices = ({"index": delta.choice, **chunk} for chunk in formatter.chunks(delta))
             if data := b"".join([event({**head, "choices": [choice]}) for choice in choices]):
                 yield data
     except Exception as error:
@@ -66,12 +66,12 @@ def text_of_token(token: Token) -> str:
     return token.data.decode(errors="backslashreplace")
 
 
-def _head(generation: Generation, wording: Wording, kind: str, model: str) -> Json:
-    identifier = f"{wording.id_prefix}-{secrets.token_hex(12)}"
+def _head(generation: RequestGroup, formatter: ResponseFormatter, kind: str, model: str) -> Json:
+    identifier = f"{formatter.id_prefix}-{secrets.token_hex(12)}"
     head = {"id": identifier, "object": kind, "created": int(time.time()), "model": model}
     if generation.dropped_messages:
         head["dropped_messages"] = generation.dropped_messages
-    return head | wording.envelope
+    return head | formatter.envelope
 
 
 def _usage(usage: Usage) -> Json:

@@ -8,13 +8,13 @@ from starlette.responses import Response
 
 from router.api.access import POOL_HEADER, REPLICA_HEADER
 from router.api.common.sse import EventStream
-from router.pipelines.request_group import Generation
+from router.pipelines.request_group import RequestGroup
 from router.telemetry.record import current_record
 
 
 async def respond(
-    start: AbstractAsyncContextManager[Generation],
-    word: Callable[[Generation], Awaitable[object] | AsyncIterator[bytes]],
+    start: AbstractAsyncContextManager[RequestGroup],
+    word: Callable[[RequestGroup], Awaitable[object] | AsyncIterator[bytes]],
 ) -> Response:
     """`word` is a coroutine function that returns the JSON reply, or a generator of events."""
     async with AsyncExitStack() as resources:
@@ -26,7 +26,7 @@ async def respond(
         return json_response(await reply, headers)
 
 
-def origin_headers(generation: Generation) -> dict[str, str]:
+def origin_headers(generation: RequestGroup) -> dict[str, str]:
     origin = generation.origin
     headers = {POOL_HEADER: origin.pool, REPLICA_HEADER: origin.replica} if origin else {}
     if generation.dropped_messages:

@@ -51,7 +51,7 @@ def routes(service: Service) -> APIRouter:
     async def render_prompt(request: Request) -> Response:
         """The prompt that a chat request becomes. No replica is asked or woken."""
         caller, body = caller_of(request), parse_body(await request.body(), ChatRequest)
-        served = await service.catalog.open(body.model, caller.key)
+        served = await service.registry.open(body.model, caller.key)
         return await asyncio.to_thread(lambda: json_response(_rendered(served, body)))
 
     return api

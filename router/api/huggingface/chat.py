@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from cluster.version import VERSION
-from router.api.common.chat_reply import ChatWording
+from router.api.common.chat_reply import ChatFormatter
 from router.api.common.reply import Json
 from router.api.huggingface.reply import finish_reason
 from router.types.response import Choice, Delta
 
 
-class TgiChatWording(ChatWording):
+class TgiChatFormatter(ChatFormatter):
     envelope = {"system_fingerprint": f"tokenyard-{VERSION}"}
 
     def whole(self, choice: Choice) -> Json:

@@ -9,7 +9,7 @@ from router.api.huggingface.errors import describe_break, under_way
 from router.api.huggingface.request import GenerateRequest
 from router.formats.events import Content
 from router.models.model import Model
-from router.pipelines.request_group import Generation
+from router.pipelines.request_group import RequestGroup
 from router.types.response import Choice, Delta, Token, collect, text_of
 
 
@@ -19,14 +19,14 @@ def finish_reason(ended: Choice | Delta) -> shapes.FinishReason:
     return "eos_token" if ended.stop is None else "stop_sequence"
 
 
-class TextWording:
+class TextFormatter:
     def __init__(self, request: GenerateRequest, model: Model) -> None:
         self._asked = request.parameters
         self._opening = request.inputs if self._asked.return_full_text else ""
         self._special = model.tokenizer.control_ids | model.metadata.eos_ids
         self._eos = min(model.metadata.eos_ids, default=0)
 
-    async def whole(self, generation: Generation) -> shapes.GenerateResponse:
+    async def whole(self, generation: RequestGroup) -> shapes.GenerateResponse:
         with under_way():
             choices = await collect(generation)
         if not self._asked.wants_details:
@@ -40,10 +40,10 @@ class TextWording:
         }
         return {"generated_text": text, "details": details}
 
-    async def listed(self, generation: Generation) -> list[shapes.GenerateResponse]:
+    async def listed(self, generation: RequestGroup) -> list[shapes.GenerateResponse]:
         return [await self.whole(generation)]
 
-    async def streamed(self, generation: Generation) -> AsyncIterator[bytes]:
+    async def streamed(self, generation: RequestGroup) -> AsyncIterator[bytes]:
         texts: list[str] = []
         try:
             async for delta in generation:
@@ -62,7 +62,7 @@ class TextWording:
             yield event(describe_break(error)[1])
 
     def _sequence(
-        self, generation: Generation, number: int, choice: Choice
+        self, generation: RequestGroup, number: int, choice: Choice
     ) -> tuple[str, shapes.SequenceDetails]:
         echoed = generation.usage.prompt if self._asked.decoder_input_details else 0
         prefill, tokens = choice.tokens[:echoed], choice.tokens[echoed:]
@@ -85,7 +85,7 @@ class TextWording:
             worded["top_tokens"] = self._alternatives(token)
         return worded
 
-    def _stream_details(self, generation: Generation, last: Delta) -> shapes.StreamDetails | None:
+    def _stream_details(self, generation: RequestGroup, last: Delta) -> shapes.StreamDetails | None:
         if not self._asked.details:
             return None
         return shapes.StreamDetails(
@@ -95,7 +95,7 @@ class TextWording:
             input_length=generation.usage.prompt,
         )
 
-    def _seed(self, generation: Generation, choice: int) -> int | None:
+    def _seed(self, generation: RequestGroup, choice: int) -> int | None:
         return generation.seed(choice) if self._asked.samples else None
 
     def _generated(self, token: Token) -> shapes.GeneratedToken:

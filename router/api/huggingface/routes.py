@@ -11,20 +11,20 @@ from cluster.version import VERSION
 from router.api.access import caller_of
 from router.api.common import openai_shapes as openai
 from router.api.common.body import parse_body
-from router.api.common.chat_reply import ChatWording
+from router.api.common.chat_reply import ChatFormatter
 from router.api.common.chat_request import ChatRequest
 from router.api.common.options import MAX_STOPS
 from router.api.common.reply import Json, streamed_reply, whole_reply
 from router.api.common.respond import json_response, respond
 from router.api.huggingface import shapes
-from router.api.huggingface.chat import TgiChatWording
+from router.api.huggingface.chat import TgiChatFormatter
 from router.api.huggingface.errors import TgiError, describe_break, under_way
-from router.api.huggingface.reply import TextWording
+from router.api.huggingface.reply import TextFormatter
 from router.api.huggingface.request import AnyTask, CompatGenerateRequest, GenerateRequest
 from router.api.huggingface.spans import tokenized
 from router.api.openapi import documented
 from router.models.registry import Served
-from router.pipelines.request_group import Generation
+from router.pipelines.request_group import RequestGroup
 from router.service import Service
 from router.types.request import MAX_SEQUENCES
 
@@ -68,7 +68,7 @@ class Endpoints:
         if parse_body(data, AnyTask).root.get("messages") is not None:
             # This form has no room for a call's arguments in pieces.
             chat = parse_body(data, ChatRequest).model_copy(update={"stream_tool_arguments": False})
-            return await self._chat(request, chat, TgiChatWording)
+            return await self._chat(request, chat, TgiChatFormatter)
         body = parse_body(data, CompatGenerateRequest)
         return await self._text(request, body, stream=body.stream, listed=True)
 
@@ -85,7 +85,9 @@ class Endpoints:
     @documented(body=ChatRequest, reply=openai.ChatCompletion, event=openai.ChatEvent | TgiError)
     async def chat_completions(self, request: Request) -> Response:
         """Where InferenceClient sends a chat, given a model's address."""
-        return await self._chat(request, parse_body(await request.body(), ChatRequest), ChatWording)
+        return await self._chat(
+            request, parse_body(await request.body(), ChatRequest), ChatFormatter
+        )
 
     @documented(body=GenerateRequest, reply=list[shapes.SimpleToken])
     async def tokenize(self, request: Request) -> Response:
@@ -97,7 +99,9 @@ class Endpoints:
     async def info(self, request: Request) -> Response:
         served = await self._open(request)
         context_length = (await self._service.info(served, caller_of(request))).context_length
-        slots = sum(r.slots for seats in served.admission.pools.values() for r in seats.serving)
+        slots = sum(
+            r.slots for balancer in served.admission.pools.values() for r in balancer.serving
+        )
         embeds = served.model.metadata.embedder is not None
         info = shapes.Info(
             model_id=served.name,
@@ -120,36 +124,38 @@ class Endpoints:
     ) -> Response:
         task = body.task(stream=stream)
         served = await self._open(request, adapter=body.parameters.adapter_id)
-        wording = TextWording(body, served.model)
+        formatter = TextFormatter(body, served.model)
         start = self._service.generate(served, caller_of(request), task)
         if stream:
-            return await respond(start, wording.streamed)
-        return await respond(start, wording.listed if listed else wording.whole)
+            return await respond(start, formatter.streamed)
+        return await respond(start, formatter.listed if listed else formatter.whole)
 
-    async def _chat(self, request: Request, body: ChatRequest, kind: type[ChatWording]) -> Response:
+    async def _chat(
+        self, request: Request, body: ChatRequest, kind: type[ChatFormatter]
+    ) -> Response:
         served = await self._open(request, body.model)
-        name, wording = served.name, kind(body, served.model.config.reasoning_field)
+        name, formatter = served.name, kind(body, served.model.config.reasoning_field)
         start = self._service.generate(served, caller_of(request), body.task())
         if body.stream:
             usage = body.stream_options.include_usage
             return await respond(
-                start, lambda g: streamed_reply(g, wording, name, usage, describe_break)
+                start, lambda g: streamed_reply(g, formatter, name, usage, describe_break)
             )
 
-        async def whole(generation: Generation) -> Json:
+        async def whole(generation: RequestGroup) -> Json:
             with under_way():
-                return await whole_reply(generation, wording, name)
+                return await whole_reply(generation, formatter, name)
 
         return await respond(start, whole)
 
     async def _open(
         self, request: Request, in_body: str | None = None, adapter: str | None = None
     ) -> Served:
-        catalog, key = self._service.catalog, caller_of(request).key
+        registry, key = self._service.registry, caller_of(request).key
         name = request.path_params.get("name", "").rstrip("/") or in_body
-        if not name and not adapter and len(catalog.entries) > 1:
+        if not name and not adapter and len(registry.entries) > 1:
             raise RequestError(
                 "This server has several models. Put /models/NAME before the path, "
-                f"with one of: {', '.join(catalog.names(key))}."
+                f"with one of: {', '.join(registry.names(key))}."
             )
-        return await catalog.open(name, key, adapter=adapter)
+        return await registry.open(name, key, adapter=adapter)

@@ -11,7 +11,7 @@ from router.api.common.openai_errors import describe
 from router.api.common.reply import Json
 from router.api.common.sse import event
 from router.api.inspect.encoding import encode, rounded
-from router.pipelines.request_group import Generation
+from router.pipelines.request_group import RequestGroup
 from router.tokenizer import Tokenizer
 from router.types.response import FinishReason, Token
 
@@ -19,7 +19,7 @@ from router.types.response import FinishReason, Token
 class InspectReply:
     def __init__(
         self,
-        generation: Generation,
+        generation: RequestGroup,
         model: str,
         tokenizer: Tokenizer,
         outputs: list[Output],
@@ -62,8 +62,8 @@ class InspectReply:
         async for delta in self._generation:
             self._finish = delta.finish
             for token in delta.tokens:
-                if token.insight and token.insight.loss is not None:
-                    self._losses.append(token.insight.loss)
+                if token.inspected_token and token.inspected_token.loss is not None:
+                    self._losses.append(token.inspected_token.loss)
                 if held:
                     yield held, False
                 held = token
@@ -96,9 +96,11 @@ class InspectReply:
         }
 
     def _token(self, token: Token, terminated: bool) -> Json:
-        shown: Json = {name: self._shown(getattr(token.insight, name)) for name in self._outputs}
+        shown: Json = {
+            name: self._shown(getattr(token.inspected_token, name)) for name in self._outputs
+        }
         if "random" in shown:  # Rounding could take it across the edge of the token's share.
-            shown["random"] = token.insight and token.insight.random
+            shown["random"] = token.inspected_token and token.inspected_token.random
         return {**self._named(token.id), "terminated": terminated, **shown}
 
     def _shown(self, value: object) -> object:

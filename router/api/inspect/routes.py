@@ -10,7 +10,7 @@ from router.api.inspect import shapes
 from router.api.inspect.reply import InspectReply
 from router.api.inspect.request import InspectRequest
 from router.api.openapi import documented
-from router.pipelines.request_group import Generation
+from router.pipelines.request_group import RequestGroup
 from router.service import Service
 
 
@@ -24,12 +24,12 @@ def routes(service: Service) -> APIRouter:
         if not caller.key.inspect:
             raise ForbiddenError("This API key may not inspect: it needs inspect: true.")
         body = parse_body(await request.body(), InspectRequest)
-        served = await service.catalog.open(body.model, caller.key)
+        served = await service.registry.open(body.model, caller.key)
         task = body.inspection_task(service.config.limits.max_inspection_bytes)
         start = service.generate(served, caller, task)
         tokenizer, targets = served.model.tokenizer, len(body.targets) - len(task.lead_in)
 
-        def reply(generation: Generation) -> InspectReply:
+        def reply(generation: RequestGroup) -> InspectReply:
             return InspectReply(generation, served.name, tokenizer, body.outputs, targets)
 
         if body.stream:

@@ -47,7 +47,7 @@ class CompletionRequest(Options):
         return self.best_of
 
 
-class CompletionWording:
+class CompletionFormatter:
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
     envelope: Json = {}

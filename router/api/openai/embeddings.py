@@ -62,7 +62,7 @@ def routes(service: Service) -> APIRouter:
     async def embeddings(request: Request) -> Response:
         caller, body = caller_of(request), parse_body(await request.body(), EmbeddingRequest)
         caller = caller.salted(body.cache_salt)
-        served = await service.catalog.open(body.model, caller.key)
+        served = await service.registry.open(body.model, caller.key)
         numbers = len(body.input) * served.model.embedder.width
         lease_of(request).add(numbers * _NUMBER_BYTES[body.encoding_format])
         result = await service.embed(served, caller, body.input, body.dimensions)

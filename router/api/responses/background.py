@@ -10,11 +10,11 @@ from cluster.errors import UnknownKeyError
 from router.api.common.sse import named_event
 from router.api.responses.errors import failure
 from router.api.responses.output import ENDED, Output, closing_events
-from router.pipelines.abort import Run
-from router.pipelines.request_group import Generation
+from router.pipelines.abort import AbortHandle
+from router.pipelines.request_group import RequestGroup
 from router.store import tenant_responses as shelves
 from router.store.backend import StoreError
-from router.store.tenant_responses import Json, Shelf
+from router.store.tenant_responses import Json, TenantResponses
 
 logger = logging.getLogger(__name__)
 
@@ -23,8 +23,8 @@ CANCEL_WITHIN_S = 2.0
 
 
 class Background:
-    def __init__(self, shelf: Shelf, output: Output, run: Run) -> None:
-        self._shelf = shelf
+    def __init__(self, responses: TenantResponses, output: Output, run: AbortHandle) -> None:
+        self._responses = responses
         self._output = output
         self._run = run
         self._id: str = output.response["id"]
@@ -34,7 +34,7 @@ class Background:
         self._unwritten: list[Json] = []
 
     async def start(
-        self, start: AbstractAsyncContextManager[Generation], items: list[Json]
+        self, start: AbstractAsyncContextManager[RequestGroup], items: list[Json]
     ) -> asyncio.Task[None]:
         """Return once the response is queued and stored. Until then, a refusal is raised here."""
         queued, events = self._output.response, self._output.take_events()
@@ -44,13 +44,13 @@ class Background:
             await self._run.accepted.wait()
             if generating.done():
                 generating.result()
-            await self._shelf.begin(queued, items, events)
+            await self._responses.begin(queued, items, events)
         except BaseException:
             generating.cancel()
             raise
         return asyncio.create_task(self._record(generating))
 
-    async def _generate(self, start: AbstractAsyncContextManager[Generation]) -> None:
+    async def _generate(self, start: AbstractAsyncContextManager[RequestGroup]) -> None:
         output, generation = self._output, None
         try:
             async with start as generation:
@@ -85,40 +85,43 @@ class Background:
             generating.cancel()
 
     async def _write(self, ended: bool) -> None:
-        shelf = self._shelf
+        responses = self._responses
         if (now := time.monotonic()) - self._held_at > shelves.LEASE_S / 5:
-            await shelf.hold(self._id)
+            await responses.hold(self._id)
             self._held_at = now
         # A write that seemed to fail may have been read, so its page is sent again as it was.
         for _ in range(2 if self._unwritten else 1):
             self._unwritten = self._unwritten or self._output.take_events()
             if self._unwritten:
-                await shelf.add_events(self._id, self._page, self._unwritten)
+                await responses.add_events(self._id, self._page, self._unwritten)
                 self._page, self._unwritten = self._page + 1, []
         response = self._output.response
         if ended:
-            return await shelf.end(response)
+            return await responses.end(response)
         if response["status"] == "in_progress" != self._stored_status:
-            await shelf.advance(response)
+            await responses.advance(response)
             self._stored_status = "in_progress"
-        if not await shelf.is_wanted(self._id):
+        if not await responses.is_wanted(self._id):
             self._run.stop()
         return None
 
 
-async def cancel(shelf: Shelf, id: str) -> Json | None:
+async def cancel(responses: TenantResponses, id: str) -> Json | None:
     """The router that runs it ends it, with its output so far. If that is silent, this one does."""
-    await shelf.ask_to_cancel(id)
+    await responses.ask_to_cancel(id)
     deadline = time.monotonic() + CANCEL_WITHIN_S
-    while (response := await shelf.get(id)) and response["status"] not in ENDED:
+    while (response := await responses.get(id)) and response["status"] not in ENDED:
         if time.monotonic() > deadline:
-            await shelf.end(response | {"status": "cancelled"})
+            await responses.end(response | {"status": "cancelled"})
         await asyncio.sleep(TICK_S / 2)
     return response
 
 
 async def follow(
-    shelf: Shelf, response: Json, after: int = -1, check_key: Callable[[], None] = lambda: None
+    responses: TenantResponses,
+    response: Json,
+    after: int = -1,
+    check_key: Callable[[], None] = lambda: None,
 ) -> AsyncIterator[bytes]:
     """The events of a background response that are numbered above `after`, to its end."""
     id, page, count = response["id"], 0, 0
@@ -129,7 +132,7 @@ async def follow(
     try:
         while True:
             # No page is added after the end, so the response is read first and the pages second.
-            while (events := await shelf.events(id, page)) is not None:
+            while (events := await responses.events(id, page)) is not None:
                 page, count = page + 1, count + len(events)
                 if data := wanted(events):
                     yield data
@@ -137,7 +140,7 @@ async def follow(
                 break
             await asyncio.sleep(TICK_S / 2)
             check_key()
-            response = await shelf.get(id) or response | {"status": "cancelled"}
+            response = await responses.get(id) or response | {"status": "cancelled"}
     except (StoreError, UnknownKeyError) as error:
         # The response itself may yet end well, so this is an error of the stream alone.
         yield named_event(closing_events(response | {"error": failure(error)}, count)[0])

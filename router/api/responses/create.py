@@ -18,44 +18,48 @@ from router.api.responses.history import History
 from router.api.responses.items import ItemReference
 from router.api.responses.output import Output, closing_events
 from router.api.responses.request import ResponseRequest
-from router.pipelines.abort import Run
-from router.pipelines.request_group import Generation
+from router.pipelines.abort import AbortHandle
+from router.pipelines.request_group import RequestGroup
 from router.service import Service
 from router.store.backend import StoreError
-from router.store.tenant_responses import Json, Shelf
+from router.store.tenant_responses import Json, TenantResponses
 from router.tenants.caller import Caller
 
 
 async def create(
     service: Service, caller: Caller, body: ResponseRequest, memory: Lease
 ) -> Response:
-    served = await service.catalog.open(body.model, caller.key)
-    shelf = await service.shelf(caller) if body.store else None
+    served = await service.registry.open(body.model, caller.key)
+    responses = await service.responses(caller) if body.store else None
     earlier, items = await _gather(service, caller, body, memory)
-    task, run, model = await asyncio.to_thread(body.task, earlier + items), Run(), served.model
+    task, run, model = (
+        await asyncio.to_thread(body.task, earlier + items),
+        AbortHandle(),
+        served.model,
+    )
     settings = body.settings(served.name, model.metadata.sampling_defaults)
     output = Output(settings, with_events=body.stream)
     async with AsyncExitStack() as reservation:
-        if shelf:
-            await reservation.enter_async_context(shelf.reserved(output.response, items))
+        if responses:
+            await reservation.enter_async_context(responses.reserved(output.response, items))
         start = service.generate(served, caller, task, run)
-        if body.background and shelf:
+        if body.background and responses:
             queued = output.response
-            work = await Background(shelf, output, run).start(start, items)
+            work = await Background(responses, output, run).start(start, items)
             service.outlive_request(work)
             memory.keep_for(work)
             if body.stream:
-                return EventStream(follow(shelf, queued), AsyncExitStack(), {})
+                return EventStream(follow(responses, queued), AsyncExitStack(), {})
             return json_response(queued)
-        reply = _Reply(output, run, shelf, items)
+        reply = _Reply(output, run, responses, items)
         start = _within(reservation.pop_all(), start)
         return await respond(start, reply.streamed if body.stream else reply.whole)
 
 
 @asynccontextmanager
 async def _within(
-    resources: AsyncExitStack, start: AbstractAsyncContextManager[Generation]
-) -> AsyncIterator[Generation]:
+    resources: AsyncExitStack, start: AbstractAsyncContextManager[RequestGroup]
+) -> AsyncIterator[RequestGroup]:
     async with resources, start as generation:
         yield generation
 
@@ -69,7 +73,7 @@ async def _gather(
     service: Service, caller: Caller, body: ResponseRequest, memory: Lease
 ) -> tuple[list[Json], list[Json]]:
     """The items of earlier turns, and this request's own."""
-    history = History(lambda: service.shelf(caller), why_missing(service.config), memory)
+    history = History(lambda: service.responses(caller), why_missing(service.config), memory)
     previous = body.previous_response_id
     earlier = [] if previous is None else await history.through(previous)
     items = [
@@ -96,18 +100,18 @@ class _Reply:
     """A response whose client waits for it."""
 
     output: Output
-    run: Run
-    shelf: Shelf | None
+    run: AbortHandle
+    responses: TenantResponses | None
     items: list[Json]
 
-    async def whole(self, generation: Generation) -> Json:
+    async def whole(self, generation: RequestGroup) -> Json:
         async for delta in generation:
             self.output.read(delta)
         self.output.finish(generation.usage, cancelled=self.run.cut)
         await self._save()
         return self.output.response
 
-    async def streamed(self, generation: Generation) -> AsyncIterator[bytes]:
+    async def streamed(self, generation: RequestGroup) -> AsyncIterator[bytes]:
         output = self.output
         output.start()
         try:
@@ -126,5 +130,5 @@ class _Reply:
         yield b"".join(map(named_event, events))
 
     async def _save(self) -> None:
-        if self.shelf:
-            await self.shelf.save(self.output.response, self.items)
+        if self.responses:
+            await self.responses.save(self.output.response, self.items)

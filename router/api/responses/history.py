@@ -7,7 +7,7 @@ from router.api.body_size import TEXT_FACTOR
 from router.api.memory import Lease
 from router.api.responses.errors import BrokenChainError
 from router.api.responses.output import ENDED, response_of_item
-from router.store.tenant_responses import Json, Shelf, Turn
+from router.store.tenant_responses import Json, TenantResponses, Turn
 
 MAX_CHAIN = 10_000
 MAX_HISTORY_BYTES = 32 * 1024 * 1024
@@ -19,19 +19,22 @@ class History:
     """It opens the store only if the request needs something from it."""
 
     def __init__(
-        self, open_shelf: Callable[[], Awaitable[Shelf]], why_missing: str, memory: Lease
+        self,
+        open_responses: Callable[[], Awaitable[TenantResponses]],
+        why_missing: str,
+        memory: Lease,
     ) -> None:
         self._memory = memory
-        self._open_shelf = open_shelf
-        self._opened: Shelf | None = None
+        self._open_responses = open_responses
+        self._opened: TenantResponses | None = None
         self._why_missing = why_missing
         self._turns: dict[str, Turn] = {}
         self._size = 0
 
     async def through(self, last: str) -> list[Json]:
         """Every item of a chain of responses, which are all kept afresh from now."""
-        shelf = await self._shelf()
-        response = await shelf.get(last)
+        responses = await self._responses()
+        response = await responses.get(last)
         if response and response["status"] not in ENDED:
             raise RequestError(f"{last} has not ended yet. Wait for it, or cancel it.", _PREVIOUS)
         chain: dict[str, Turn] = {}
@@ -46,7 +49,7 @@ class History:
                     _PREVIOUS,
                 )
             chain[id], id = turn, turn.previous
-        await shelf.renew(list(chain))
+        await responses.renew(list(chain))
         return [item for turn in reversed(chain.values()) for item in turn.input + turn.output]
 
     async def item(self, id: str) -> Json:
@@ -57,12 +60,12 @@ class History:
         message = f"The item {id[:200]!r} is not in a stored response's output. {self._why_missing}"
         raise RequestError(message, "input")
 
-    async def _shelf(self) -> Shelf:
-        self._opened = self._opened or await self._open_shelf()
+    async def _responses(self) -> TenantResponses:
+        self._opened = self._opened or await self._open_responses()
         return self._opened
 
     async def _turn(self, id: str, param: str) -> Turn | None:
-        turn = self._turns.get(id) or await (await self._shelf()).turn(id)
+        turn = self._turns.get(id) or await (await self._responses()).turn(id)
         if turn is None:
             return None
         # Counted at each use: many short references to one long item make a long prompt.

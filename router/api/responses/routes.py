@@ -52,30 +52,30 @@ def _add_stored_routes(api: APIRouter, service: Service) -> None:
     async def retrieve_response(
         request: Request, id: str, stream: bool = False, starting_after: int = -1
     ) -> Response:
-        shelf = await service.shelf(caller_of(request))
-        if (response := await shelf.get(id)) is None:
+        responses = await service.responses(caller_of(request))
+        if (response := await responses.get(id)) is None:
             raise missing(id)
         if not stream:
             return json_response(response)
-        if await shelf.events(id, 0) is None:
+        if await responses.events(id, 0) is None:
             raise RequestError("Only a response made with background and stream has one.", "stream")
         check_key = partial(service.keys.check, caller_of(request).key)
-        events = background.follow(shelf, response, starting_after, check_key)
+        events = background.follow(responses, response, starting_after, check_key)
         return EventStream(events, AsyncExitStack(), {})
 
     @api.delete("/responses/{id}")
     @documented(reply=DeletedResponse)
     async def delete_response(request: Request, id: str) -> Response:
-        shelf = await service.shelf(caller_of(request))
-        if not await shelf.delete(id):
+        responses = await service.responses(caller_of(request))
+        if not await responses.delete(id):
             raise missing(id)
         return json_response({"id": id, "object": "response.deleted", "deleted": True})
 
     @api.post("/responses/{id}/cancel")
     @documented(reply=ResponseObject)
     async def cancel_response(request: Request, id: str) -> Response:
-        shelf = await service.shelf(caller_of(request))
-        if (response := await background.cancel(shelf, id)) is None:
+        responses = await service.responses(caller_of(request))
+        if (response := await background.cancel(responses, id)) is None:
             raise missing(id)
         if not response["background"]:
             raise RequestError("Only a background response can be cancelled. This one has ended.")
@@ -90,8 +90,8 @@ def _add_stored_routes(api: APIRouter, service: Service) -> None:
         limit: Annotated[int, Query(ge=1, le=100)] = 20,
         order: Literal["asc", "desc"] = "desc",
     ) -> Response:
-        shelf = await service.shelf(caller_of(request))
-        if (turn := await shelf.turn(id)) is None:
+        responses = await service.responses(caller_of(request))
+        if (turn := await responses.turn(id)) is None:
             raise missing(id)
         return json_response(_page(turn.input[:: 1 if order == "asc" else -1], after, limit))
 

@@ -14,7 +14,7 @@ from cluster.config.schema import Config, ModelConfig
 from router.api.app import build_app
 from router.models.model import Model
 from router.service import Service
-from router.status import Survey
+from router.status import ClusterSnapshot
 from router.tenants import key_file, keyring
 from tests.models import small_folder, small_gguf
 from tests.scripted import LocalPool, ScriptedEngine
@@ -97,15 +97,15 @@ async def serve(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))  # Where responses are stored by default.
     monkeypatch.setattr(Model, "load", lambda config: load(config.model_dump_json()))
 
-    async def survey():
-        return Survey()
+    async def snapshot():
+        return ClusterSnapshot()
 
     async def start(config=None, slots=16, engine=None, **model):
         engine = engine or ScriptedEngine(vocabulary=small_tokenizer().fingerprint)
         card = await engine.info()
 
         def connect(model, _):
-            pool = LocalPool(lineage=model.lineage, slots=slots)
+            pool = LocalPool(weights_id=model.weights_id, slots=slots)
             pool.add("replica-1", engine, card)
             return pool
 
@@ -113,7 +113,7 @@ async def serve(monkeypatch, tmp_path):
         models = [{"name": "chat", "source": str(small_folder())} | model]
         service.configure(Config.model_validate({"models": models} | (config or {})))
         listener = socket.create_server(("127.0.0.1", 0), backlog=2048)
-        settings = uvicorn.Config(build_app(service, survey), log_level="warning", ws="none")
+        settings = uvicorn.Config(build_app(service, snapshot), log_level="warning", ws="none")
         http = uvicorn.Server(settings)
         serving = asyncio.create_task(http.serve([listener]))
         server = Server(f"http://127.0.0.1:{listener.getsockname()[1]}", service, engine)

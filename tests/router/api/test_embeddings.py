@@ -49,9 +49,9 @@ def told(item):
 
 
 async def pool_of(server):
-    served = await server.service.catalog.open(None, ANYONE)
-    (seats,) = served.admission.pools.values()
-    return seats.pool, served
+    served = await server.service.registry.open(None, ANYONE)
+    (balancer,) = served.admission.pools.values()
+    return balancer.pool, served
 
 
 async def add_scripted(server, name):
@@ -281,7 +281,7 @@ async def test_a_hung_replica_is_left(scripted):
     assert (await asking).headers["x-tokenyard-replica"] == "second"
 
 
-async def test_a_large_batch_leaves_seats_free_and_ends_when_its_client_leaves(scripted):
+async def test_a_large_batch_leaves_balancer_free_and_ends_when_its_client_leaves(scripted):
     server = await scripted()
     _, served = await pool_of(server)
     server.engine.hangs_after = 0

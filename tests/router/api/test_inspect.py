@@ -10,7 +10,7 @@ import pytest
 from cluster.errors import EngineError
 from cluster.protocol.capability import Capability
 from cluster.protocol.engine import Finish, TokenBatch
-from cluster.protocol.inspection import Insight
+from cluster.protocol.inspection import TokenInspection
 from router.api.inspect.encoding import encode
 from tests.router.api.conftest import END_OF_TURN, HELLO, small_tokenizer
 from tests.router.api.test_controls import history
@@ -207,7 +207,10 @@ async def test_a_key_needs_the_permission(serve, tmp_path):
 @pytest.mark.parametrize("fails", [False, True])
 async def test_only_a_whole_stream_has_a_terminated_token(server, fails):
     async def generate(_):
-        yield TokenBatch((504, 3575), insights=(Insight(score=0.5), Insight(score=math.nan)))
+        yield TokenBatch(
+            (504, 3575),
+            inspected_tokens=(TokenInspection(score=0.5), TokenInspection(score=math.nan)),
+        )
         if fails:
             raise EngineError("It broke.")
         yield TokenBatch((), finish=Finish.STOP)

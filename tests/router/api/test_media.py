@@ -163,13 +163,13 @@ async def test_details_share_no_cache_and_anthropics_images_have_the_highest(see
     assert "detail" in await refusal(server, image(RED) | {"detail": "ultra"})
 
 
-async def test_digests_and_topics_tell_images_apart(seeing):
+async def test_digests_and_affinity_keys_tell_images_apart(seeing):
     server = await seeing()
     turned = RED.transpose(2)
     for part in image(RED), image(RED), image(BLUE), image(turned), image(RED, "GIF"):
         await server.chat(messages=[user(part, text("What?"))])
     red, again, blue, turned, gif = server.engine.requests
-    assert red.topic == again.topic != blue.topic
+    assert red.affinity_key == again.affinity_key != blue.affinity_key
     assert red.media == again.media == gif.media
     assert len({request.media[0].media.digest for request in (red, blue, turned)}) == 3
 

@@ -41,7 +41,7 @@ def begin(server, path, key="red", **fields):
 
 
 def waiting(server):
-    return sum(served.admission.waiting for _, served in server.service.catalog.served())
+    return sum(served.admission.waiting for _, served in server.service.registry.served())
 
 
 @pytest.mark.parametrize("stream", [False, True])

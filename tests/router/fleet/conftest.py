@@ -3,7 +3,7 @@ import asyncio
 from cluster.config.schema import Limits
 from cluster.protocol.engine import Request
 from router.fleet.admission import Admission
-from router.fleet.balancer import Seats
+from router.fleet.balancer import PoolBalancer
 from router.fleet.failover import Failover
 from router.tenants.caller import Caller
 from router.tenants.keys import Key
@@ -13,8 +13,8 @@ class Fleet:
     """One router's view of a model."""
 
     def __init__(self, *pools, vocabulary="scripted", by_prefix=True, **limits):
-        seats = {pool.name: Seats(pool, "lineage", vocabulary) for pool in pools}
-        self.admission = Admission("chat", seats, Limits.model_construct(**limits))
+        balancer = {pool.name: PoolBalancer(pool, "lineage", vocabulary) for pool in pools}
+        self.admission = Admission("chat", balancer, Limits.model_construct(**limits))
         self.spent = []
         self.by_prefix = by_prefix
 

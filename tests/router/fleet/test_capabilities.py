@@ -63,7 +63,8 @@ async def test_media_counts_against_a_keys_rate():
 def test_an_adapters_conversations_gather_on_one_replica_and_spill_to_one_more():
     def homes(adapter, candidates):
         requests = (
-            asking(prompt=[topic] * 40, topic=topic, adapter=adapter) for topic in range(50)
+            asking(prompt=[affinity_key] * 40, affinity_key=affinity_key, adapter=adapter)
+            for affinity_key in range(50)
         )
         return {Affinity().place(request, candidates) for request in requests}
 
@@ -74,14 +75,18 @@ def test_an_adapters_conversations_gather_on_one_replica_and_spill_to_one_more()
 
 
 def test_a_prompt_follows_its_cache_only_with_the_same_image():
-    def shown(digest, topic):
-        return asking(prompt=range(64), topic=topic, media=(Placed(Media("image", digest), 3, 4),))
+    def shown(digest, affinity_key):
+        return asking(
+            prompt=range(64),
+            affinity_key=affinity_key,
+            media=(Placed(Media("image", digest), 3, 4),),
+        )
 
     def places(digest):
-        for topic in range(1, 30):
+        for affinity_key in range(1, 30):
             affinity = Affinity()
             affinity.place(shown("a", 0), REPLICAS[:1])
-            yield affinity.place(shown(digest, topic), REPLICAS)
+            yield affinity.place(shown(digest, affinity_key), REPLICAS)
 
     assert set(places("a")) == {REPLICAS[0]}
     assert len(set(places("b"))) > 4

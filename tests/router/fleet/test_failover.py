@@ -105,7 +105,7 @@ async def test_what_cannot_be_resumed_exactly_starts_over_or_fails(fields):
 
 
 async def test_an_answer_never_moves_to_other_weights():
-    other = pool_of(ScriptedEngine(), name="b", lineage="retrained")
+    other = pool_of(ScriptedEngine(), name="b", weights_id="retrained")
     with pytest.raises(UnavailableError, match="No replica"):
         await Fleet(pool_of(failing(dies_after=3), name="a"), other, wake_timeout_s=0.1).batches()
 

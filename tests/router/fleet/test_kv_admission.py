@@ -13,7 +13,7 @@ from cluster.protocol.engine import EngineInfo, KvReport, Load, Origin, TokenBat
 from cluster.protocol.kv_cache import GROWTH_TOKENS
 from router.fleet import admission
 from router.fleet.affinity import BLOCK_TOKENS
-from router.fleet.balancer import Seats
+from router.fleet.balancer import PoolBalancer
 from router.fleet.kv_budget import REPORT_LASTS_S, KvBudget, KvNeed
 from router.fleet.pool import Replica
 from tests.router.fleet.conftest import Fleet, asking
@@ -24,8 +24,8 @@ from worker.kv_meter import KvMeter
 KV_TOKENS = 4096
 
 
-def prompt(topic, length, shared=0):
-    return [0] * shared + [topic + 1] * (length - shared)
+def prompt(affinity_key, length, shared=0):
+    return [0] * shared + [affinity_key + 1] * (length - shared)
 
 
 class Holding(ScriptedEngine):
@@ -63,7 +63,7 @@ async def started(fleet, *prompts, max_tokens=50_000):
 async def test_a_full_cache_admits_no_more_and_asks_for_replicas():
     pool, engine = pool_of(1)
     fleet = Fleet(pool)
-    tasks = await started(fleet, *(prompt(topic, 1000) for topic in range(6)))
+    tasks = await started(fleet, *(prompt(affinity_key, 1000) for affinity_key in range(6)))
     assert (len(engine.held), fleet.admission.waiting) == (3, 3)
     assert fleet.admission.demand()["pool"] == 2 * 16
     second = pool.add("second", Holding())
@@ -91,7 +91,7 @@ async def test_requests_pass_over_a_replica_whose_cache_is_full(by_prefix):
     pool, *engines = pool_of(2)
     fleet = Fleet(pool, by_prefix=by_prefix)
     tasks = await started(fleet, prompt(99, 3900))
-    tasks += await started(fleet, *(prompt(topic, 100) for topic in range(12)))
+    tasks += await started(fleet, *(prompt(affinity_key, 100) for affinity_key in range(12)))
     assert sorted(len(engine.held) for engine in engines) == [1, 12]
     await cancel(*tasks)
 
@@ -154,7 +154,7 @@ def test_a_cache_is_never_promised_twice_nor_left_idle(seed, replicas):
     """Requests come, start and end in any order. The replicas report after each step."""
     chance, info = random.Random(seed), EngineInfo("simulated", 8192, "", kv_tokens=KV_TOKENS)
     cards = [Replica(str(number), info, 1000, "") for number in range(replicas)]
-    seats, live, begun = Seats(SimpleNamespace(replicas=cards), "", ""), {}, set()
+    balancer, live, begun = PoolBalancer(SimpleNamespace(replicas=cards), "", ""), {}, set()
 
     def cells(requests):
         """A cache that shares whole blocks."""
@@ -170,7 +170,7 @@ def test_a_cache_is_never_promised_twice_nor_left_idle(seed, replicas):
             length = chance.randint(1, 1500)
             shared = min(length, chance.choice([0, 640]))
             request = asking(chance.randint(1, GROWTH_TOKENS), prompt(step, length, shared))
-            if lease := seats.take(request, KvNeed.of(request)):
+            if lease := balancer.take(request, KvNeed.of(request)):
                 live[lease] = request
                 assert cells(on(lease.replica, live)) <= KV_TOKENS
             elif begun == live.keys():
@@ -179,8 +179,8 @@ def test_a_cache_is_never_promised_twice_nor_left_idle(seed, replicas):
             begun.add(unstarted[0])
         elif live:
             begun.remove(lease := chance.choice(list(live)))
-            seats.release(lease)
+            balancer.release(lease)
             del live[lease]
         for lease in begun:
             report = KvReport(step, KV_TOKENS - cells(on(lease.replica, begun)))
-            seats.hear(lease, TokenBatch((1,), origin=Origin("", lease.replica), kv=report))
+            balancer.hear(lease, TokenBatch((1,), origin=Origin("", lease.replica), kv=report))

@@ -9,8 +9,10 @@ from tests.drills.simulation import route, scale
 REPLICAS = [f"replica-{number}" for number in range(8)]
 
 
-def about(topic, prefix=(), salt=""):
-    return Request("", (*prefix, *[topic] * 64), 1, topic=topic, cache_salt=salt)
+def about(affinity_key, prefix=(), salt=""):
+    return Request(
+        "", (*prefix, *[affinity_key] * 64), 1, affinity_key=affinity_key, cache_salt=salt
+    )
 
 
 @pytest.mark.parametrize("routers", [1, 3])
@@ -36,25 +38,25 @@ def test_a_thousand_replicas_follow_a_wave_and_go_back_to_zero():
 
 
 def test_a_replica_that_leaves_moves_only_its_own_conversations():
-    for topic in range(100):
-        home = Affinity().place(about(topic), REPLICAS)
-        assert home == REPLICAS[0] or Affinity().place(about(topic), REPLICAS[1:]) == home
+    for affinity_key in range(100):
+        home = Affinity().place(about(affinity_key), REPLICAS)
+        assert home == REPLICAS[0] or Affinity().place(about(affinity_key), REPLICAS[1:]) == home
 
 
 def test_homes_are_spread_evenly():
-    homes = Counter(Affinity().place(about(topic), REPLICAS) for topic in range(4000))
+    homes = Counter(Affinity().place(about(affinity_key), REPLICAS) for affinity_key in range(4000))
     assert all(425 < homes[replica] < 575 for replica in REPLICAS)
 
 
 def test_a_document_attracts_questions_until_it_is_hot():
     affinity, document = Affinity(), range(500, 900)
-    placed = [affinity.place(about(topic, document), REPLICAS) for topic in range(40)]
+    placed = [affinity.place(about(affinity_key, document), REPLICAS) for affinity_key in range(40)]
     assert len(set(placed[:3])) == 1
     assert len(set(placed)) >= 6
 
 
 def test_memory_is_bounded():
     affinity = Affinity(max_blocks=50)
-    for topic in range(100):
-        affinity.place(about(topic), REPLICAS)
+    for affinity_key in range(100):
+        affinity.place(about(affinity_key), REPLICAS)
     assert len(affinity) == 50

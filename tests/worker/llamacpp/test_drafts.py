@@ -8,20 +8,20 @@ from cluster.protocol.engine import Sampling
 from tests.models import small_folder, small_gguf
 from tests.worker.llamacpp.answers import answer, request
 from worker.llamacpp.engine import LlamaCppEngine
-from worker.llamacpp.sampling.ngram import Drafter
+from worker.llamacpp.sampling.ngram import NgramProposer
 
 tokens = st.lists(st.integers(0, 2), max_size=40)
 
 
 @given(tokens, tokens)
 def test_a_draft_is_what_followed_the_same_tokens_before(prompt, output):
-    drafter, text = Drafter(prompt), list(prompt)
+    proposer, text = NgramProposer(prompt), list(prompt)
     for token in output:
-        drafter.accept(token)
+        proposer.accept(token)
         text.append(token)
-        draft, whole = drafter.draft(5), bytes(text)
+        draft, whole = proposer.draft(5), bytes(text)
         if draft:
-            assert bytes(text[-drafter.matched :] + draft) in whole
+            assert bytes(text[-proposer.matched :] + draft) in whole
         if len(text) > 3:
             assert bool(draft) == (whole[-3:] in whole[:-1])
 

@@ -21,7 +21,7 @@ from tests.worker.llamacpp.tiny import CONTEXT, LAYERS, VOCABULARY, WIDTH, write
 from worker.llamacpp.core.scheduler import Chunk, Scheduler, Sequence
 from worker.llamacpp.engine import LlamaCppEngine
 from worker.llamacpp.native.context import Context
-from worker.llamacpp.native.model import Model
+from worker.llamacpp.native.model import LlamaModel
 from worker.llamacpp.native.shape import Shape, measure
 
 
@@ -76,7 +76,7 @@ async def test_reuse_eviction_and_preemption_change_no_answer(start, architectur
 
 
 def test_a_sliding_window_cannot_be_rewound_over_cells_that_were_overwritten(tmp_path):
-    model = Model(write_tiny(tmp_path / "model.gguf", "gemma2"))
+    model = LlamaModel(write_tiny(tmp_path / "model.gguf", "gemma2"))
     context = Context(model, Shape(max_sequences=2, step_tokens=200, threads=1), 256)
 
     def compute(slot, count):

@@ -21,7 +21,7 @@ from tests.worker.llamacpp.tiny import WINDOW, write_tiny
 from worker.llamacpp.convert.lora import ensure_lora
 from worker.llamacpp.core.output import Output
 from worker.llamacpp.inspection import Inspector, inspector
-from worker.llamacpp.native.model import Model
+from worker.llamacpp.native.model import LlamaModel
 from worker.llamacpp.native.watching import RUN
 
 TEXT = (
@@ -43,9 +43,11 @@ def run(inspector, request, adapter=None):
     batches = [batch for batch in inspector.run(request, Output(request, None), adapter) if batch]
     assert [bool(batch.finish) for batch in batches] == [False] * (len(batches) - 1) + [True]
     ids = [token for batch in batches for token in batch.ids]
-    insights = [insight for batch in batches for insight in batch.insights]
-    assert len(ids) == len(insights)
-    return ids, insights
+    inspected_tokens = [
+        inspected_token for batch in batches for inspected_token in batch.inspected_tokens
+    ]
+    assert len(ids) == len(inspected_tokens)
+    return ids, inspected_tokens
 
 
 def close(actual, expected, atol, rtol=0.0):
@@ -81,35 +83,39 @@ def reference():
 
 @pytest.fixture(scope="module")
 def exact():
-    with closing(Model(small_gguf("f32"))) as model:
+    with closing(LlamaModel(small_gguf("f32"))) as model:
         yield Inspector(model, 1)
 
 
 @pytest.fixture
 def tiny(request, tmp_path):
     path = write_tiny(tmp_path / "tiny.gguf", getattr(request, "param", "llama"))
-    with closing(Model(path)) as model:
+    with closing(LlamaModel(path)) as model:
         yield Inspector(model, 1)
 
 
 def test_logits_scores_attention_and_states_match_transformers(exact, reference):
     outputs = "logits", "scores", "confidence", "attention", "hidden_states"
-    _, insights = run(exact, reference.request(*outputs, sampling=Sampling(temperature=0.7)))
+    _, inspected_tokens = run(
+        exact, reference.request(*outputs, sampling=Sampling(temperature=0.7))
+    )
     assert reference.start > RUN
-    for at, insight in enumerate(insights, reference.start - 1):
+    for at, inspected_token in enumerate(inspected_tokens, reference.start - 1):
         expected = torch.distributions.Categorical(logits=reference.logits[at].double() / 0.7)
-        close(insight.logits.values, reference.logits[at], 1e-3)
-        close(insight.scores.values, expected.probs, 1e-4)
-        close(insight.confidence, 1 - expected.entropy() / np.log(49152), 1e-4)
-        close(insight.attention, reference.attention[:, :, at, : at + 1], 1e-4)
-        for state, wanted in zip(insight.hidden_states, reference.states[:, at], strict=True):
+        close(inspected_token.logits.values, reference.logits[at], 1e-3)
+        close(inspected_token.scores.values, expected.probs, 1e-4)
+        close(inspected_token.confidence, 1 - expected.entropy() / np.log(49152), 1e-4)
+        close(inspected_token.attention, reference.attention[:, :, at, : at + 1], 1e-4)
+        for state, wanted in zip(
+            inspected_token.hidden_states, reference.states[:, at], strict=True
+        ):
             close(state, wanted, 1e-4 * wanted.abs().max().item())
 
 
 def test_the_lens_matches_transformers(exact, reference):
-    _, insights = run(exact, reference.request("hidden_states", hidden_states_as="logits"))
-    for step, insight in enumerate(insights):
-        close([row.values for row in insight.hidden_states], reference.lens[:, step], 1e-3)
+    _, inspected_tokens = run(exact, reference.request("hidden_states", hidden_states_as="logits"))
+    for step, inspected_token in enumerate(inspected_tokens):
+        close([row.values for row in inspected_token.hidden_states], reference.lens[:, step], 1e-3)
 
 
 def test_named_tensors_match_the_modules_of_transformers(exact, reference):
@@ -133,8 +139,8 @@ def test_named_tensors_match_the_modules_of_transformers(exact, reference):
 
 def test_loss_matches_transformers_at_any_temperature(exact, reference):
     ids, cold = reference.ids, Sampling(temperature=0.2)
-    fed, insights = run(exact, request_for(ids[:1], "loss", targets=ids[1:], sampling=cold))
-    losses = [insight.loss for insight in insights]
+    fed, inspected_tokens = run(exact, request_for(ids[:1], "loss", targets=ids[1:], sampling=cold))
+    losses = [inspected_token.loss for inspected_token in inspected_tokens]
     assert fed == list(ids[1:])
     close(losses, -reference.logits.log_softmax(-1)[range(len(fed)), fed], 1e-3)
     close(np.mean(losses), reference.loss, 1e-3)
@@ -151,33 +157,41 @@ def test_an_adapter_applies_as_in_peft(exact, reference, tmp_path, monkeypatch):
     monkeypatch.setenv("TOKENYARD_CACHE", str(tmp_path / "cache"))
     exact._model.load_adapter(1, ensure_lora(Adapter(str(folder)), weights))
     lens = {"hidden_states_as": "logits", "layers": (29,), "max_tokens": 1}
-    _, (insight,) = run(
+    _, (inspected_token,) = run(
         exact, request_for(reference.ids[:5], "logits", "hidden_states", **lens), adapter=1
     )
-    close([insight.logits.values, insight.hidden_states[0].values], [expected] * 2, 0.05)
+    close(
+        [inspected_token.logits.values, inspected_token.hidden_states[0].values],
+        [expected] * 2,
+        0.05,
+    )
     assert abs(expected - reference.logits[4]).max() > 0.5
 
 
 def test_the_lens_reads_a_quantised_head(reference):
     request = reference.request("scores", "hidden_states", hidden_states_as="softmax", top=3)
-    with closing(Model(small_gguf())) as model:
-        _, insights = run(Inspector(model, 1), request)
-    for step, insight in enumerate(insights):
-        assert insight.hidden_states[-1].ids == insight.scores.ids
-        close(insight.hidden_states[-1].values, insight.scores.values, 1e-4)
+    with closing(LlamaModel(small_gguf())) as model:
+        _, inspected_tokens = run(Inspector(model, 1), request)
+    for step, inspected_token in enumerate(inspected_tokens):
+        assert inspected_token.hidden_states[-1].ids == inspected_token.scores.ids
+        close(inspected_token.hidden_states[-1].values, inspected_token.scores.values, 1e-4)
         best = reference.lens[:, step].argmax(-1).tolist()
         assert (
-            np.mean([a in row.ids for a, row in zip(best, insight.hidden_states, strict=True)])
+            np.mean(
+                [a in row.ids for a, row in zip(best, inspected_token.hidden_states, strict=True)]
+            )
             > 0.9
         )
 
 
 @pytest.mark.parametrize("tiny", ["llama", "gemma2", "mamba", "jamba"], indirect=True)
 def test_the_last_layer_of_the_lens_is_the_logits_on_any_architecture(tiny):
-    _, insights = run(tiny, request_for(LONG, "logits", "hidden_states", hidden_states_as="logits"))
-    for insight in insights:
-        first, last = insight.hidden_states
-        close(last.values, insight.logits.values, 1e-4)
+    _, inspected_tokens = run(
+        tiny, request_for(LONG, "logits", "hidden_states", hidden_states_as="logits")
+    )
+    for inspected_token in inspected_tokens:
+        first, last = inspected_token.hidden_states
+        close(last.values, inspected_token.logits.values, 1e-4)
         assert abs(first.values - last.values).max() > 0.1
 
 
@@ -190,12 +204,12 @@ def test_attention_is_offered_only_where_every_layer_has_it(tiny):
 
 @pytest.mark.parametrize("tiny", ["gemma2"], indirect=True)
 def test_a_sliding_window_keeps_its_positions(tiny):
-    _, insights = run(tiny, request_for((5,) * 250, "attention", max_tokens=20))
-    for length, insight in enumerate(insights, 250):
-        windowed, whole = insight.attention
+    _, inspected_tokens = run(tiny, request_for((5,) * 250, "attention", max_tokens=20))
+    for length, inspected_token in enumerate(inspected_tokens, 250):
+        windowed, whole = inspected_token.attention
         assert np.flatnonzero(windowed[0]).tolist() == list(range(length - WINDOW, length))
         assert whole.all()
-        close(insight.attention.sum(-1), 1, 1e-5)
+        close(inspected_token.attention.sum(-1), 1, 1e-5)
 
 
 def test_layers_and_heads_select_and_order(tiny):
@@ -207,8 +221,12 @@ def test_layers_and_heads_select_and_order(tiny):
 
 def test_the_draw_replays_the_choice(tiny):
     warm = Sampling(seed=3, temperature=0.8)
-    ids, insights = run(tiny, request_for(LONG, "scores", "random", max_tokens=40, sampling=warm))
-    replayed = [np.searchsorted(i.scores.values.cumsum(dtype=float), i.random) for i in insights]
+    ids, inspected_tokens = run(
+        tiny, request_for(LONG, "scores", "random", max_tokens=40, sampling=warm)
+    )
+    replayed = [
+        np.searchsorted(i.scores.values.cumsum(dtype=float), i.random) for i in inspected_tokens
+    ]
     assert replayed == ids
 
 
@@ -218,10 +236,10 @@ def test_it_resumes(tiny, targets, done):
     request = request_for(
         (1, 2), "score", max_tokens=len(LONG), sampling=Sampling(seed=5), targets=targets
     )
-    ids, insights = run(tiny, request)
+    ids, inspected_tokens = run(tiny, request)
     rest, later = run(tiny, replace(request, generated=tuple(ids[:done])))
     assert rest == ids[done:]
-    close([i.score for i in later], [i.score for i in insights[done:]], 1e-5)
+    close([i.score for i in later], [i.score for i in inspected_tokens[done:]], 1e-5)
 
 
 @pytest.mark.parametrize("output", ["loss", "attention"])
@@ -269,7 +287,9 @@ async def test_long_rope_follows_the_context_length_and_not_the_size_of_a_cache(
         inspected = await answer(engine, request_for(LONG[:-8], "loss", targets=LONG[-8:]))
         scored = await answer(engine, Request("id", LONG, 1, prompt_logprobs=0))
         ordinary = [-each.chosen for each in scored.prompt_logprobs[-8:]]
-        close([insight.loss for insight in inspected.insights], ordinary, 0.02)
+        close(
+            [inspected_token.loss for inspected_token in inspected.inspected_tokens], ordinary, 0.02
+        )
         return np.array(ordinary)
 
     short = await losses(start(long_rope_after=256, context_length=256, kv_tokens=1024))

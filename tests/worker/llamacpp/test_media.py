@@ -31,8 +31,8 @@ from worker.llamacpp.core.scheduler import Scheduler
 from worker.llamacpp.loading.planning import Mmproj
 from worker.llamacpp.multimodal import buffer
 from worker.llamacpp.multimodal.cache import EmbeddingCache
-from worker.llamacpp.multimodal.chunks import View
-from worker.llamacpp.native.model import Model
+from worker.llamacpp.multimodal.chunks import ImageChunk
+from worker.llamacpp.native.model import LlamaModel
 from worker.llamacpp.native.projector import Projector
 
 MROPE, NON_CAUSAL, WINDOWED, HEARING = KINDS = (
@@ -78,15 +78,15 @@ def sensing(start, tmp_path):
 @pytest.fixture
 def encoded(monkeypatch):
     """Every shot that is encoded to its end."""
-    shots, encode = [], Projector.encode
+    chunks, encode = [], Projector.encode
 
-    def counted(projector, shot, pause):
-        rows = encode(projector, shot, pause)
-        shots.append(shot)
+    def counted(projector, chunk, pause):
+        rows = encode(projector, chunk, pause)
+        chunks.append(chunk)
         return rows
 
     monkeypatch.setattr(Projector, "encode", counted)
-    return shots
+    return chunks
 
 
 def bitmaps_of(media):
@@ -103,7 +103,7 @@ def bitmaps_of(media):
 
 def by_mtmd(folder, kind, asked, ids):
     """The length of the prompt and the logprobs of `ids`, from mtmd's helper for one sequence."""
-    model = Model(write_tiny(folder / "reference.gguf", kind[0]))
+    model = LlamaModel(write_tiny(folder / "reference.gguf", kind[0]))
     with closing(model), closing(Projector(folder / "mmproj.gguf", model, 1)) as projector:
         params = llama.llama_context_default_params()
         params.n_ctx = params.n_batch = params.n_ubatch = 1024
@@ -255,7 +255,7 @@ async def test_an_image_that_outgrows_the_memory_is_refused_alone(sensing, monke
     with pytest.raises(RequestError, match=r"144 tokens may need .* lower detail"):
         await answer(engine, showing(picture(1, (96, 96))))
     await answer(engine, showing(picture(2, (80, 80))))  # The buffer has grown to this already.
-    assert [shot.size for shot in encoded] == [(80, 80)] * 2
+    assert [chunk.size for chunk in encoded] == [(80, 80)] * 2
 
 
 @pytest.mark.parametrize("kind", [MROPE, NON_CAUSAL])
@@ -326,7 +326,7 @@ async def test_closing_interrupts_an_encoding(sensing, held):
 async def test_a_failure_to_encode_ends_that_request_alone(sensing, monkeypatch):
     engine = sensing()
     with monkeypatch.context() as patch:
-        patch.setattr(View, "pixels", lambda *_: None)  # mtmd refuses to encode a blank.
+        patch.setattr(ImageChunk, "pixels", lambda *_: None)  # mtmd refuses to encode a blank.
         with pytest.raises(EngineError, match="could not encode"):
             await answer(engine, showing(picture(0)))
     assert (await answer(engine, showing(picture(0)))).finish == Finish.LENGTH

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from worker.llamacpp.core.kv_cache import Slots
 from worker.llamacpp.core.scheduler import SCORING_ROWS, Scheduler, Sequence
-from worker.llamacpp.sampling.ngram import Drafter
+from worker.llamacpp.sampling.ngram import NgramProposer
 
 
 @dataclass(eq=False)
@@ -71,13 +71,13 @@ class Rig:
         )
         self.left = {}  # Tokens still to generate, the oldest sequence first.
         self.scored = {}
-        self.drafter = {}
+        self.proposer = {}
         self.computed = 0
 
     def add(self, prompt, output=1, score=False):
         sequence = Sequence(list(prompt), len(prompt) - 1 if score else 0)
         self.left[sequence], self.scored[sequence] = output, []
-        self.drafter[sequence] = Drafter(prompt)
+        self.proposer[sequence] = NgramProposer(prompt)
         self.scheduler.add(sequence)
         return sequence
 
@@ -113,12 +113,12 @@ class Rig:
             assert self.scored[sequence] == list(range(sequence.to_score))
             for guess in (*draft, None):
                 sequence.tokens.append(sum(sequence.tokens) % 3)
-                self.drafter[sequence].accept(sequence.tokens[-1])
+                self.proposer[sequence].accept(sequence.tokens[-1])
                 self.left[sequence] -= 1
                 if sequence.tokens[-1] != guess:
                     break
-            sequence.draft = self.drafter[sequence].draft(self.left[sequence] - 1)
-            sequence.matched = self.drafter[sequence].matched
+            sequence.draft = self.proposer[sequence].draft(self.left[sequence] - 1)
+            sequence.matched = self.proposer[sequence].matched
 
     def drain(self):
         for _ in range(20_000):

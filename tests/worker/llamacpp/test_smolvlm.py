@@ -18,7 +18,7 @@ from tests.pictures import drawing, image_media, video_media
 from tests.tiny_models import update_json, write_seeing_model
 from tests.worker.llamacpp.answers import answer, request
 from tests.worker.llamacpp.test_media import noise
-from worker.llamacpp.multimodal.chunks import View, cut
+from worker.llamacpp.multimodal.chunks import ImageChunk, split_media
 from worker.loading import ReplicaSpec, load_engine, prepare_files
 
 
@@ -83,10 +83,16 @@ async def test_tiles_and_logprobs_match_transformers(folder):
         ((4000, 4000), 4000, 17),
     ],
 )
-def test_no_picture_is_enlarged_into_tiles(size, max_side, shots):
+def test_no_picture_is_enlarged_into_tiles(size, max_side, chunks):
     frames = (Frame(*size, b""),)
-    for media, expected in (Media("image", "", frames), shots), (Media("video", "", frames * 2), 2):
-        assert sum(isinstance(shot, View) for shot in cut(media, max_side, 512)) == expected
+    for media, expected in (
+        (Media("image", "", frames), chunks),
+        (Media("video", "", frames * 2), 2),
+    ):
+        assert (
+            sum(isinstance(chunk, ImageChunk) for chunk in split_media(media, max_side, 512))
+            == expected
+        )
 
 
 @pytest.mark.parametrize(
@@ -96,11 +102,14 @@ def test_no_picture_is_enlarged_into_tiles(size, max_side, shots):
 def test_a_high_detail_gets_the_tiles_that_lose_no_pixel(size, auto, high):
     for detail, expected in ("auto", auto), ("high", high):
         media = Media("image", "", (Frame(*size, b""),), detail=detail)
-        assert sum(isinstance(shot, View) for shot in cut(media, None, 512)) == expected
+        assert (
+            sum(isinstance(chunk, ImageChunk) for chunk in split_media(media, None, 512))
+            == expected
+        )
 
 
 def test_a_video_keeps_the_size_that_its_client_chose():
-    (view,) = cut(Media("video", "", (Frame(1280, 720, b""),)), None, None)
+    (view,) = split_media(Media("video", "", (Frame(1280, 720, b""),)), None, None)
     assert view.size == (1280, 720)
 
 

@@ -11,7 +11,7 @@ from itertools import groupby
 from cluster.errors import EngineError, TokenyardError, UnavailableError
 from cluster.protocol.engine import TokenBatch
 from worker.llamacpp.core.batching import divide
-from worker.llamacpp.core.request_state import Generation
+from worker.llamacpp.core.request_state import RequestState
 from worker.llamacpp.core.scheduler import Chunk, Scheduler, Sequence
 from worker.llamacpp.native.context import Context
 from worker.stream import Outcome, Stream, deliver
@@ -19,7 +19,7 @@ from worker.stream import Outcome, Stream, deliver
 logger = logging.getLogger(__name__)
 
 # Work outside the batch that needs the loop's threads. It does a small piece at each `next`.
-Errand = Generator[TokenBatch | None, None, None]
+BackgroundJob = Generator[TokenBatch | None, None, None]
 
 
 class Loop:
@@ -32,34 +32,34 @@ class Loop:
         self.steps = 0
         self._context = context
         self.scheduler = scheduler
-        self._live: dict[Sequence, Generation] = {}
-        self._errands: list[Errand] = []  # The next to have a turn first.
-        self._turn: Errand | None = None  # The one that is running.
+        self._live: dict[Sequence, RequestState] = {}
+        self._jobs: list[BackgroundJob] = []  # The next to have a turn first.
+        self._turn: BackgroundJob | None = None  # The one that is running.
         self._resumed = 0.0  # When it last got the thread.
         self._ahead = 0.0  # By how many seconds the last pause overran.
-        self._mail = threading.Condition()  # Guards the three fields below.
-        self._streams: dict[Generation | Errand, Stream] = {}
-        self._letters: list[Callable[[], object]] = []
+        self._queue_changed = threading.Condition()  # Guards the three fields below.
+        self._streams: dict[RequestState | BackgroundJob, Stream] = {}
+        self._commands: list[Callable[[], object]] = []
         self._end: TokenyardError | None = None
 
     @property
     def idle(self) -> bool:
-        return not (self._live or self._errands)
+        return not (self._live or self._jobs)
 
-    def submit(self, work: Generation | Errand, stream: Stream) -> None:
-        with self._mail:
+    def submit(self, work: RequestState | BackgroundJob, stream: Stream) -> None:
+        with self._queue_changed:
             self.check_open()
             self._streams[work] = stream
             self.post(partial(self._join, work))
 
-    def cancel(self, work: Generation | Errand) -> None:
+    def cancel(self, work: RequestState | BackgroundJob) -> None:
         self.post(partial(self._leave, work))
 
-    def post(self, letter: Callable[[], object]) -> None:
+    def post(self, command: Callable[[], object]) -> None:
         """Have it called between two steps, after all that was posted before."""
-        with self._mail:
-            self._letters.append(letter)
-            self._mail.notify()
+        with self._queue_changed:
+            self._commands.append(command)
+            self._queue_changed.notify()
 
     def stop(self) -> None:
         self._end_with(UnavailableError("The replica is shutting down: send the request again."))
@@ -71,17 +71,17 @@ class Loop:
 
     def run(self) -> None:
         try:
-            while self._read_mail():
+            while self._read_commands():
                 if self._live:
                     self._step()
-                if self._errands:
-                    self._run_errand()
+                if self._jobs:
+                    self._run_job()
         except Exception as error:
             self._fail(error)
         assert self._end
         deliver([(stream, copy(self._end)) for stream in self._streams.values()])
-        for errand in self._errands:
-            errand.close()
+        for job in self._jobs:
+            job.close()
 
     def pause(self) -> None:
         """For an errand that cannot yield, being inside a long call to llama.cpp.
@@ -91,7 +91,7 @@ class Loop:
         now = time.monotonic()
         due = now + (now - self._resumed) - self._ahead
         try:
-            while self._read_mail() and self._turn in self._streams and self._live:
+            while self._read_commands() and self._turn in self._streams and self._live:
                 if time.monotonic() >= due:
                     break
                 self._step()
@@ -109,35 +109,35 @@ class Loop:
         self._end_with(EngineError(f"The llama.cpp loop failed: {error}"))
 
     def _end_with(self, error: TokenyardError) -> None:
-        with self._mail:
+        with self._queue_changed:
             self._end = self._end or error
-            self._mail.notify()
+            self._queue_changed.notify()
 
-    def _read_mail(self) -> bool:
+    def _read_commands(self) -> bool:
         """Let work join and leave, waiting only if there is none. False means stop."""
-        with self._mail:
-            self._mail.wait_for(lambda: not self.idle or self._letters or self._end)
-            letters, self._letters = self._letters, []
-        for letter in letters:
-            letter()
+        with self._queue_changed:
+            self._queue_changed.wait_for(lambda: not self.idle or self._commands or self._end)
+            commands, self._commands = self._commands, []
+        for command in commands:
+            command()
         return self._end is None
 
-    def _join(self, work: Generation | Errand) -> None:
-        if isinstance(work, Generation):
+    def _join(self, work: RequestState | BackgroundJob) -> None:
+        if isinstance(work, RequestState):
             self._live[work.sequence] = work
             self.scheduler.add(work.sequence)
         else:
-            self._errands.append(work)
+            self._jobs.append(work)
 
-    def _leave(self, work: Generation | Errand) -> None:
-        with self._mail:
+    def _leave(self, work: RequestState | BackgroundJob) -> None:
+        with self._queue_changed:
             if self._streams.pop(work, None) is None:
                 return
-        if isinstance(work, Generation):
+        if isinstance(work, RequestState):
             del self._live[work.sequence]
             self.scheduler.remove(work.sequence)
         else:
-            self._errands.remove(work)
+            self._jobs.remove(work)
             if work is not self._turn:
                 work.close()
 
@@ -178,12 +178,12 @@ class Loop:
         for generation in ended:
             self._leave(generation)
 
-    def _run_errand(self) -> None:
-        self._errands.append(errand := self._errands.pop(0))
-        self._turn, self._resumed = errand, time.monotonic()
+    def _run_job(self) -> None:
+        self._jobs.append(job := self._jobs.pop(0))
+        self._turn, self._resumed = job, time.monotonic()
         outcome: Outcome | None
         try:
-            outcome = next(errand)
+            outcome = next(job)
         except TokenyardError as error:
             outcome = error.with_traceback(None)
         except Exception as error:  # An errand has contexts of its own, so the batch is unharmed.
@@ -191,9 +191,9 @@ class Loop:
             outcome = EngineError(f"The request failed in llama.cpp: {error!r}")
         self._turn = None
         self.steps += 1
-        if errand not in self._streams:  # It was cancelled in a pause, which ended it.
+        if job not in self._streams:  # It was cancelled in a pause, which ended it.
             return
         if outcome:
-            deliver([(self._streams[errand], outcome)])
+            deliver([(self._streams[job], outcome)])
         if isinstance(outcome, TokenyardError) or (outcome and outcome.finish):
-            self._leave(errand)
+            self._leave(job)

@@ -7,19 +7,19 @@ from cluster.protocol.inspection import confidence
 from worker.llamacpp.core.output import Output
 from worker.llamacpp.core.scheduler import Chunk, Sequence
 from worker.llamacpp.multimodal.layout import Layout
-from worker.llamacpp.sampling.ngram import Drafter
+from worker.llamacpp.sampling.ngram import NgramProposer
 from worker.llamacpp.sampling.sampler import Floats
 from worker.logprobs import logprobs_of
 
 
-class Generation:
+class RequestState:
     def __init__(self, request: Request, output: Output, adapter: int, layout: Layout) -> None:
         self._request = request
         self._output = output
         self._prompt_logprobs: list[Logprobs] = []
         self._first = True
         self._prompt_length = len(layout.tokens)
-        self._drafter = Drafter([*request.prompt, *request.generated])
+        self._proposer = NgramProposer([*request.prompt, *request.generated])
         to_score = 0 if request.prompt_logprobs is None else len(request.prompt) - 1
         salt = f"{adapter} {request.cache_salt}"
         self.sequence = Sequence(
@@ -52,8 +52,8 @@ class Generation:
         # A token that the grammar forces needs no logits, unless they are reported.
         for token in self._output.forced() if request.logprobs is None else ():
             self._accept(token)
-        sequence.draft = self._drafter.draft(self._output.room - 1)
-        sequence.matched = self._drafter.matched
+        sequence.draft = self._proposer.draft(self._output.room - 1)
+        sequence.matched = self._proposer.matched
         ids = tuple(sequence.tokens[known:])
         if not self._first:
             return TokenBatch(ids, logprobs, self.finish)
@@ -90,4 +90,4 @@ class Generation:
     def _accept(self, token: int) -> None:
         self.sequence.tokens.append(token)
         self._output.accept(token)
-        self._drafter.accept(token)
+        self._proposer.accept(token)

@@ -3,12 +3,14 @@
 from collections.abc import AsyncGenerator
 
 from cluster.protocol.engine import TokenBatch
-from worker.llamacpp.core.loop import Errand, Loop
-from worker.llamacpp.core.request_state import Generation
+from worker.llamacpp.core.loop import BackgroundJob, Loop
+from worker.llamacpp.core.request_state import RequestState
 from worker.stream import Stream
 
 
-async def submitted(loop: Loop, work: Generation | Errand) -> AsyncGenerator[TokenBatch, None]:
+async def submitted(
+    loop: Loop, work: RequestState | BackgroundJob
+) -> AsyncGenerator[TokenBatch, None]:
     """Its batches. Closing the generator cancels the work."""
     stream = Stream()
     loop.submit(work, stream)
@@ -22,6 +24,6 @@ async def submitted(loop: Loop, work: Generation | Errand) -> AsyncGenerator[Tok
         loop.cancel(work)
 
 
-async def complete(loop: Loop, errand: Errand) -> None:
-    async for _ in submitted(loop, errand):
+async def complete(loop: Loop, job: BackgroundJob) -> None:
+    async for _ in submitted(loop, job):
         pass

@@ -9,7 +9,7 @@ import numpy as np
 from cluster.errors import RequestError
 from cluster.protocol.capability import Capability, refusal
 from cluster.protocol.engine import EngineInfo, Finish, Request, TokenBatch
-from cluster.protocol.inspection import HiddenState, Inspection, Values, insight_of, lens_row
+from cluster.protocol.inspection import HiddenState, Inspection, Values, inspect_token, lens_row
 from cluster.protocol.inspection_limits import check_inspection
 from worker.llamacpp.core.output import Output
 from worker.llamacpp.inspection.tensors import (
@@ -21,8 +21,8 @@ from worker.llamacpp.inspection.tensors import (
     weights,
 )
 from worker.llamacpp.loading.sizing import available_memory
-from worker.llamacpp.native.model import Model
-from worker.llamacpp.native.watching import RUN, Lens, Recorder
+from worker.llamacpp.native.model import LlamaModel
+from worker.llamacpp.native.watching import RUN, InspectionContext, Recorder
 
 _FROM_LOGITS = frozenset(
     map(Capability, ("targets", "logits", "scores", "score", "confidence", "random", "loss"))
@@ -33,7 +33,7 @@ _FROM_TENSORS = frozenset({Capability.ATTENTION, Capability.HIDDEN_STATES})
 class Inspector:
     """For the thread that computes. It holds no context between inspections."""
 
-    def __init__(self, model: Model, threads: int) -> None:
+    def __init__(self, model: LlamaModel, threads: int) -> None:
         """Compute two tokens, to learn what this architecture's graph has to show."""
         self._model, self._threads = model, threads
         self.layers, self.width = model.layers, model.width
@@ -73,7 +73,7 @@ class Inspector:
             stack.callback(recorder.close)
             lens = None
             if inspection.uses_lens:
-                lens = Lens(model, threads, adapter, output_name(self.layers - 1))
+                lens = InspectionContext(model, threads, adapter, output_name(self.layers - 1))
                 stack.callback(lens.close)
             yield None
             yield from _Walk(request, output, recorder, lens, layers).batches()
@@ -103,7 +103,7 @@ class _Walk:
         request: Request,
         output: Output,
         recorder: Recorder,
-        lens: Lens | None,
+        lens: InspectionContext | None,
         layers: Sequence[int],
     ) -> None:
         assert request.inspection
@@ -144,8 +144,10 @@ class _Walk:
         targets = self._inspection.targets[self._done :][: min(RUN, self._output.room)]
         rows = self._recorder.feed([self._tokens[-1], *targets[:-1]], len(targets))
         steps = [self._step(logits, {}) for logits in rows if not self._finish]
-        insights = tuple(step.insights[0] for step in steps)
-        return TokenBatch(targets[: len(steps)], finish=self._finish, insights=insights)
+        inspected_tokens = tuple(step.inspected_tokens[0] for step in steps)
+        return TokenBatch(
+            targets[: len(steps)], finish=self._finish, inspected_tokens=inspected_tokens
+        )
 
     def _step(self, logits: Values, tensors: Tensors) -> TokenBatch:
         inspection, output = self._inspection, self._output
@@ -155,14 +157,14 @@ class _Walk:
             return TokenBatch((), finish=output.finish)
         else:
             token, draw = sampled, output.sampler.draw if "random" in inspection.outputs else None
-        insight = insight_of(inspection, logits, token, self._temperature, draw)
+        inspected_token = inspect_token(inspection, logits, token, self._temperature, draw)
         if "attention" in inspection.outputs:
-            insight = replace(insight, attention=self._attention(tensors))
+            inspected_token = replace(inspected_token, attention=self._attention(tensors))
         if "hidden_states" in inspection.outputs:
-            insight = replace(insight, hidden_states=self._hidden_states(tensors))
+            inspected_token = replace(inspected_token, hidden_states=self._hidden_states(tensors))
         output.accept(token)
         self._tokens.append(token)
-        return TokenBatch((token,), finish=self._finish, insights=(insight,))
+        return TokenBatch((token,), finish=self._finish, inspected_tokens=(inspected_token,))
 
     def _attention(self, tensors: Tensors) -> Values:
         heads = list(self._inspection.heads or ()) or slice(None)

@@ -17,9 +17,9 @@ from worker.llamacpp.core.loop import Loop
 from worker.llamacpp.core.scheduler import Scheduler
 from worker.llamacpp.inspection import Inspector
 from worker.llamacpp.loading.planning import Plan
-from worker.llamacpp.multimodal.encoder import Senses
+from worker.llamacpp.multimodal.encoder import MultimodalEncoder
 from worker.llamacpp.native.context import Context
-from worker.llamacpp.native.model import Model
+from worker.llamacpp.native.model import LlamaModel
 from worker.llamacpp.native.projector import Projector
 
 _CAPABILITIES = frozenset(
@@ -44,12 +44,12 @@ _CAPABILITIES = frozenset(
 @dataclass(frozen=True, slots=True)
 class Parts:
     info: EngineInfo
-    model: Model
+    model: LlamaModel
     context: Context
     slots: Slots
     loop: Loop
     inspector: Inspector
-    senses: Senses | None
+    encoder: MultimodalEncoder | None
     guidance: Callable[[], LLTokenizer]
     thread: threading.Thread  # Once the loop has ended, it frees the model and ends too.
     # Held by another thread while it reads the model, which is then not freed.
@@ -83,7 +83,9 @@ def _live(plan: Plan, drafts: bool, loaded: Future[Parts]) -> None:
 
 def _load(resources: ExitStack, plan: Plan, drafts: bool) -> Parts:
     shape, sizes = plan.shape, plan.sizes
-    model = resources.enter_context(closing(Model(plan.path, context_length=sizes.context_length)))
+    model = resources.enter_context(
+        closing(LlamaModel(plan.path, context_length=sizes.context_length))
+    )
     context = resources.enter_context(closing(Context(model, shape, sizes.kv_tokens)))
     slots = Slots(context, context.slots, sizes.kv_tokens)
     drafts = drafts and context.takes_drafts
@@ -91,10 +93,10 @@ def _load(resources: ExitStack, plan: Plan, drafts: bool) -> Parts:
         context, Scheduler(slots, shape.max_sequences, shape.step_tokens, drafts, context.deep)
     )
     inspector = Inspector(model, shape.threads)
-    capabilities, senses = _CAPABILITIES | inspector.capabilities, None
+    capabilities, encoder = _CAPABILITIES | inspector.capabilities, None
     if mmproj := plan.mmproj:
         projector = resources.enter_context(closing(Projector(mmproj.path, model, shape.threads)))
-        senses = Senses(projector, mmproj.max_image_side, shape.span_tokens)
+        encoder = MultimodalEncoder(projector, mmproj.max_image_side, shape.span_tokens)
         capabilities |= projector.capabilities
     info = EngineInfo(
         "llamacpp",
@@ -108,4 +110,4 @@ def _load(resources: ExitStack, plan: Plan, drafts: bool) -> Parts:
         quantization=read_quantization(plan.path),
     )
     guidance, thread = cache(model.guidance), threading.current_thread()
-    return Parts(info, model, context, slots, loop, inspector, senses, guidance, thread)
+    return Parts(info, model, context, slots, loop, inspector, encoder, guidance, thread)

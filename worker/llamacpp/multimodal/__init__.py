@@ -1,1 +1,1 @@
-"""Images, video and audio, through llama.cpp's mtmd. `senses.py` is the place to start."""
+"""Images, video and audio, through llama.cpp's mtmd. `encoder.py` is the place to start."""

@@ -7,7 +7,7 @@ from cluster.errors import RequestError
 from cluster.protocol.media import Frame
 from worker.llamacpp.core.positions import Span
 from worker.llamacpp.loading.sizing import available_memory
-from worker.llamacpp.multimodal.chunks import Shot, View
+from worker.llamacpp.multimodal.chunks import ImageChunk, MediaChunk
 from worker.llamacpp.native.projector import Projector
 
 
@@ -22,11 +22,13 @@ class ComputeBuffer:
         self._projector = projector
         self._bytes = projector.buffer_bytes
         side = projector.reserved_side
-        self._tokens = self._longest(View((Frame(side, side, b""),), (side, side))) if side else 0
+        self._tokens = (
+            self._longest(ImageChunk((Frame(side, side, b""),), (side, side))) if side else 0
+        )
 
     @contextmanager
-    def holding(self, shot: Shot) -> Iterator[None]:
-        tokens = self._longest(shot) if self._tokens and isinstance(shot, View) else 0
+    def holding(self, chunk: MediaChunk) -> Iterator[None]:
+        tokens = self._longest(chunk) if self._tokens and isinstance(chunk, ImageChunk) else 0
         if tokens <= self._tokens:
             yield
             return
@@ -41,7 +43,7 @@ class ComputeBuffer:
         yield
         self._bytes, self._tokens = needed, tokens
 
-    def _longest(self, view: View) -> int:
+    def _longest(self, view: ImageChunk) -> int:
         """Tiles are encoded one after another, so the longest span decides."""
         parts = self._projector.lay_out(view, 0, 0)
         return max((len(part.positions) for part in parts if isinstance(part, Span)), default=0)

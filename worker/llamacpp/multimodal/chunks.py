@@ -16,12 +16,12 @@ _LEAST_SOUND_BYTES = 4 * SAMPLE_RATE // 10
 
 
 @dataclass(frozen=True, slots=True)
-class Sound:
+class AudioChunk:
     samples: bytes
 
 
 @dataclass(frozen=True, slots=True)
-class View:
+class ImageChunk:
     """The part `box` of one frame or two, at `size`. Its pixels are made only when encoded."""
 
     frames: tuple[Frame, ...]
@@ -34,13 +34,13 @@ class View:
         return picture.resize(self.size, Image.Resampling.LANCZOS, self.box).tobytes()
 
 
-Shot = Sound | View
+MediaChunk = AudioChunk | ImageChunk
 
 
-def cut(media: Media, max_side: int | None, tile: int | None) -> Iterator[Shot | str]:
+def split_media(media: Media, max_side: int | None, tile: int | None) -> Iterator[MediaChunk | str]:
     """The shots, and any markup between them that mtmd does not add."""
     if media.kind == "audio":
-        yield Sound(media.samples.ljust(_LEAST_SOUND_BYTES, b"\0"))
+        yield AudioChunk(media.samples.ljust(_LEAST_SOUND_BYTES, b"\0"))
         return
     frames, moving = media.frames, media.kind == "video"
     width, height = frames[0].width, frames[0].height
@@ -52,7 +52,7 @@ def cut(media: Media, max_side: int | None, tile: int | None) -> Iterator[Shot |
     if tile is None:
         # Models that were trained on video merge each pair of frames.
         for first in range(0, len(frames), 2):
-            yield View(frames[first : first + 2], size, moving=moving)
+            yield ImageChunk(frames[first : first + 2], size, moving=moving)
         return
     # With the nearest number of tiles, a picture may lose a third of each side.
     count = math.ceil if media.detail == "high" else round
@@ -61,7 +61,7 @@ def cut(media: Media, max_side: int | None, tile: int | None) -> Iterator[Shot |
         yield from _tiles(frame, tile, *((1, 1) if moving else (columns, rows)))
 
 
-def _tiles(frame: Frame, tile: int, columns: int, rows: int) -> Iterator[Shot | str]:
+def _tiles(frame: Frame, tile: int, columns: int, rows: int) -> Iterator[MediaChunk | str]:
     """Idefics3's layout. mtmd would enlarge even an icon to its full grid of tiles."""
     width, height = frame.width, frame.height
     gap = ""
@@ -71,10 +71,10 @@ def _tiles(frame: Frame, tile: int, columns: int, rows: int) -> Iterator[Shot | 
             for column in range(columns):
                 left, right = width * column / columns, width * (column + 1) / columns
                 yield f"{gap}{_AROUND}<row_{row + 1}_col_{column + 1}>"
-                yield View((frame,), (tile, tile), (left, top, right, bottom))
+                yield ImageChunk((frame,), (tile, tile), (left, top, right, bottom))
                 gap = ""
             gap = "\n"
         gap = "\n\n"
     yield f"{gap}{_AROUND}<global-img>"
-    yield View((frame,), (tile, tile))
+    yield ImageChunk((frame,), (tile, tile))
     yield _AROUND

@@ -8,17 +8,17 @@ from pathlib import Path
 from cluster.errors import RequestError
 from cluster.protocol.engine import Capability, Finish, Request, TokenBatch
 from cluster.protocol.media import MAX_SENT_SIDE, Frame, Media
-from worker.llamacpp.core.loop import Errand
+from worker.llamacpp.core.loop import BackgroundJob
 from worker.llamacpp.core.positions import Span, Spans
 from worker.llamacpp.multimodal.buffer import ComputeBuffer
 from worker.llamacpp.multimodal.cache import CACHE_BYTES, EmbeddingCache
-from worker.llamacpp.multimodal.chunks import Shot, cut
+from worker.llamacpp.multimodal.chunks import MediaChunk, split_media
 from worker.llamacpp.multimodal.layout import Layout
-from worker.llamacpp.native.model import Model
+from worker.llamacpp.native.model import LlamaModel
 from worker.llamacpp.native.projector import Pause, Projector
 
 
-class Senses:
+class MultimodalEncoder:
     def __init__(self, projector: Projector, max_side: int | None, span_tokens: int) -> None:
         self._projector = projector
         self._max_side = max_side
@@ -32,38 +32,40 @@ class Senses:
         for placed in request.media:
             media = placed.media
             layout.tokens += request.prompt[done : placed.start]
-            for number, shot in enumerate(cut(media, self._max_side, self._projector.tile)):
+            for number, chunk in enumerate(
+                split_media(media, self._max_side, self._projector.tile)
+            ):
                 # Without the salt, a quick answer would tell that another tenant sent the same.
-                self._add(layout, shot, f"{media.digest} {number} {request.cache_salt}")
+                self._add(layout, chunk, f"{media.digest} {number} {request.cache_salt}")
             done = placed.end
         layout.tokens += request.prompt[done:]
         if layout.tokens[-1] < 0:
             raise RequestError("The prompt ends with media: put some text after it.", "messages")
         return layout
 
-    def encode(self, layout: Layout, pause: Pause) -> Errand:
+    def encode(self, layout: Layout, pause: Pause) -> BackgroundJob:
         """Fill in the embeddings, a shot at each turn."""
-        for key, shot in layout.missing.items():
+        for key, chunk in layout.missing.items():
             # Another request may have come to it first.
             if (encoded := self._cache.get(key)) is None:
-                with self._buffer.holding(shot):
-                    spans = self._projector.encode(shot, pause)
+                with self._buffer.holding(chunk):
+                    spans = self._projector.encode(chunk, pause)
                 encoded = {_id(key, number): rows for number, rows in enumerate(spans)}
                 self._cache.put(key, encoded)
             layout.embeddings |= encoded
             yield None
         yield TokenBatch((), finish=Finish.STOP)
 
-    def _add(self, layout: Layout, shot: Shot | str, key: str) -> None:
+    def _add(self, layout: Layout, chunk: MediaChunk | str, key: str) -> None:
         start = len(layout.tokens)
         spans: list[Span] = []
-        for part in self._projector.lay_out(shot, start, layout.spans.position(start)):
+        for part in self._projector.lay_out(chunk, start, layout.spans.position(start)):
             if isinstance(part, Span):
                 layout.tokens += [_id(key, len(spans))] * len(part.positions)
                 spans.append(part)
             else:
                 layout.tokens += part
-        if isinstance(shot, str):
+        if isinstance(chunk, str):
             return
         if any(not span.causal and len(span.positions) > self._span_tokens for span in spans):
             raise RequestError(
@@ -74,7 +76,7 @@ class Senses:
         if encoded := self._cache.get(key):
             layout.embeddings |= encoded
         else:
-            layout.missing[key] = shot
+            layout.missing[key] = chunk
 
 
 def _id(key: str, span: int) -> int:
@@ -83,7 +85,10 @@ def _id(key: str, span: int) -> int:
 
 def measure_projector(model: Path, mmproj: Path, max_side: int | None) -> tuple[int, int]:
     """The bytes that it needs, and the most tokens of an image that must share one batch."""
-    with closing(Model(model, dry=True)) as dry, closing(Projector(mmproj, dry, 1)) as projector:
+    with (
+        closing(LlamaModel(model, dry=True)) as dry,
+        closing(Projector(mmproj, dry, 1)) as projector,
+    ):
         spans = list(_largest(projector, max_side or MAX_SENT_SIDE))
         lengths = [len(span.positions) for span in spans if not span.causal]
         # Another shape of image can round to more tokens than the square does.
@@ -92,5 +97,7 @@ def measure_projector(model: Path, mmproj: Path, max_side: int | None) -> tuple[
 
 def _largest(projector: Projector, side: int) -> Iterator[Span]:
     if Capability.IMAGE in projector.capabilities:
-        for shot in cut(Media("image", "", (Frame(side, side, b""),)), side, projector.tile):
-            yield from (part for part in projector.lay_out(shot, 0, 0) if isinstance(part, Span))
+        for chunk in split_media(
+            Media("image", "", (Frame(side, side, b""),)), side, projector.tile
+        ):
+            yield from (part for part in projector.lay_out(chunk, 0, 0) if isinstance(part, Span))

@@ -6,7 +6,7 @@ from cluster.errors import ContextLengthError
 from cluster.protocol.engine import Request
 from worker.llamacpp.core.positions import Spans
 from worker.llamacpp.multimodal.cache import Encoded
-from worker.llamacpp.multimodal.chunks import Shot
+from worker.llamacpp.multimodal.chunks import MediaChunk
 
 
 @dataclass(slots=True)
@@ -19,7 +19,7 @@ class Layout:
     tokens: list[int] = field(default_factory=list)
     spans: Spans = field(default_factory=Spans)
     embeddings: Encoded = field(default_factory=dict)
-    missing: dict[str, Shot] = field(default_factory=dict)  # What `embeddings` still lacks.
+    missing: dict[str, MediaChunk] = field(default_factory=dict)  # What `embeddings` still lacks.
 
 
 def fit_context(request: Request, layout: Layout, context_length: int) -> Request:

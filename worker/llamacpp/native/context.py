@@ -10,7 +10,7 @@ from llama_cpp import llama_cpp as llama
 from cluster.errors import EngineError
 from worker.llamacpp.core.positions import Spans
 from worker.llamacpp.core.scheduler import Chunk
-from worker.llamacpp.native.model import Model
+from worker.llamacpp.native.model import LlamaModel
 from worker.llamacpp.native.runner import Runner
 from worker.llamacpp.native.shape import Shape, generation_params, takes_back
 from worker.llamacpp.sampling.sampler import Floats
@@ -24,7 +24,7 @@ _POSITIONS = ctypes.POINTER(llama.llama_pos)
 class Context:
     """A KV cache, which is the `Memory` of `Slots`, and the means to compute a step in it."""
 
-    def __init__(self, model: Model, shape: Shape, cells: int) -> None:
+    def __init__(self, model: LlamaModel, shape: Shape, cells: int) -> None:
         params = generation_params(model, shape, cells)
         self.slots: int = params.n_seq_max
         self.adapter = 0

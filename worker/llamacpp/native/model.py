@@ -20,7 +20,7 @@ _ADDED = (
 )
 
 
-class Model:
+class LlamaModel:
     def __init__(self, path: Path, *, dry: bool = False, context_length: int | None = None) -> None:
         """A dry model has no weights, and its contexts allocate nothing.
 

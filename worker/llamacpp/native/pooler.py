@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from llama_cpp import llama_cpp as llama
 
-from worker.llamacpp.native.model import Model
+from worker.llamacpp.native.model import LlamaModel
 from worker.llamacpp.native.runner import Runner
 from worker.llamacpp.native.shape import Shape
 
 
 class Pooler:
-    def __init__(self, model: Model, shape: Shape, longest: int) -> None:
+    def __init__(self, model: LlamaModel, shape: Shape, longest: int) -> None:
         size = max(longest, shape.step_tokens, shape.max_sequences)
         params = llama.llama_context_default_params()
         params.embeddings = params.kv_unified = True

@@ -17,9 +17,9 @@ from cluster.models.gguf_header import read_header
 from cluster.protocol.engine import Capability
 from cluster.protocol.media import SAMPLE_RATE
 from worker.llamacpp.core.positions import Span
-from worker.llamacpp.multimodal.chunks import Shot, Sound
+from worker.llamacpp.multimodal.chunks import AudioChunk, MediaChunk
 from worker.llamacpp.native.log import LOG_CALLBACK, listening
-from worker.llamacpp.native.model import Model
+from worker.llamacpp.native.model import LlamaModel
 from worker.llamacpp.sampling.sampler import Floats
 
 Pause = Callable[[], None]
@@ -30,9 +30,9 @@ _WARM_UP = re.compile(r"warmup with image size = (\d+)")
 class Projector:
     """`encode` is for one thread, and `lay_out` for any."""
 
-    def __init__(self, path: Path, model: Model, threads: int) -> None:
+    def __init__(self, path: Path, model: LlamaModel, threads: int) -> None:
         header = read_header(path)
-        # The side of a tile, if it is `shots.cut` that cuts them.
+        # The side of a tile, if it is `chunks.cut` that cuts them.
         self.tile: int | None = None
         self._pause: Pause | None = None
         self._interruption: Exception | None = None
@@ -68,21 +68,21 @@ class Projector:
     def close(self) -> None:
         mtmd.mtmd_free(self._pointer)
 
-    def lay_out(self, shot: Shot | str, start: int, position: int) -> list[list[int] | Span]:
+    def lay_out(self, chunk: MediaChunk | str, start: int, position: int) -> list[list[int] | Span]:
         """Its ids and its spans, if it began at this index and position. This reads no pixels."""
         parts: list[list[int] | Span] = []
-        with self._chunks(shot, blank=True) as chunks:
+        with self._chunks(chunk, blank=True) as chunks:
             for chunk in chunks:
                 parts.append(_ids(chunk) if _is_text(chunk) else self._span(chunk, start, position))
                 start += mtmd.mtmd_input_chunk_get_n_tokens(chunk)
                 position += mtmd.mtmd_input_chunk_get_n_pos(chunk)
         return parts
 
-    def encode(self, shot: Shot, pause: Pause) -> list[Floats]:
+    def encode(self, chunk: MediaChunk, pause: Pause) -> list[Floats]:
         """The rows of each span. `pause` is called after each operation, and may raise."""
         self._pause = pause
         try:
-            with self._chunks(shot, blank=False) as chunks:
+            with self._chunks(chunk, blank=False) as chunks:
                 return [self._encode(chunk) for chunk in chunks if not _is_text(chunk)]
         finally:
             self._pause = self._interruption = None
@@ -121,15 +121,15 @@ class Projector:
         return Span(start, positions, following, causal)
 
     @contextmanager
-    def _chunks(self, shot: Shot | str, *, blank: bool) -> Iterator[list[Any]]:
+    def _chunks(self, chunk: MediaChunk | str, *, blank: bool) -> Iterator[list[Any]]:
         with ExitStack() as stack:
-            bitmaps = [] if isinstance(shot, str) else _bitmaps(shot, blank)
+            bitmaps = [] if isinstance(chunk, str) else _bitmaps(chunk, blank)
             for bitmap in bitmaps:
                 stack.callback(mtmd.mtmd_bitmap_free, bitmap)
             output: Any = mtmd.mtmd_input_chunks_init()
             stack.callback(mtmd.mtmd_input_chunks_free, output)
             markers = mtmd.mtmd_default_marker() * len(bitmaps)
-            text = shot.encode() if isinstance(shot, str) else markers
+            text = chunk.encode() if isinstance(chunk, str) else markers
             prompt = ctypes.pointer(mtmd.mtmd_input_text(text, len(text), False, True))
             array = (ctypes.c_void_p * len(bitmaps))(*bitmaps)
             if mtmd.mtmd_tokenize(self._pointer, output, prompt, array, len(bitmaps)):
@@ -144,19 +144,19 @@ class Projector:
             yield chunks
 
 
-def _bitmaps(shot: Shot, blank: bool) -> list[Any]:
+def _bitmaps(chunk: MediaChunk, blank: bool) -> list[Any]:
     def pointer(data: bytes | None, kind: Any) -> Any:
         return ctypes.cast(ctypes.c_char_p(data), ctypes.POINTER(kind))
 
-    if isinstance(shot, Sound):
-        samples = pointer(shot.samples, ctypes.c_float)
-        return [mtmd.mtmd_bitmap_init_from_audio(len(shot.samples) // 4, samples)]
+    if isinstance(chunk, AudioChunk):
+        samples = pointer(chunk.samples, ctypes.c_float)
+        return [mtmd.mtmd_bitmap_init_from_audio(len(chunk.samples) // 4, samples)]
     bitmaps: list[Any] = []
-    for frame in shot.frames:
-        pixels = None if blank else shot.pixels(frame)
-        bitmaps.append(mtmd.mtmd_bitmap_init(*shot.size, pointer(pixels, ctypes.c_uint8)))
-        mtmd.mtmd_bitmap_set_is_video(bitmaps[-1], shot.moving)
-        mtmd.mtmd_bitmap_set_mergeable(bitmaps[-1], shot.moving)
+    for frame in chunk.frames:
+        pixels = None if blank else chunk.pixels(frame)
+        bitmaps.append(mtmd.mtmd_bitmap_init(*chunk.size, pointer(pixels, ctypes.c_uint8)))
+        mtmd.mtmd_bitmap_set_is_video(bitmaps[-1], chunk.moving)
+        mtmd.mtmd_bitmap_set_mergeable(bitmaps[-1], chunk.moving)
     return bitmaps
 
 

@@ -9,14 +9,14 @@ import numpy as np
 from llama_cpp import llama_cpp as llama
 
 from cluster.errors import EngineError
-from worker.llamacpp.native.model import Model
+from worker.llamacpp.native.model import LlamaModel
 from worker.llamacpp.native.threads import attach, thread_pool
 from worker.llamacpp.sampling.sampler import Floats
 from worker.llamacpp.thread_limit import allowed_threads
 
 
 class Runner:
-    def __init__(self, model: Model, params: llama.llama_context_params, size: int) -> None:
+    def __init__(self, model: LlamaModel, params: llama.llama_context_params, size: int) -> None:
         """`size` is the most tokens that one batch holds."""
         self._model = model
         self._most_threads: int = params.n_threads

@@ -10,7 +10,7 @@ from llama_cpp import llama_cpp as llama
 from cluster.errors import ModelError
 from worker.llamacpp.core.scheduler import SCORING_ROWS, TILE
 from worker.llamacpp.loading.sizing import CELL_MULTIPLE, Footprint
-from worker.llamacpp.native.model import Model
+from worker.llamacpp.native.model import LlamaModel
 
 MAX_SLOTS = 256  # LLAMA_MAX_SEQ
 
@@ -25,12 +25,12 @@ class Shape:
     span_tokens: int = 0  # The most tokens of an image that must share one batch.
 
 
-def takes_back(model: Model) -> bool:
+def takes_back(model: LlamaModel) -> bool:
     """Whether tokens that were computed on trial can always be removed again."""
     return not (model.recurrent or llama.llama_model_n_swa(model.pointer))
 
 
-def generation_params(model: Model, shape: Shape, cells: int) -> llama.llama_context_params:
+def generation_params(model: LlamaModel, shape: Shape, cells: int) -> llama.llama_context_params:
     # Spare slots keep prefixes for nothing, except where each has a recurrent state of its own.
     spare = 0 if model.recurrent else max(8, shape.max_sequences)
     filler = TILE if takes_back(model) else 0
@@ -53,7 +53,7 @@ def measure(path: Path, shape: Shape) -> Footprint:
     This refuses a model that cannot generate.
     """
     few, many = 4096, 65536
-    with closing(Model(path, dry=True)) as model:
+    with closing(LlamaModel(path, dry=True)) as model:
 
         def size_with(cells: int) -> float:
             context, log = model.new_context(generation_params(model, shape, cells))

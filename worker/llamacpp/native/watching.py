@@ -9,7 +9,7 @@ import numpy as np
 from llama_cpp import llama_cpp as llama
 
 from cluster.protocol.inspection import Values
-from worker.llamacpp.native.model import Model
+from worker.llamacpp.native.model import LlamaModel
 from worker.llamacpp.native.runner import Runner
 
 RUN = 32  # The most tokens in one step, for which the replica's other streams wait.
@@ -53,7 +53,12 @@ class _Context:
     """One sequence, whose positions lie in order in the cache, as attention's columns then do."""
 
     def __init__(
-        self, model: Model, threads: int, length: int, adapter: int | None, watcher: _Watcher | None
+        self,
+        model: LlamaModel,
+        threads: int,
+        length: int,
+        adapter: int | None,
+        watcher: _Watcher | None,
     ) -> None:
         params = llama.llama_context_default_params()
         params.n_ctx = max(length, RUN)
@@ -92,7 +97,7 @@ class Recorder:
 
     def __init__(
         self,
-        model: Model,
+        model: LlamaModel,
         threads: int,
         length: int,
         adapter: int | None,
@@ -119,14 +124,16 @@ class Recorder:
         return True
 
 
-class Lens:
+class InspectionContext:
     """Reads hidden states as the model reads its last, whatever its norm, head and quantisation.
 
     It runs the model's own graph with the blocks switched off, and the states written over the
     last block's output.
     """
 
-    def __init__(self, model: Model, threads: int, adapter: int | None, last_output: str) -> None:
+    def __init__(
+        self, model: LlamaModel, threads: int, adapter: int | None, last_output: str
+    ) -> None:
         self._last_output = last_output.encode()
         self._states: Values | None = None
         self._context = _Context(model, threads, RUN, adapter, self._watch)

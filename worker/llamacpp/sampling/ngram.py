@@ -8,7 +8,7 @@ _KEY = 3  # So many tokens must match before anything is guessed.
 _LOOK_BACK = 16
 
 
-class Drafter:
+class NgramProposer:
     def __init__(self, tokens: Iterable[int]) -> None:
         known = self._tokens = list(tokens)
         # For each run of `_KEY` tokens, the position that followed it last.

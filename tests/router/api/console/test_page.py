@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.async_api import expect
 
-from router.status import Group, Process, Survey
+from router.status import ClusterSnapshot, Group, Process
 from tests.router.api import conftest
 from tests.router.api.console.conftest import HOSTILE, begin, give_key, send, visit
 
@@ -85,17 +85,17 @@ async def test_a_page_of_another_origin_can_call_only_if_it_is_allowed(page, ser
 
 
 async def test_the_cluster_is_live(page, server, monkeypatch):
-    def survey(state, **more):
+    def snapshot(state, **more):
         group = Group((Process("replica-1", state, "c95306845a91c79a", 41),), target=2, **more)
         pool = server.service.config.models[0].pools[0].label
-        monkeypatch.setattr(conftest, "Survey", lambda: Survey({("chat", pool): group}))
+        monkeypatch.setattr(conftest, "Survey", lambda: ClusterSnapshot({("chat", pool): group}))
 
-    survey("ready")
+    snapshot("ready")
     await visit(page, server)
     model = page.get_by_role("article", name="chat")
     await expect(model).to_contain_text("1 of 2 ready")
     await expect(model.get_by_role("listitem")).to_have_text("replica-1readynode c9530684 · pid 41")
-    survey("draining", note=HOSTILE)
+    snapshot("draining", note=HOSTILE)
     await expect(model.get_by_role("listitem")).to_contain_text("draining")
     await expect(model).to_contain_text(HOSTILE)
 

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from cluster.control.peer_sync import Board
+from cluster.control.peer_sync import PeerTable
 from router.pipelines import abort
 from tests.router.api.conftest import HELLO, until
 from tests.router.api.responses.conftest import endless, events_of
@@ -33,13 +33,13 @@ def endings(reply):
 @pytest.fixture
 async def routers(serve, keys_file):
     servers = [endless(await serve({"keys_file": keys_file, "routers": 3})) for _ in range(3)]
-    board = Board()
+    peer_table = PeerTable()
 
     def exchange():
         for number, server in enumerate(servers):
             server.service.name = f"router-{number}"
             report = server.service.report()
-            server.service.hear(report, board.exchange(report, time.monotonic()))
+            server.service.hear(report, peer_table.exchange(report, time.monotonic()))
 
     async def coordinate():
         while True:
@@ -91,7 +91,7 @@ async def test_every_choice_ends_whether_it_runs_or_waits(serve):
     await until(lambda: server.engine.steps == 4)
     assert await stop(server, "id") == 200
     assert endings(await asked) == ["length"] * 4
-    ((_, served),) = server.service.catalog.served()
+    ((_, served),) = server.service.registry.served()
     assert (server.engine.running, served.admission.running, served.admission.waiting) == (0, 0, 0)
 
 
