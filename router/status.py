@@ -44,7 +44,7 @@ class ClusterSnapshot:
 
 
 def status(service: Service, snapshot: ClusterSnapshot) -> dict[str, Any]:
-    entries = service.registry.entries.values()
+    entries = service.models.entries.values()
     problems = [snapshot.problem, service.keys.problem]
     if snapshot.reload_error:
         problems.append(f"The last reload failed, and changed nothing. {snapshot.reload_error}")
@@ -83,7 +83,7 @@ def _model(entry: Entry, snapshot: ClusterSnapshot) -> dict[str, Any]:
     if served:
         # This router's part: each router has a queue of its own.
         described |= {"running": served.admission.running, "waiting": served.admission.waiting}
-        described |= served.model.describe_format()
+        described |= served.model.describe_format() | {"tasks": sorted(served.model.tasks)}
     return described
 
 
@@ -103,7 +103,7 @@ def _pool(entry: Entry, pool: PoolConfig, group: Group | None) -> dict[str, Any]
         "error": error or None,
         "note": group and group.note,
         "ready": len(balancer.serving) if balancer else 0,
-        "slots": sum(replica.slots for replica in balancer.serving) if balancer else 0,
+        "slots": balancer.slots if balancer else 0,
         "target": group and group.target,
         "updating": bool(group and group.updating),
         "min": pool.replicas.min,

@@ -11,11 +11,18 @@ from cluster.protocol.engine import (
     Finish,
     Load,
     Logprobs,
-    Origin,
+    PoolingOutput,
     TokenBatch,
 )
-from router.fleet.pool import Replica
+from cluster.protocol.replica import Origin, Replica
+from router.context.request import RequestContext
+from router.tenants.caller import Caller
 from worker.supervision import CoalescePolicy, Supervised
+
+
+def anyone():
+    """The context of a request to a server with no keys."""
+    return RequestContext(Caller())
 
 
 def counting(request):
@@ -51,11 +58,6 @@ class ScriptedEngine:
         self.running += 1
         try:
             script = self.script(request)
-            if request.embed:
-                await self._step()
-                vectors = tuple(struct.pack(f"<{len(row)}f", *row) for row in script)
-                yield TokenBatch((), finish=Finish.STOP, vectors=vectors)
-                return
             for position in range(len(request.generated), len(script)):
                 await self._step()
                 token, finish = script[position], None
@@ -71,6 +73,16 @@ class ScriptedEngine:
                 if finish:
                     return
             yield TokenBatch((), finish=Finish.STOP)
+        finally:
+            self.running -= 1
+
+    async def encode(self, request):
+        self.requests.append(request)
+        self.running += 1
+        try:
+            rows = self.script(request)
+            await self._step()
+            return PoolingOutput(tuple(struct.pack(f"<{len(row)}f", *row) for row in rows))
         finally:
             self.running -= 1
 
@@ -96,7 +108,7 @@ class ScriptedEngine:
 class LocalPool:
     """Replicas in this process, each supervised as a real one is."""
 
-    def __init__(self, name="pool", weights_id="lineage", slots=4, stall_timeout_s=60):
+    def __init__(self, name="pool", weights_id="weights", slots=4, stall_timeout_s=60):
         self.name = name
         self.replicas = ()
         self.failure = None
@@ -122,11 +134,11 @@ class LocalPool:
     def wake(self):
         self.wakes += 1
 
-    async def generate(self, request, replica):
+    async def run(self, request, replica, trace):
         supervised = self.engines[replica or self.replicas[0].id]
-        async with aclosing(supervised.generate(request)) as batches:
-            async for batch in batches:
-                yield batch
+        async with aclosing(supervised.run(request)) as messages:
+            async for message in messages:
+                yield message
 
     def _set(self, replicas):
         self.replicas = replicas

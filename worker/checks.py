@@ -2,14 +2,29 @@
 
 from cluster.errors import ContextLengthError, RequestError
 from cluster.protocol.capability import refusal
-from cluster.protocol.engine import EngineInfo, Request
+from cluster.protocol.engine import (
+    EngineInfo,
+    EngineRequest,
+    GenerateRequest,
+    ModelTask,
+    PoolingRequest,
+)
 
 
-def check_generation(request: Request, info: EngineInfo, vocabulary_size: int) -> None:
-    if request.embed:
-        raise RequestError("This replica's model generates text, and gives no embeddings.", "model")
+def unsupported(task: ModelTask) -> RequestError:
+    lacks = {ModelTask.GENERATE: "generates no text", ModelTask.EMBED: "gives no embeddings"}
+    return RequestError(f"This replica's model {lacks[task]}.", "model")
+
+
+def _check_offered(request: EngineRequest, info: EngineInfo) -> None:
+    if request.task not in info.tasks:
+        raise unsupported(request.task)
     if lacking := request.needs - info.capabilities:
         raise refusal(lacking)
+
+
+def check_generation(request: GenerateRequest, info: EngineInfo, vocabulary_size: int) -> None:
+    _check_offered(request, info)
     if not request.prompt:
         raise RequestError("The prompt is empty: give it at least one token.", "prompt")
     if request.media:
@@ -33,7 +48,7 @@ def check_generation(request: Request, info: EngineInfo, vocabulary_size: int) -
             )
 
 
-def _check_media(request: Request) -> None:
+def _check_media(request: GenerateRequest) -> None:
     """How long it is shows only when the engine has put it in."""
     if request.prompt_logprobs is not None:
         raise RequestError(
@@ -44,16 +59,14 @@ def _check_media(request: Request) -> None:
         raise RequestError("The media is not placed in order within the prompt.", "messages")
 
 
-def check_embedding(request: Request, vocabulary_size: int, context_length: int) -> None:
-    if not request.embed:
-        raise RequestError("This replica's model gives embeddings, and generates no text.", "model")
-    if request.needs:
-        raise refusal(request.needs)
-    if min(request.embed) < 1 or sum(request.embed) != len(request.prompt):
-        raise RequestError("An input is empty, or the lengths do not add up.", "input")
-    if request.length > context_length:
+def check_pooling(request: PoolingRequest, info: EngineInfo, vocabulary_size: int) -> None:
+    _check_offered(request, info)
+    if not (request.inputs and all(request.inputs)):
+        raise RequestError("An input is empty: give each at least one token.", "input")
+    if request.length > info.context_length:
         raise ContextLengthError(
-            f"An input of {request.length} tokens exceeds the context of {context_length}.", "input"
+            f"An input of {request.length} tokens exceeds the context of {info.context_length}.",
+            "input",
         )
-    if min(request.prompt) < 0 or max(request.prompt) >= vocabulary_size:
+    if any(min(ids) < 0 or max(ids) >= vocabulary_size for ids in request.inputs):
         raise RequestError(f"An input has a token id outside 0 to {vocabulary_size - 1}.", "input")

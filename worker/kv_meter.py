@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import count
 
-from cluster.protocol.engine import KvReport, Load, Request
+from cluster.protocol.engine import EngineRequest, GenerateRequest, Load
 from cluster.protocol.kv_cache import growth
+from cluster.protocol.replica import KvReport
 
 
 class KvMeter:
@@ -19,9 +20,11 @@ class KvMeter:
         self._growth = 0  # Of all the others.
 
     @contextmanager
-    def tracking(self, request: Request) -> Iterator[Callable[[int], None]]:
+    def tracking(self, request: EngineRequest) -> Iterator[Callable[[int], None]]:
         """Gives a function to call with the number of tokens in each of the engine's batches."""
-        left, kept, started = request.max_tokens - len(request.generated), 0, False
+        left, kept, started = 0, 0, False
+        if isinstance(request, GenerateRequest):
+            left = request.max_tokens - len(request.generated)
 
         def advance(tokens: int) -> None:
             nonlocal left, kept, started

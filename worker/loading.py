@@ -9,7 +9,7 @@ from cluster.errors import ConfigError
 from cluster.models.files import ModelFiles, Progress, fetch, fetch_projector, silent
 from cluster.models.gguf_header import read_header
 from cluster.models.pooling import embedder_of_gguf
-from cluster.protocol.engine import LocalEngine
+from cluster.protocol.engine import Engine
 from worker.supervision import CoalescePolicy
 from worker.vllm.lora_capacity import LoraCapacity
 
@@ -93,7 +93,7 @@ def prepare_files(spec: ReplicaSpec, progress: Progress = silent) -> ModelFiles:
     return ModelFiles(files.source, path, projector)
 
 
-async def load_engine(spec: ReplicaSpec) -> LocalEngine:
+async def load_engine(spec: ReplicaSpec) -> Engine:
     files = await asyncio.to_thread(prepare_files, spec)
     if spec.engine == "llamacpp":
         return await asyncio.to_thread(_load_llamacpp, spec, files)
@@ -111,7 +111,7 @@ async def load_engine(spec: ReplicaSpec) -> LocalEngine:
     )
 
 
-def _load_llamacpp(spec: ReplicaSpec, files: ModelFiles) -> LocalEngine:
+def _load_llamacpp(spec: ReplicaSpec, files: ModelFiles) -> Engine:
     from worker.llamacpp.embedding import LlamaCppEmbeddingEngine
     from worker.llamacpp.engine import LlamaCppEngine
     from worker.llamacpp.loading.planning import Mmproj

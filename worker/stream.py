@@ -3,7 +3,6 @@
 import asyncio
 from collections import defaultdict
 from contextlib import suppress
-from dataclasses import replace
 
 from cluster.errors import TokenyardError
 from cluster.protocol.engine import TokenBatch
@@ -35,15 +34,7 @@ class Stream:
             self._changed.clear()
             await self._changed.wait()
         batches, self._batches = self._batches, []
-        if len(batches) == 1:
-            return batches[0]
-        return replace(
-            batches[0],
-            ids=tuple(token for batch in batches for token in batch.ids),
-            logprobs=tuple(each for batch in batches for each in batch.logprobs),
-            inspected_tokens=tuple(each for batch in batches for each in batch.inspected_tokens),
-            finish=batches[-1].finish,
-        )
+        return TokenBatch.joined(batches)
 
 
 def deliver(outcomes: list[tuple[Stream, Outcome]]) -> None:

@@ -1,17 +1,27 @@
-"""Stands between an engine and the network: paces its streams, and notices when it hangs."""
+"""Stands between an engine and the network: coalesces its output, and notices when it hangs."""
 
 import asyncio
 import math
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from cluster.errors import EngineError, UnavailableError
-from cluster.protocol.engine import KvReport, LocalEngine, Origin, Request, TokenBatch
+from cluster.protocol.engine import (
+    Engine,
+    EngineRequest,
+    GenerateRequest,
+    PoolingOutput,
+    PoolingRequest,
+    TokenBatch,
+)
+from cluster.protocol.replica import KeepAlive, KvReport, Origin, ReplicaMessage, ReplicaOutput
 from worker.kv_meter import KvMeter
 
-HEARTBEAT_S = 1.0
+KEEP_ALIVE_S = 1.0
+
+Output = TokenBatch | PoolingOutput
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +35,7 @@ class CoalescePolicy:
 class Supervised:
     def __init__(
         self,
-        engine: LocalEngine,
+        engine: Engine,
         origin: Origin,
         coalescing: CoalescePolicy,
         stall_timeout_s: float = math.inf,
@@ -39,16 +49,15 @@ class Supervised:
         self._progress_time = time.monotonic()
         self._stalled = False
         # Only these wait for the engine. It may long have finished a stream that nobody reads.
-        self._readings: set[asyncio.Future[TokenBatch]] = set()
+        self._readings: set[asyncio.Future[Output]] = set()
         self._kv_meter = KvMeter()
 
-    async def generate(self, request: Request) -> AsyncGenerator[TokenBatch, None]:
-        """As `Engine.generate`, with an empty batch for each second that brings no token."""
+    async def run(self, request: EngineRequest) -> AsyncGenerator[ReplicaMessage, None]:
         self.streams += 1
         try:
-            async with aclosing(self._relay(request)) as batches:
-                async for batch in batches:
-                    yield batch
+            async with aclosing(self._relay(request)) as messages:
+                async for message in messages:
+                    yield message
         except EngineError:
             # If the fault is the engine's and not the request's, another replica can go on.
             await self.check_health()
@@ -71,33 +80,41 @@ class Supervised:
         if self._stalled:
             raise UnavailableError(f"The engine computed nothing for {self.stall_timeout_s:g} s.")
 
-    async def _relay(self, request: Request) -> AsyncGenerator[TokenBatch, None]:
+    async def _relay(self, request: EngineRequest) -> AsyncGenerator[ReplicaMessage, None]:
         origin: Origin | None = self._origin
         kv_tokens = (await self.engine.info()).kv_tokens
         with self._kv_meter.tracking(request) as advance:
-            async with aclosing(self.engine.generate(request)) as batches:
+            async with aclosing(self._outputs(request)) as outputs:
                 while True:
-                    reading = self._read(batches)
+                    reading = self._read(outputs)
                     try:
-                        while not (await asyncio.wait([reading], timeout=HEARTBEAT_S))[0]:
+                        while not (await asyncio.wait([reading], timeout=KEEP_ALIVE_S))[0]:
                             await self.check_health()
-                            yield TokenBatch((), origin=self._origin, kv=self._kv(kv_tokens))
+                            yield KeepAlive(self._origin, self._kv(kv_tokens))
                     finally:
                         if reading.cancel():
                             await asyncio.wait([reading])
-                    batch = reading.result()
-                    advance(len(batch.ids))
-                    yield replace(batch, origin=origin, kv=self._kv(kv_tokens))
-                    if batch.finish:
+                    output = reading.result()
+                    advance(len(output.ids) if isinstance(output, TokenBatch) else 0)
+                    yield ReplicaOutput(output, origin, self._kv(kv_tokens))
+                    if isinstance(output, PoolingOutput) or output.finish:
                         return
                     origin = None
                     gap = self.streams / self._coalescing.messages_per_second
                     await asyncio.sleep(max(self._coalescing.least_gap_s, gap))
 
-    def _read(self, batches: AsyncGenerator[TokenBatch, None]) -> asyncio.Future[TokenBatch]:
+    def _outputs(self, request: EngineRequest) -> AsyncGenerator[Output, None]:
+        if isinstance(request, GenerateRequest):
+            return self.engine.generate(request)
+        return self._encode(request)
+
+    async def _encode(self, request: PoolingRequest) -> AsyncGenerator[Output, None]:
+        yield await self.engine.encode(request)
+
+    def _read(self, outputs: AsyncGenerator[Output, None]) -> asyncio.Future[Output]:
         if not self._readings:
             self._progress_time = time.monotonic()
-        reading = asyncio.ensure_future(anext(batches))
+        reading = asyncio.ensure_future(anext(outputs))
         self._readings.add(reading)
         reading.add_done_callback(self._readings.discard)
         return reading

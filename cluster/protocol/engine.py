@@ -1,10 +1,9 @@
 """What a router asks of a replica. Token ids and decoded media cross this line, never text."""
 
-from collections.abc import AsyncGenerator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from itertools import accumulate, pairwise
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 from cluster.protocol.capability import Capability as Capability
 from cluster.protocol.grammar import is_best_effort
@@ -14,9 +13,15 @@ from cluster.protocol.media import Placed
 MAX_TOP_LOGPROBS = 20
 
 
+class ModelTask(StrEnum):
+    GENERATE = "generate"
+    EMBED = "embed"
+
+
 class Finish(StrEnum):
     STOP = "stop"
     LENGTH = "length"
+    ABORT = "abort"  # A client stopped it. The router says so, and never an engine.
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,11 +63,13 @@ class Adapter:
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class GenerateRequest:
     """One sequence. The prompt and `max_tokens` together must fit the context.
 
     Only the engine knows how long media is, so with media it lowers `max_tokens` to what fits.
     """
+
+    task: ClassVar = ModelTask.GENERATE
 
     id: str
     prompt: tuple[int, ...]
@@ -80,11 +87,6 @@ class Request:
     grammar: str | None = None
     # Only requests with the same salt share cached prefixes.
     cache_salt: str = ""
-    # For routing alone: the turns of one conversation have the same topic.
-    affinity_key: int = 0
-    # For an embedding model: the lengths of the inputs that `prompt` holds end to end. They are
-    # answered by one batch, with `vectors` and no ids, and `max_tokens` is 0.
-    embed: tuple[int, ...] = ()
     media: tuple[Placed, ...] = ()  # In the prompt's order.
     adapter: Adapter | None = None
     confidence: bool = False  # Whether each of the output's `Logprobs` carries it.
@@ -117,13 +119,41 @@ class Request:
         return {need for need, asked in wanted.items() if asked} | set(map(Capability, names))
 
     @property
-    def inputs(self) -> list[tuple[int, ...]]:
-        return [self.prompt[a:b] for a, b in pairwise(accumulate(self.embed, initial=0))]
+    def prompt_tokens(self) -> int:
+        return len(self.prompt)
 
     @property
     def length(self) -> int:
         """The context that it needs."""
-        return max(self.embed, default=len(self.prompt) + self.max_tokens)
+        return len(self.prompt) + self.max_tokens
+
+
+@dataclass(frozen=True, slots=True)
+class PoolingRequest:
+    """Inputs for an embedding model, each of which must fit the context."""
+
+    task: ClassVar = ModelTask.EMBED
+
+    id: str
+    inputs: tuple[tuple[int, ...], ...]
+    cache_salt: str = ""
+    adapter: Adapter | None = None
+
+    @property
+    def needs(self) -> set[Capability]:
+        return {Capability.ADAPTERS} if self.adapter else set()
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(map(len, self.inputs))
+
+    @property
+    def length(self) -> int:
+        """The context that it needs."""
+        return max(map(len, self.inputs), default=0)
+
+
+EngineRequest = GenerateRequest | PoolingRequest
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,20 +163,6 @@ class Logprobs:
     chosen: float
     top: tuple[tuple[int, float], ...] = ()  # (id, logprob), best first
     confidence: float | None = None  # Unlike the rest, at the request's temperature.
-
-
-@dataclass(frozen=True, slots=True)
-class Origin:
-    pool: str
-    replica: str
-
-
-@dataclass(frozen=True, slots=True)
-class KvReport:
-    """How much of a replica's KV cache is left for new sequences."""
-
-    serial: int  # Rises with each report, as a slow stream brings its reports late.
-    free_tokens: int  # Below 0 when the running sequences are about to outgrow the cache.
 
 
 @dataclass(frozen=True, slots=True)
@@ -160,12 +176,38 @@ class TokenBatch:
     # These two, and `media_tokens`, are set on the first batch alone.
     cached_tokens: int = 0
     prompt_logprobs: tuple[Logprobs, ...] = ()  # One per prompt token but the first.
-    origin: Origin | None = None  # The replica adds it to the first batch that its engine gives.
-    # One for each input of `Request.embed`: pooled, not normalised, as little-endian float32.
-    vectors: tuple[bytes, ...] = ()
     media_tokens: int = 0  # By how many tokens the prompt grew when its media was put in.
     inspected_tokens: tuple[TokenInspection, ...] = ()  # One per id, for an inspection.
-    kv: KvReport | None = None  # The replica adds it, if its engine tells the size of its cache.
+
+    @staticmethod
+    def joined(batches: Sequence["TokenBatch"]) -> "TokenBatch":
+        if len(batches) == 1:
+            return batches[0]
+        return replace(
+            batches[0],
+            ids=tuple(token for batch in batches for token in batch.ids),
+            logprobs=tuple(each for batch in batches for each in batch.logprobs),
+            inspected_tokens=tuple(each for batch in batches for each in batch.inspected_tokens),
+            finish=batches[-1].finish,
+        )
+
+    def split(self, count: int) -> tuple["TokenBatch", "TokenBatch"]:
+        """The first `count` tokens, and the rest with the finish reason."""
+        ids, logprobs, inspected = self.ids, self.logprobs, self.inspected_tokens
+        first = replace(
+            self,
+            ids=ids[:count],
+            logprobs=logprobs[:count],
+            inspected_tokens=inspected[:count],
+            finish=None,
+        )
+        rest = ids[count:], logprobs[count:], self.finish
+        return first, TokenBatch(*rest, inspected_tokens=inspected[count:])
+
+
+@dataclass(frozen=True, slots=True)
+class PoolingOutput:
+    vectors: tuple[bytes, ...]  # One for each input: not normalised, as little-endian float32.
 
 
 @dataclass(frozen=True, slots=True)
@@ -184,6 +226,7 @@ class EngineInfo:
     kv_tokens: int = 0  # How many tokens its KV cache holds.
     # The type of the weights as loaded: "q8_0", "q4_k_m", "bf16", "awq" and so on.
     quantization: str = ""
+    tasks: frozenset[ModelTask] = frozenset({ModelTask.GENERATE})
 
 
 @dataclass(frozen=True, slots=True)
@@ -199,9 +242,11 @@ class Load:
 
 
 class Engine(Protocol):
+    """What a replica owns. It refuses a request for a task that its `EngineInfo` does not list."""
+
     async def info(self) -> EngineInfo: ...
 
-    def generate(self, request: Request) -> AsyncGenerator[TokenBatch, None]:
+    def generate(self, request: GenerateRequest) -> AsyncGenerator[TokenBatch, None]:
         """Stream one sequence, which ends with a finish reason or with a `TokenyardError`.
 
         The engine does not wait for its reader: a slow reader gets larger batches. Closing the
@@ -209,9 +254,9 @@ class Engine(Protocol):
         """
         ...
 
-
-class LocalEngine(Engine, Protocol):
-    """An engine in this process, which a replica owns."""
+    async def encode(self, request: PoolingRequest) -> PoolingOutput:
+        """Cancelling the call cancels the work."""
+        ...
 
     def load(self) -> Load: ...
 

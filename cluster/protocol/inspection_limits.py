@@ -4,7 +4,7 @@ A router checks first. So does the engine, as only a pool that has run can tell 
 """
 
 from cluster.errors import RequestError
-from cluster.protocol.engine import EngineInfo, Request
+from cluster.protocol.engine import EngineInfo, GenerateRequest
 from cluster.protocol.inspection import Inspection
 
 # Bytes of JSON, generously.
@@ -13,7 +13,7 @@ _NAMED_TOKEN = 64  # An id, its text and a value.
 _FIELDS = 256  # A token's own, and its single numbers.
 
 
-def check_inspection(request: Request, info: EngineInfo, vocabulary_size: int) -> None:
+def check_inspection(request: GenerateRequest, info: EngineInfo, vocabulary_size: int) -> None:
     inspection = request.inspection
     assert inspection
     for param, numbers, count in (
@@ -35,7 +35,7 @@ def check_inspection(request: Request, info: EngineInfo, vocabulary_size: int) -
         )
 
 
-def reply_bytes(request: Request, info: EngineInfo, vocabulary_size: int) -> int:
+def reply_bytes(request: GenerateRequest, info: EngineInfo, vocabulary_size: int) -> int:
     """The reply's size, should the sequence run to `max_tokens`."""
     inspection, prompt, tokens = request.inspection, len(request.prompt), request.max_tokens
     assert inspection

@@ -12,7 +12,7 @@ import ray
 from ray.exceptions import RayError
 
 from cluster.control.peer_sync import PoolId
-from cluster.protocol.engine import Load, LocalEngine
+from cluster.protocol.engine import Engine, Load
 from deployments.serve import names
 
 REPORT_EVERY_S = 1.0
@@ -23,7 +23,7 @@ _PATIENCE_S = 2.0
 
 
 class LoadReporter:
-    def __init__(self, engine: LocalEngine, pool: PoolId, replica: str) -> None:
+    def __init__(self, engine: Engine, pool: PoolId, replica: str) -> None:
         self._engine, self._pool, self._replica = engine, pool, replica
         self._coordinator: Any = None
         self._reported: Load | None = None

@@ -3,13 +3,14 @@
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
-from dataclasses import asdict
 from typing import Any
 
+from pydantic_core import to_jsonable_python
 from ray import serve
 
 from cluster.background import supervise
-from cluster.protocol.engine import LocalEngine, Origin, Request, TokenBatch
+from cluster.protocol.engine import Engine, EngineRequest
+from cluster.protocol.replica import Origin, Replica, ReplicaMessage
 from cluster.tracing import Trace, flush_spans
 from deployments.serve import names
 from deployments.serve.load_reporter import LoadReporter
@@ -19,7 +20,7 @@ from worker.loading import ReplicaSpec
 from worker.supervision import Supervised
 from worker.tracing import traced
 
-Loader = Callable[[ReplicaSpec], Awaitable[LocalEngine]]
+Loader = Callable[[ReplicaSpec], Awaitable[Engine]]
 
 
 class ReplicaDeployment:
@@ -38,16 +39,16 @@ class ReplicaDeployment:
         self._supervised.stall_timeout_s = settings["stall_timeout_s"]
         limit_threads(settings.get("threads"))
 
-    async def generate(
-        self, request: Request, *, replica: str | None, trace: Trace | None = None
-    ) -> AsyncGenerator[TokenBatch, None]:
+    async def run(
+        self, request: EngineRequest, *, replica: str | None, trace: Trace | None = None
+    ) -> AsyncGenerator[ReplicaMessage, None]:
         """`replica` is for the request router, which reads the call's arguments."""
-        batches = self._supervised.generate(request)
+        messages = self._supervised.run(request)
         if trace:
-            batches = traced(batches, trace, request, self._origin)
-        async with aclosing(batches):
-            async for batch in batches:
-                yield batch
+            messages = traced(messages, trace, request, self._origin)
+        async with aclosing(messages):
+            async for message in messages:
+                yield message
 
     async def wake(self) -> None:
         """Any call makes Serve start a pool that is at zero."""
@@ -58,11 +59,8 @@ class ReplicaDeployment:
     async def record_replica_metadata(self) -> dict[str, Any]:
         """Serve hands this to every router along with the replica's address."""
         info = await self._supervised.engine.info()
-        return {
-            "info": asdict(info) | {"capabilities": sorted(map(str, info.capabilities))},
-            "slots": self._slots,
-            "lineage": self._spec.weights_id,
-        }
+        card = Replica(self._origin.replica, info, self._slots, self._spec.weights_id)
+        return dict(to_jsonable_python(card))
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return {"kv_usage": self._supervised.engine.load().kv_usage, "slots": self._slots}

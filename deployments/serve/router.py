@@ -16,10 +16,9 @@ from cluster.control.metrics_aggregator import Ack, ClusterMetrics, MetricsUpdat
 from cluster.control.peer_sync import PeerState
 from cluster.errors import UnavailableError
 from cluster.tracing import flush_spans
-from deployments.serve import names
 from deployments.serve.coordinator import find_coordinator
 from deployments.serve.logs import keep_request_log, log_with_serve
-from deployments.serve.remote_pool import connect, retire_all_but
+from deployments.serve.remote_pool import connect
 from deployments.serve.snapshot import snapshot
 from router.api.app import build_app
 from router.api.observation import REQUEST_LOG
@@ -47,9 +46,7 @@ class RouterDeployment:
         return build_app(self._service, self._snapshot)
 
     async def reconfigure(self, settings: dict[str, Any]) -> None:
-        config = Config.model_validate(settings["config"])
-        self._service.configure(config)
-        retire_all_but({names.pool_app(m, pool) for m in config.models for pool in m.pools})
+        self._service.configure(Config.model_validate(settings["config"]))
         self._reload_error = settings.get("reload_error")
 
     async def __del__(self) -> None:
@@ -65,7 +62,7 @@ class RouterDeployment:
         return status(self._service, await self._snapshot())
 
     async def _snapshot(self) -> ClusterSnapshot:
-        models = [entry.config for entry in self._service.registry.entries.values()]
+        models = [entry.config for entry in self._service.models.entries.values()]
         return replace(await snapshot(models), reload_error=self._reload_error)
 
     async def _find_coordinator(self) -> Any:
@@ -89,11 +86,11 @@ class RouterDeployment:
             await asyncio.sleep(REPORT_ALONE_EVERY_S if alone else REPORT_EVERY_S)
 
     async def _exchange(self, coordinator: Any) -> PeerState:
-        report, update = self._service.report(), self._service.update()
-        answer: tuple[PeerState, Ack] = await coordinator.exchange.remote(report, update)
+        heartbeat, update = self._service.peers.heartbeat(), self._service.reporter.update()
+        answer: tuple[PeerState, Ack] = await coordinator.exchange.remote(heartbeat, update)
         peers, ack = answer
-        self._service.hear(report, peers)
-        self._service.metrics.settle(update, ack)
+        self._service.peers.hear(heartbeat, peers)
+        self._service.reporter.acknowledge(update, ack)
         return peers
 
     async def _read_aggregator(self, update: MetricsUpdate) -> ClusterMetrics:

@@ -31,18 +31,23 @@ from router.api.origins import Cors
 from router.api.protocol import Protocol, refusal
 from router.api.responses import errors as responses_errors
 from router.api.responses import routes as responses
+from router.api.scope import context_of
 from router.service import Service
 from router.status import ClusterSnapshot, status
 
 
 def _protocols(service: Service) -> list[Protocol]:
-    """The first also words the errors of paths that belong to none."""
+    """The first also formats the errors of paths that belong to none."""
+    inference = service.inference
+    stored = responses.routes(inference, service.store, service.inflight)
     return [
-        Protocol("OpenAI", openai.routes(service), openai_errors.describe, OpenAIError),
-        Protocol("Responses", responses.routes(service), responses_errors.describe, OpenAIError),
-        Protocol("Anthropic", anthropic.routes(service), anthropic_errors.describe, AnthropicError),
-        Protocol("Hugging Face", huggingface.routes(service), tgi_errors.describe, TgiError),
-        Protocol("Inspection", inspect.routes(service), openai_errors.describe, OpenAIError),
+        Protocol("OpenAI", openai.routes(inference), openai_errors.describe, OpenAIError),
+        Protocol("Responses", stored, responses_errors.describe, OpenAIError),
+        Protocol(
+            "Anthropic", anthropic.routes(inference), anthropic_errors.describe, AnthropicError
+        ),
+        Protocol("Hugging Face", huggingface.routes(inference), tgi_errors.describe, TgiError),
+        Protocol("Inspection", inspect.routes(inference), openai_errors.describe, OpenAIError),
     ]
 
 
@@ -51,7 +56,7 @@ def build_app(service: Service, snapshot: Callable[[], Awaitable[ClusterSnapshot
     protocols = _protocols(service)
     for protocol in protocols:
         app.include_router(protocol.api)
-    app.include_router(console.routes(service))
+    app.include_router(console.routes(service.models))
     refuse = partial(refusal, protocols)
 
     @app.get("/health")
@@ -75,17 +80,18 @@ def build_app(service: Service, snapshot: Callable[[], Awaitable[ClusterSnapshot
         return await asyncio.to_thread(written)
 
     @app.exception_handler(HTTPException)
-    async def refuse_route(request: Request, error: HTTPException) -> Response:
+    async def refuse_route(request: Request, error: Exception) -> Response:
+        context_of(request).fail(error)
         return refuse(request.scope["path"], error)
 
     @app.exception_handler(RequestValidationError)
     async def refuse_parameter(request: Request, error: RequestValidationError) -> Response:
         first = error.errors()[0]
         first["loc"] = first["loc"][1:]  # Without "query" or "path".
-        return refuse(request.scope["path"], RequestError(complaint(first), location(first)))
+        return await refuse_route(request, RequestError(complaint(first), location(first)))
 
     app.add_middleware(RequestMemory, limits=lambda: service.config.limits)
-    app.add_middleware(Access, service=service)
+    app.add_middleware(Access, keys=service.keys, config=lambda: service.config)
     app.add_middleware(
         Connection, max_body_bytes=lambda: service.config.limits.max_body_bytes, refusal=refuse
     )

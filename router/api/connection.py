@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from cluster.errors import BodyTooLargeError
-from router.telemetry.record import current_record
+from router.api.scope import context_of
 
 
 class Connection:
@@ -29,6 +29,7 @@ class Connection:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
+        context = context_of(scope)
         announced = int(Headers(scope=scope).get("content-length", 0))
         body_read = asyncio.Event()
         if scope["method"] == "GET":  # No handler reads its body, and its reply may be a stream.
@@ -49,15 +50,15 @@ class Connection:
         async def noting_send(message: Message) -> None:
             nonlocal replied
             if not replied:
-                replied, current_record().status = True, message["status"]
+                replied, context.status = True, message["status"]
             await send(message)
 
         async def serve() -> None:
             try:
                 await self._app(scope, bounded_receive, noting_send)
             except Exception as error:
+                context.fail(error)
                 if replied:
-                    current_record().fail(error)
                     raise
                 await self._refusal(scope["path"], error)(scope, receive, noting_send)
 

@@ -6,101 +6,20 @@ for any. A request holds its estimated size, parsed and rendered, until its repl
 
 import asyncio
 import time
-from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from cluster.config.schema import Limits
 from cluster.errors import OverloadedError, RequestError, UnavailableError
 from router.api.body_size import TEXT_FACTOR, estimated_size
+from router.api.scope import context_of
+from router.context.memory import MEMORY_FULL, SMALL_SHARE, Budget, MemoryLease
 
-SMALL_SHARE = 256  # A request is small if so many would fit in the whole limit.
 UNCOUNTED_BYTES = 64 * 1024  # Of each body, as a connection buffers that much anyway.
 SLOW_UPLOAD_S = 10.0  # An upload that has taken longer gives way when its room is needed.
-
-_FULL = (
-    "This router's memory is taken by other requests (limits.max_request_memory_bytes). "
-    "Try again shortly."
-)
-
-
-class Budget:
-    """Bytes that are granted in the order in which they were asked for."""
-
-    def __init__(self, capacity: Callable[[], int]) -> None:
-        self.capacity = capacity
-        self.used = 0
-        self.waiting: deque[tuple[int, Counter[Budget], asyncio.Future[None]]] = deque()
-
-    def has_room(self, size: int) -> bool:
-        """What is larger than the whole budget has room alone."""
-        return not self.used or self.used + size <= self.capacity()
-
-    def take(self, size: int, held: Counter["Budget"]) -> None:
-        self.used += size
-        held[self] += size
-
-    async def wait_for(self, size: int, held: Counter["Budget"]) -> None:
-        waiter = size, held, asyncio.get_running_loop().create_future()
-        self.waiting.append(waiter)
-        try:
-            self.give_back(0)
-            await waiter[2]
-        finally:
-            if waiter[2].cancelled():
-                self.waiting = deque(each for each in self.waiting if each is not waiter)
-                self.give_back(0)
-
-    def give_back(self, size: int) -> None:
-        self.used -= size
-        while self.waiting:
-            wanted, held, granted = self.waiting[0]
-            if granted.cancelled() or not self.has_room(wanted):
-                break
-            self.waiting.popleft()
-            self.take(wanted, held)
-            granted.set_result(None)
-
-
-class Lease:
-    """What one request holds."""
-
-    def __init__(self, reserve: Budget, common: Budget) -> None:
-        self._reserve, self._common = reserve, common
-        self._held: Counter[Budget] = Counter()
-        self._holders = 1
-
-    async def wait_for(self, size: int) -> None:
-        budgets = self._open_to(size)
-        for budget in budgets:
-            if not budget.waiting and budget.has_room(size):
-                return budget.take(size, self._held)
-        return await budgets[0].wait_for(size, self._held)
-
-    def add(self, size: int) -> None:
-        """For what the body did not show. Holders do not wait, or they could deadlock."""
-        for budget in self._open_to(size):
-            if budget.has_room(size) or budget.used == self._held[budget]:
-                return budget.take(size, self._held)
-        raise OverloadedError(_FULL)
-
-    def keep_for(self, work: asyncio.Task[None]) -> None:
-        self._holders += 1
-        work.add_done_callback(lambda _: self.release())
-
-    def release(self) -> None:
-        self._holders -= 1
-        if not self._holders:
-            for budget, size in self._held.items():
-                budget.give_back(size)
-
-    def _open_to(self, size: int) -> tuple[Budget, ...]:
-        small = (self._held.total() + size) * SMALL_SHARE <= 4 * self._reserve.capacity()
-        return (self._reserve, self._common) if small else (self._common,)
 
 
 @dataclass(slots=True, eq=False)
@@ -123,7 +42,7 @@ class RequestMemory:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        lease = scope["memory"] = Lease(self._reserve, self._common)
+        lease = context_of(scope).memory = MemoryLease(self._reserve, self._common)
         read = False
 
         async def admitted_receive() -> Message:
@@ -141,7 +60,7 @@ class RequestMemory:
         finally:
             lease.release()
 
-    async def _admitted(self, receive: Receive, lease: Lease) -> Message:
+    async def _admitted(self, receive: Receive, lease: MemoryLease) -> Message:
         upload = _Upload()
         try:
             message = await self._whole(receive, upload)
@@ -149,7 +68,7 @@ class RequestMemory:
             async with asyncio.timeout(self._limits().queue_timeout_s):
                 await lease.wait_for(size)
         except TimeoutError:
-            raise OverloadedError(_FULL) from None
+            raise OverloadedError(MEMORY_FULL) from None
         finally:
             self._forget(upload)
         return message
@@ -182,7 +101,7 @@ class RequestMemory:
         if not self._bodies.has_room(needed):
             self._end_slow_uploads(upload, needed)
         if not self._bodies.has_room(needed):
-            raise OverloadedError(_FULL)
+            raise OverloadedError(MEMORY_FULL)
         self._bodies.used += size
         self._uploads[upload] = size
 
@@ -203,8 +122,3 @@ def _drop_frames(error: BaseException | None) -> None:
     """They hold the body and its copies, in cycles that only a rare full collection would free."""
     while error:
         error = error.with_traceback(None).__context__
-
-
-def lease_of(request: Request) -> Lease:
-    lease: Lease = request.scope["memory"]
-    return lease

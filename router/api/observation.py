@@ -1,4 +1,4 @@
-"""Keeps a record of every request to an API, and serves `/metrics`."""
+"""Opens every request's context, reports it when it ends, and serves `/metrics`."""
 
 import asyncio
 import json
@@ -12,12 +12,13 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from cluster.tracing import Trace
+from router.api.scope import CONTEXT
+from router.context.request import RequestContext
 from router.service import Service
 from router.status import ClusterSnapshot, status
-from router.telemetry.counting import count
 from router.telemetry.exposition import exposition
-from router.telemetry.record import CURRENT, Record
-from router.telemetry.request_log import line_of, texts_of
+from router.telemetry.request_log import log_entry, texts_of
+from router.telemetry.request_metrics import count_request
 from router.telemetry.tracing import end_span
 
 REQUEST_LOG = logging.getLogger("tokenyard.requests")
@@ -35,7 +36,7 @@ def observe(
     @app.get("/metrics", response_class=_Exposition)
     async def metrics() -> Response:
         """The whole cluster's metrics, for Prometheus."""
-        reading, cluster = await asyncio.gather(service.read_metrics(), snapshot())
+        reading, cluster = await asyncio.gather(service.reporter.read(), snapshot())
         return _Exposition(await asyncio.to_thread(exposition, reading, status(service, cluster)))
 
     app.add_middleware(_Recording, service=service)
@@ -52,16 +53,14 @@ class _Recording:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"][1:].partition("/")[0] in _UNRECORDED:
-            return await self._app(scope, receive, send)
-        record = self._begin(scope)
-        token = CURRENT.set(record)
-        try:
-            with record.held():
-                return await self._app(scope, receive, send)
-        finally:
-            CURRENT.reset(token)
+            context = RequestContext()
+        else:
+            context = self._begin(scope)
+        scope[CONTEXT] = context
+        with context.held():
+            await self._app(scope, receive, send)
 
-    def _begin(self, scope: Scope) -> Record:
+    def _begin(self, scope: Scope) -> RequestContext:
         settings, span, trace = self._service.config.telemetry, None, None
         if settings.otlp_endpoint:
             headers = Headers(scope=scope)
@@ -70,22 +69,26 @@ class _Recording:
             span = gateway.start("router", scope["method"], SpanKind.SERVER)
             trace = gateway.below(span) if span.is_recording() else None
         keeps_text = settings.log_requests and settings.log_text
-        return Record(self._service.metrics, lambda r: self._end(r, scope, span), trace, keeps_text)
+        return RequestContext(
+            on_end=lambda context: self._end(context, scope, span),
+            trace=trace,
+            keeps_text=keeps_text,
+        )
 
-    def _end(self, record: Record, scope: Scope, span: Span | None) -> None:
-        count(record)
+    def _end(self, context: RequestContext, scope: Scope, span: Span | None) -> None:
+        count_request(self._service.metrics, context)
         logs = self._service.config.telemetry.log_requests
         if not (logs or span):
             return
-        line = {
+        entry = {
             "id": Headers(scope=scope).get("x-request-id", "")[:_MAX_QUOTED] or None,
             "router": self._service.name,
             "method": scope["method"],
             "path": scope["path"][:_MAX_QUOTED],
-            **line_of(record),
+            **log_entry(context),
         }
         if span:
-            end_span(span, line, getattr(scope.get("route"), "path", None))
-            line["trace_id"] = format_trace_id(span.get_span_context().trace_id)
+            end_span(span, entry, getattr(scope.get("route"), "path", None))
+            entry["trace_id"] = format_trace_id(span.get_span_context().trace_id)
         if logs:
-            REQUEST_LOG.info(json.dumps(line | texts_of(record) if record.keeps_text else line))
+            REQUEST_LOG.info(json.dumps(entry | texts_of(context) if context.keeps_text else entry))

@@ -1,20 +1,18 @@
-"""The queue in front of one model, which hands out seats on its pools."""
+"""The queue in front of one model, which hands out slots on its pools."""
 
 import asyncio
 import math
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 
 from cluster.config.schema import Limits
 from cluster.errors import OverloadedError, TokenyardError, UnavailableError
-from cluster.protocol.engine import Request, TokenBatch
-from router.fleet.balancer import Lease, PoolBalancer
+from cluster.protocol.replica import ReplicaMessage
+from router.fleet.balancer import PoolBalancer, SlotLease
 from router.fleet.fair_queue import FairQueue, Lane
-from router.fleet.kv_budget import KvNeed
-from router.telemetry.record import current_record
+from router.fleet.routing import Routing
 
 _RECHECK_S = 0.25
 LEAST_DEFAULT_QUEUE = 256
@@ -23,54 +21,66 @@ KV_PATIENCE_S = 10.0
 
 
 @dataclass(frozen=True, slots=True)
-class SlotLease:
+class Assignment:
     pool: str
-    lease: Lease
+    balancer: PoolBalancer  # Which a reload may since have replaced under that name.
+    lease: SlotLease
 
 
 @dataclass(eq=False, slots=True)
 class QueuedRequest:
     lane: Lane
-    weight: float
-    request: Request
+    # The pools that can run it, best first. Asked again when the model's pools change.
+    able_pools: Callable[[], tuple[str, ...]]
+    routing: Routing | None = None  # None waits only until a replica is up.
+    # What its tenant's fair share will be charged. It is held from the moment that its turn comes,
+    # or one tenant would win all the slots that come free together.
+    cost: float = 0.0
     # Whether the answer has begun. If so, neither a full queue nor a long one may refuse it.
-    begun: Callable[[], bool]
-    cost: int  # The tokens that its tenant is charged when it gets a seat.
-    need: KvNeed | None = None
+    begun: Callable[[], bool] = lambda: False
     first_turn_at: float = math.inf
-    outcome: SlotLease | TokenyardError | None = None
+    assignment: Assignment | None = None
+    error: TokenyardError | None = None
     settled: asyncio.Event = field(default_factory=asyncio.Event)
-
-    def settle(self, outcome: SlotLease | TokenyardError) -> None:
-        self.outcome = outcome
-        self.settled.set()
 
 
 class Admission:
     def __init__(self, model: str, pools: Mapping[str, PoolBalancer], limits: Limits) -> None:
-        self.pools = pools  # In order of preference.
-        self.limits = limits
+        self.pools: Mapping[str, PoolBalancer] = {}  # In order of preference.
         self._model = model
         self._queue: FairQueue[QueuedRequest] = FairQueue()
-        # By the pools that a running sequence wanted, down to the one that it got.
-        self._running: Counter[tuple[str, ...]] = Counter()
-        self._kv_bound: set[str] = (
-            set()
-        )  # Pools with a free slot, but no room for the next request.
-        for balancer in pools.values():
-            balancer.pool.watch(self._pools_changed)
+        self._running: dict[QueuedRequest, Assignment] = {}
+        # Pools with a free slot, but no room for the next request.
+        self._kv_bound: set[str] = set()
+        self.configure(pools, limits)
+
+    def configure(self, pools: Mapping[str, PoolBalancer], limits: Limits) -> None:
+        """What runs goes on, and what waits keeps its place."""
+        earlier, self.pools, self.limits = self.pools, pools, limits
+        for name, balancer in pools.items():
+            if earlier.get(name) is not balancer:
+                balancer.pool.watch(self._pools_changed)
+        for queued in self._queue.in_order_of_arrival():
+            self._queue.discard(queued.lane, queued)
+            try:
+                queued.lane = replace(queued.lane, pools=queued.able_pools())
+            except TokenyardError as error:
+                self._settle(queued, error)
+            else:
+                self._queue.push(queued.lane, queued)
+        self._pools_changed()
 
     @property
     def running(self) -> int:
-        return sum(map(self.running_on, self.pools))
+        return len(self._running) - self._stranded
 
     def running_on(self, pool: str) -> int:
-        admitted = sum(count for pools, count in self._running.items() if pools[-1] == pool)
-        return admitted - self.pools[pool].stranded
+        balancer = self.pools[pool]
+        return sum(each.balancer is balancer for each in self._running.values()) - balancer.stranded
 
     @property
     def waiting(self) -> int:
-        return len(self._queue) + sum(balancer.stranded for balancer in self.pools.values())
+        return len(self._queue) + self._stranded
 
     @property
     def max_queue(self) -> int:
@@ -78,44 +88,61 @@ class Admission:
             return self.limits.max_queue
         # A pool that sleeps or restarts counts as the one replica that it will have.
         slots = sum(
-            sum(r.slots for r in balancer.serving)
-            or (balancer.info.max_sequences if balancer.info else 0)
+            balancer.slots or (balancer.info.max_sequences if balancer.info else 0)
             for balancer in self.pools.values()
         )
         return max(LEAST_DEFAULT_QUEUE, slots)
 
     def demand(self) -> Counter[str]:
         """The slots that sequences take on each pool, or would if it had room."""
-        wishes = [*self._running.items(), *((lane.pools, n) for lane, n in self._queue.lanes())]
         demand: Counter[str] = Counter()
-        for pools, count in wishes:
-            demand.update(dict.fromkeys(pools, count))
+        for queued, assignment in self._running.items():
+            demand.update(_down_to(assignment.pool, queued))
+        for lane, count in self._queue.lanes():
+            demand.update(dict.fromkeys(lane.pools, count))
         for pool in self._kv_bound:
             demand[pool] = math.ceil(demand[pool] * self.pools[pool].slots_per_sequence)
         return demand
 
-    def charge(self, queued: QueuedRequest, tokens: int) -> None:
-        self._queue.charge(queued.lane.tenant, tokens / queued.weight)
+    def charge(self, tenant: str, service: float) -> None:
+        self._queue.charge(tenant, service)
 
-    @asynccontextmanager
-    async def slot_lease(self, queued: QueuedRequest) -> AsyncIterator[SlotLease]:
+    def forget_idle_tenants(self) -> None:
+        self._queue.forget_idle({queued.lane.tenant for queued in self._running})
+
+    async def acquire(self, queued: QueuedRequest) -> Assignment:
+        """Wait for a slot, which the caller must `release`."""
+        try:
+            await self.wait(queued)
+        except BaseException:
+            self.release(queued)
+            raise
+        finally:
+            if queued.assignment:  # From here on, its usage is what is charged.
+                self.charge(queued.lane.tenant, -queued.cost)
+        assert queued.assignment
+        return queued.assignment
+
+    def release(self, queued: QueuedRequest) -> None:
+        if assignment := self._running.pop(queued, None):
+            assignment.balancer.release(assignment.lease)
+            self.dispatch()
+
+    async def wait(self, queued: QueuedRequest) -> None:
+        """Wait for its turn."""
         try:
             self._queue.push(queued.lane, queued)
             self.dispatch()
             self._shed()
-            with current_record().queueing(to_run=bool(queued.request.prompt)):
-                granted = await self._wait(queued)
-            yield granted
+            await self._until_settled(queued)
         finally:
-            self._queue.discard(queued.lane, queued)
-            if isinstance(slot_lease := queued.outcome, SlotLease):
-                self.pools[slot_lease.pool].release(slot_lease.lease)
-                self._running[_down_to(slot_lease.pool, queued)] -= 1
-            self.dispatch()  # Also if it only waited, as it may have kept a pool closed.
+            if not queued.assignment:
+                self._queue.discard(queued.lane, queued)
+                self.dispatch()  # It may have kept a pool closed.
 
-    def hear(self, slot_lease: SlotLease, batch: TokenBatch) -> None:
-        self.pools[slot_lease.pool].hear(slot_lease.lease, batch)
-        if slot_lease.pool in self._kv_bound:
+    def hear(self, assignment: Assignment, message: ReplicaMessage) -> None:
+        assignment.balancer.hear(assignment.lease, message)
+        if assignment.pool in self._kv_bound:
             self.dispatch()
 
     def dispatch(self) -> None:
@@ -131,23 +158,27 @@ class Admission:
             if queued is None:
                 return
             pool = next(name for name in queued.lane.pools if name in open_pools)
-            if (lease := self._take(pool, queued)) is None:
-                self._kv_bound.add(pool)
-                continue
+            if queued.routing:
+                if (lease := self._take(pool, queued, queued.routing)) is None:
+                    self._kv_bound.add(pool)
+                    continue
+                queued.assignment = Assignment(pool, self.pools[pool], lease)
+                self._running[queued] = queued.assignment
             self._queue.pop(open_pools)
-            queued.settle(SlotLease(pool, lease))
-            self._running[_down_to(pool, queued)] += 1
+            queued.settled.set()
             self._wake(_down_to(pool, queued))
-            self.charge(queued, queued.cost)
+            self.charge(queued.lane.tenant, queued.cost)
 
-    def _take(self, pool: str, queued: QueuedRequest) -> Lease | None:
+    @property
+    def _stranded(self) -> int:
+        return sum(balancer.stranded for balancer in self.pools.values())
+
+    def _take(self, pool: str, queued: QueuedRequest, routing: Routing) -> SlotLease | None:
         now = time.monotonic()
         queued.first_turn_at = min(queued.first_turn_at, now)
-        queued.need = queued.need or KvNeed.of(queued.request)
         patience = min(KV_PATIENCE_S, self.limits.queue_timeout_s / 2)
         return self.pools[pool].take(
-            queued.request,
-            queued.need,
+            routing,
             # A turn that was won against another tenant is not spent in a replica's queue.
             may_wait=all(lane.tenant == queued.lane.tenant for lane, _ in self._queue.lanes()),
             overdue=now - queued.first_turn_at >= patience,
@@ -160,22 +191,27 @@ class Admission:
 
     def _wake(self, pools: tuple[str, ...]) -> None:
         for name in pools:
-            if not self.pools[name].serving:
-                self.pools[name].pool.wake()
+            self.pools[name].wake()
+
+    def _settle(self, queued: QueuedRequest, error: TokenyardError) -> None:
+        queued.error = error
+        queued.settled.set()
 
     def _shed(self) -> None:
         if not self._queue or len(self._queue) <= self.max_queue:
             return
-        if queued := next((t for t in self._queue.least_deserving() if not t.begun()), None):
+        if queued := next((q for q in self._queue.least_deserving() if not q.begun()), None):
             self._wake(queued.lane.pools)
             self._queue.discard(queued.lane, queued)
-            queued.settle(OverloadedError(f"The queue for {self._model} is full. Try again."))
+            self._settle(
+                queued, OverloadedError(f"The queue for {self._model} is full. Try again.")
+            )
 
-    async def _wait(self, queued: QueuedRequest) -> SlotLease:
-        pools = [self.pools[name] for name in queued.lane.pools]
+    async def _until_settled(self, queued: QueuedRequest) -> None:
         # The wait for a replica to start and the wait for a turn each have their own deadline.
         last_serving = last_absent = time.monotonic()
-        while queued.outcome is None:
+        while not queued.settled.is_set():
+            pools = [self.pools[name] for name in queued.lane.pools]
             self._wake(queued.lane.pools)
             now = time.monotonic()
             if any(balancer.serving for balancer in pools):
@@ -190,14 +226,13 @@ class Admission:
                 lack = "room in its KV cache" if self._kv_bound else "free slot"
                 raise OverloadedError(f"{self._model} had no {lack} in {limit:g} s. Try again.")
             try:
-                # Not `wait_for`: on Python 3.11 it loses a cancellation that comes with the seat.
+                # Not `wait_for`: on Python 3.11 it loses a cancellation that comes with the slot.
                 async with asyncio.timeout(_RECHECK_S):
                     await queued.settled.wait()
             except TimeoutError:
-                self.dispatch()  # A shunned replica may be back.
-        if isinstance(queued.outcome, TokenyardError):
-            raise queued.outcome
-        return queued.outcome
+                self.dispatch()  # An ejected replica may be back.
+        if queued.error:
+            raise queued.error
 
 
 def _down_to(pool: str, queued: QueuedRequest) -> tuple[str, ...]:

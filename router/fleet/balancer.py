@@ -7,10 +7,12 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cluster.protocol.engine import EngineInfo, Request, TokenBatch
+from cluster.protocol.engine import EngineInfo
+from cluster.protocol.replica import Replica, ReplicaMessage, ReplicaOutput
 from router.fleet.affinity import Affinity
-from router.fleet.kv_budget import REPORT_LASTS_S, KvBudget, KvNeed
-from router.fleet.pool import Pool, Replica
+from router.fleet.kv_budget import REPORT_LASTS_S, KvBudget
+from router.fleet.pool import Pool
+from router.fleet.routing import Routing
 
 # A replica that broke a stream is passed over for this long: the time Serve needs to notice.
 EJECT_S = 10.0
@@ -32,14 +34,14 @@ def share_of(slots: int, other_demands: Sequence[int]) -> int:
 
 
 @dataclass(eq=False, slots=True)
-class Lease:
+class SlotLease:
     """A sequence's slot and KV tokens on one replica."""
 
     replica: str
-    need: KvNeed
+    routing: Routing
     steered: bool  # Whether a full KV cache had a say in the choice.
     heard: bool = False  # Whether the replica has sent it anything.
-    asked_at: float = math.inf  # Since when its reader has awaited a batch, if it does.
+    asked_at: float = math.inf  # Since when its reader has awaited a message, if it does.
 
 
 class PoolBalancer:
@@ -47,12 +49,13 @@ class PoolBalancer:
         self.pool = pool
         self.other_demands: Sequence[int] = ()
         self.info: EngineInfo | None = None  # Kept while the pool sleeps.
+        self.retired = False  # A reload has replaced or removed the pool.
         self._weights_id = weights_id
-        self._vocabulary = vocabulary
+        self.vocabulary = vocabulary
         self._mismatch: str | None = None
         self._replicas: list[Replica] = []
         self._held: Counter[str] = Counter()
-        self._leases: set[Lease] = set()
+        self._leases: set[SlotLease] = set()
         self._budgets: defaultdict[str, KvBudget] = defaultdict(KvBudget)
         self._ejected: dict[str, float] = {}
         self._affinity = Affinity()
@@ -60,19 +63,27 @@ class PoolBalancer:
 
     def refresh(self) -> None:
         ours = [replica for replica in self.pool.replicas if replica.weights_id == self._weights_id]
-        self._replicas = [r for r in ours if r.info.vocabulary == self._vocabulary]
+        self._replicas = [r for r in ours if r.info.vocabulary == self.vocabulary]
         self._mismatch = None
         if self._replicas:
             self.info = min((r.info for r in self._replicas), key=lambda i: i.context_length)
         elif ours:
             self._mismatch = (
                 f"The engine's vocabulary ({ours[0].info.vocabulary}) differs from the router's "
-                f"({self._vocabulary}). Give the model and its pool sources of the same model."
+                f"({self.vocabulary}). Give the model and its pool sources of the same model."
             )
 
     @property
     def failure(self) -> str | None:
-        return None if self._replicas else self._mismatch or self.pool.failure
+        if self._replicas:
+            return None
+        if self.retired:
+            return "A reload has replaced or removed it. Try again."
+        return self._mismatch or self.pool.failure
+
+    def wake(self) -> None:
+        if not (self.serving or self.retired):
+            self.pool.wake()
 
     @property
     def serving(self) -> list[Replica]:
@@ -82,48 +93,53 @@ class PoolBalancer:
         self._ejected = {replica: end for replica, end in self._ejected.items() if end > now}
         return [replica for replica in self._replicas if replica.id not in self._ejected]
 
+    @property
+    def slots(self) -> int:
+        """Of all serving replicas, for all routers together."""
+        return sum([replica.slots for replica in self.serving])
+
     def has_room(self) -> bool:
         serving = self.serving
         return self._held_on(serving) < self._share(serving)
 
     def take(
-        self, request: Request, need: KvNeed, *, may_wait: bool = True, overdue: bool = False
-    ) -> Lease | None:
+        self, routing: Routing, *, may_wait: bool = True, overdue: bool = False
+    ) -> SlotLease | None:
         """None if no replica has room in its KV cache. The pool must have a slot: see `has_room`.
 
         An `overdue` request goes to a replica's own queue, where no later one can overtake it.
         """
         serving, held = self.serving, self._held
         slots = self._share(serving) / len(serving)
-        if may_wait and len(request.prompt) >= WORTH_WAITING_TOKENS:
+        if may_wait and routing.prompt_tokens >= WORTH_WAITING_TOKENS:
             slots += slots // 2
         with_slot = [replica for replica in serving if held.get(replica.id, 0) < slots]
-        roomy = self._with_kv_room(with_slot, need, overdue)
+        roomy = self._with_kv_room(with_slot, routing, overdue)
         if not roomy:
             return None
         steered = len(roomy) < len(with_slot) or overdue
         compared = roomy if steered else serving
         limit = self._held_on(compared) / len(compared) * IMBALANCE + SLACK
         candidates = [replica.id for replica in roomy if held.get(replica.id, 0) < limit]
-        lease = Lease(self._affinity.place(request, candidates, need.blocks), need, steered)
+        lease = SlotLease(self._affinity.place(routing, candidates), routing, steered)
         self._hold(lease)
         return lease
 
-    def hear(self, lease: Lease, batch: TokenBatch) -> None:
-        """Take in what a batch tells of the replica that sent it."""
-        if batch.origin and batch.origin.replica != lease.replica:  # Serve chose another.
+    def hear(self, lease: SlotLease, message: ReplicaMessage) -> None:
+        """Take in what a message tells of the replica that sent it."""
+        if message.origin and message.origin.replica != lease.replica:  # Serve chose another.
             self.release(lease)
-            lease.replica = batch.origin.replica
+            lease.replica = message.origin.replica
             self._hold(lease)
         lease.heard = True
         budget = self._budgets[lease.replica]
-        if batch.ids:
-            budget.start(lease.need)
-        if batch.kv:
-            budget.hear(batch.kv, time.monotonic())
+        if isinstance(message, ReplicaOutput):
+            budget.start(lease.routing)
+        if message.kv:
+            budget.hear(message.kv, time.monotonic())
 
-    def release(self, lease: Lease) -> None:
-        self._budgets[lease.replica].remove(lease.need)
+    def release(self, lease: SlotLease) -> None:
+        self._budgets[lease.replica].remove(lease.routing)
         self._leases.remove(lease)
         self._held[lease.replica] -= 1
         if not self._held[lease.replica]:
@@ -142,9 +158,7 @@ class PoolBalancer:
     @property
     def slots_per_sequence(self) -> float:
         """What a sequence is worth in slots, while full KV caches keep the other slots empty."""
-        serving = self.serving
-        slots = sum(replica.slots for replica in serving) / self._busy_routers
-        return max(1.0, slots / max(1, self._held_on(serving)))
+        return max(1.0, self.slots / self._busy_routers / max(1, self._held_on(self.serving)))
 
     def eject(self, replica: str) -> None:
         self._ejected[replica] = time.monotonic() + EJECT_S
@@ -153,13 +167,17 @@ class PoolBalancer:
     def _busy_routers(self) -> int:
         return 1 + sum(map(bool, self.other_demands))
 
-    def _with_kv_room(self, replicas: list[Replica], need: KvNeed, overdue: bool) -> list[Replica]:
+    def _with_kv_room(
+        self, replicas: list[Replica], routing: Routing, overdue: bool
+    ) -> list[Replica]:
         now, routers = time.monotonic(), self._busy_routers
         # A replica on which this router runs nothing has no budget, and takes any request.
         left = {
-            replica.id: budget.left_after(need, replica.info.kv_tokens, routers, now)
+            replica.id: budget.left_after(routing, replica.info.kv_tokens, routers, now)
             for replica in replicas
-            if need.tokens and replica.info.kv_tokens and (budget := self._budgets.get(replica.id))
+            if routing.kv_tokens
+            and replica.info.kv_tokens
+            and (budget := self._budgets.get(replica.id))
         }
         roomy = [replica for replica in replicas if left.get(replica.id, 0) >= 0]
         if roomy or not overdue:
@@ -167,8 +185,8 @@ class PoolBalancer:
         unqueued = [replica for replica in replicas if not self._budgets[replica.id].promised]
         return heapq.nlargest(1, unqueued, key=lambda replica: left[replica.id])
 
-    def _hold(self, lease: Lease) -> None:
-        self._budgets[lease.replica].add(lease.need)
+    def _hold(self, lease: SlotLease) -> None:
+        self._budgets[lease.replica].add(lease.routing)
         self._leases.add(lease)
         self._held[lease.replica] += 1
 

@@ -60,7 +60,20 @@ class FairQueue(Generic[Item]):
         return item
 
     def charge(self, tenant: str, service: float) -> None:
-        self._served[tenant] += service
+        self._served[tenant] = self._served.get(tenant, self._clock) + service
+
+    def forget_idle(self, running: Collection[str]) -> None:
+        """An idle tenant that is not ahead of the clock is as one that was never seen."""
+        busy = {*running, *(lane.tenant for lane in self._lanes)}
+        self._served = {
+            tenant: served
+            for tenant, served in self._served.items()
+            if tenant in busy or served > self._clock
+        }
+
+    def in_order_of_arrival(self) -> list[Item]:
+        arrivals = {item: at for items in self._lanes.values() for item, at in items.items()}
+        return sorted(arrivals, key=arrivals.__getitem__)
 
     def least_deserving(self) -> Iterator[Item]:
         """The order in which a full queue gives items up, so that a flood refuses itself."""

@@ -1,18 +1,11 @@
 """A pool of replicas, as the router needs to see it."""
 
 from collections.abc import AsyncGenerator, Callable, Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
-from cluster.protocol.engine import EngineInfo, Request, TokenBatch
-
-
-@dataclass(frozen=True, slots=True)
-class Replica:
-    id: str
-    info: EngineInfo
-    slots: int  # Sequences that it runs at once.
-    weights_id: str  # See `ModelConfig.weights_id`.
+from cluster.protocol.engine import EngineRequest
+from cluster.protocol.replica import Replica, ReplicaMessage
+from cluster.tracing import Trace
 
 
 class Pool(Protocol):
@@ -27,9 +20,8 @@ class Pool(Protocol):
     def wake(self) -> None:
         """Ask for a replica, without waiting for it."""
 
-    def generate(self, request: Request, replica: str | None) -> AsyncGenerator[TokenBatch, None]:
-        """As `Engine.generate`, on that replica if it can be reached, or on any.
-
-        A replica with no token to send sends empty batches, to show that it lives.
-        """
+    def run(
+        self, request: EngineRequest, replica: str | None, trace: Trace | None
+    ) -> AsyncGenerator[ReplicaMessage, None]:
+        """Run it on that replica if it can be reached, or on any. Closing cancels the work."""
         ...

@@ -3,13 +3,15 @@
 from dataclasses import replace
 
 from cluster.errors import ContextLengthError
-from cluster.protocol.engine import EngineInfo, Request
+from cluster.protocol.engine import EngineInfo, GenerateRequest
 from cluster.protocol.inspection_limits import check_inspection
 from router.inputs.processor import check_ids
 from router.models.model import Model
 
 
-def fitted(request: Request, lead_in: tuple[int, ...], model: Model, info: EngineInfo) -> Request:
+def fitted(
+    request: GenerateRequest, lead_in: tuple[int, ...], model: Model, info: EngineInfo
+) -> GenerateRequest:
     """`lead_in` has the first targets, which are not reported, and so become part of the prompt."""
     assert request.inspection
     if targets := request.inspection.targets:

@@ -7,6 +7,7 @@ from cluster.config.schema import ModelConfig
 from cluster.errors import RequestError
 from cluster.models.files import fetch
 from cluster.models.pooling import Embedder
+from cluster.protocol.engine import ModelTask
 from cluster.protocol.media import Kind
 from router.formats.placements import ONE_IMAGE
 from router.formats.selection import ChatFormat, NoFormatError, select_format
@@ -41,6 +42,10 @@ class Model:
         return cls(config, tokenizer, metadata, chat_format)
 
     @property
+    def tasks(self) -> frozenset[ModelTask]:
+        return frozenset({ModelTask.EMBED if self.metadata.embedder else ModelTask.GENERATE})
+
+    @property
     def embedder(self) -> Embedder:
         if self.metadata.embedder is None:
             raise RequestError(
@@ -51,7 +56,7 @@ class Model:
         return self.metadata.embedder
 
     def check_generates(self) -> None:
-        if self.metadata.embedder:
+        if ModelTask.GENERATE not in self.tasks:
             raise RequestError(
                 f"{self.config.name} is an embedding model, and generates no text. "
                 "Use /v1/embeddings.",

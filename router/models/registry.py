@@ -4,10 +4,11 @@ import asyncio
 import logging
 import random
 import time
-from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
-from cluster.config.schema import Config, ModelConfig, PoolConfig
+from cluster.background import spawn
+from cluster.config.schema import Config, ModelConfig
 from cluster.errors import (
     ForbiddenError,
     RequestError,
@@ -15,11 +16,10 @@ from cluster.errors import (
     UnknownModelError,
 )
 from cluster.protocol.engine import Adapter
+from router.context.request import RequestContext
 from router.fleet.admission import Admission
-from router.fleet.balancer import PoolBalancer
-from router.fleet.pool import Pool
+from router.fleet.fleet import Fleet
 from router.models.model import Model
-from router.telemetry.record import current_record
 from router.tenants.keys import Key
 
 logger = logging.getLogger(__name__)
@@ -28,7 +28,8 @@ _RETRY_LOAD_S = 30.0
 # What Hugging Face's clients send when they were given an address and no model.
 _NO_NAME = "dummy"
 
-Connect = Callable[[ModelConfig, PoolConfig], Pool]
+# The keys of a model from which its tokenizer and chat format are built.
+_TEXT_KEYS = {"source", "revision", "chat_format", "tool_parser", "media_placement"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,8 +52,8 @@ class Entry:
 
 
 class ModelRegistry:
-    def __init__(self, connect: Connect) -> None:
-        self._connect = connect
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
         self.entries: dict[str, Entry] = {}
 
     def configure(self, config: Config) -> None:
@@ -69,16 +70,13 @@ class ModelRegistry:
         previous, self.entries = self.entries, {}
         for model in config.models:
             entry = previous.get(model.name)
-            if entry is None or _but_adapters(entry.config) != _but_adapters(model):
+            if entry is None or entry.failure or _text_differs(entry.config, model):
                 entry = Entry(model)
-                entry.loading = asyncio.create_task(self._load(entry))
-            elif entry.served:
-                entry.served.admission.limits = config.limits
+                self._start_loading(entry)
             entry.config = model
+            if served := entry.served:
+                entry.served = replace(served, model=replace(served.model, config=model))
             self.entries[model.name] = entry
-
-    def served(self) -> Iterator[tuple[str, Served]]:
-        return ((name, entry.served) for name, entry in self.entries.items() if entry.served)
 
     def names(self, key: Key) -> list[str]:
         return [name for name in self._routes if self._allows(key, name)]
@@ -92,18 +90,22 @@ class ModelRegistry:
         weights = self._routes[name]
         return self.entries[random.choices(list(weights), list(weights.values()))[0]]
 
-    async def open(self, name: str | None, key: Key, adapter: str | None = None) -> Served:
+    async def open(
+        self, context: RequestContext, name: str | None, adapter: str | None = None
+    ) -> Served:
         """`name` may be an adapter's. Or `adapter` is, and `name` is then its model's, if given."""
+        key = context.caller.key
         if adapter:
             self._check_adapter(name, adapter, key)
         chosen = adapter or self._meant(name, key)
         entry, lora = self.resolve(chosen, key), self._adapters.get(chosen)
-        record = current_record()
-        record.model, record.adapter = entry.config.name, chosen if lora else None
+        context.model, context.adapter = entry.config.name, chosen if lora else None
         if entry.failure and entry.loading is None and time.monotonic() >= entry.retry_at:
-            entry.loading = asyncio.create_task(self._load(entry))
+            self._start_loading(entry)
         if entry.loading:
             await asyncio.wait([entry.loading], timeout=self._config.limits.wake_timeout_s)
+        if self.entries.get(entry.config.name) is not entry:  # A reload came meanwhile.
+            return await self.open(context, name, adapter)
         if entry.served is None:
             state = f"failed to load. {entry.failure}" if entry.failure else "is still loading."
             raise UnavailableError(f"{entry.config.name} {state}")
@@ -130,23 +132,21 @@ class ModelRegistry:
                 "adapter_id",
             )
 
+    def _start_loading(self, entry: Entry) -> None:
+        entry.loading = spawn(self._load(entry), f"load {entry.config.name}")
+
     async def _load(self, entry: Entry) -> None:
-        config = entry.config
+        name = entry.config.name
         try:
-            model = await asyncio.to_thread(Model.load, config)
-            pools = {
-                pool.label: PoolBalancer(
-                    self._connect(config, pool), config.weights_id, model.tokenizer.fingerprint
-                )
-                for pool in config.pools
-            }
-            admission = Admission(config.name, pools, self._config.limits)
-            entry.served = Served(model, admission, config.name)
-            entry.failure = None
-            logger.info("Loaded %s: %s", config.name, model.describe_format())
+            model = await _load_in_own_thread(entry.config)
+            if self.entries.get(name) is entry:
+                admission = self._fleet.open(name, model.tokenizer.fingerprint)
+                entry.served = Served(replace(model, config=entry.config), admission, name)
+                entry.failure = None
+                logger.info("Loaded %s: %s", name, model.describe_format())
         except Exception as error:
             entry.failure, entry.retry_at = str(error), time.monotonic() + _RETRY_LOAD_S
-            logger.exception("Could not load %s", config.name)
+            logger.exception("Could not load %s", name)
         entry.loading = None
 
     def _allows(self, key: Key, name: str) -> bool:
@@ -160,6 +160,16 @@ class ModelRegistry:
         return ", ".join(self.names(key)) or "none"
 
 
-def _but_adapters(model: ModelConfig) -> ModelConfig:
-    """Adapters come and go without disturbing their model's queue."""
-    return model.model_copy(update={"adapters": None})
+def _text_differs(old: ModelConfig, new: ModelConfig) -> bool:
+    """A template's file may have been edited, so any change to its model reads it again."""
+    if new.chat_format.endswith(".jinja"):
+        return old != new
+    return old.model_dump(include=_TEXT_KEYS) != new.model_dump(include=_TEXT_KEYS)
+
+
+async def _load_in_own_thread(config: ModelConfig) -> Model:
+    """A download takes minutes, and Serve gives a router only five threads for its prompts."""
+    thread = ThreadPoolExecutor(1, "load-model")
+    loading = thread.submit(Model.load, config)
+    thread.shutdown(wait=False)
+    return await asyncio.wrap_future(loading)

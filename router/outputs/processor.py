@@ -38,7 +38,7 @@ class OutputProcessor:
         prompt_only: bool = False,
         every_token: bool = False,
     ) -> None:
-        self._choice = choice
+        self.choice = choice
         starts_text = not parsing.continues if parsing else bool(echo)
         self._detokenizer = Detokenizer(tokenizer, starts_text=starts_text)
         self._hidden = hidden
@@ -51,7 +51,7 @@ class OutputProcessor:
         self._released = 0  # Characters.
         self._calls = 0
         self._enough_calls = False
-        self.completion_tokens = self.reasoning_tokens = self.cached_tokens = self.media_tokens = 0
+        self.completion_tokens = self.reasoning_tokens = 0
 
     @property
     def mean_logprob(self) -> float:
@@ -67,11 +67,9 @@ class OutputProcessor:
 
     def read(self, batch: TokenBatch) -> Delta:
         """The delta has a finish reason if the sequence ended, or if a stop string ended it."""
-        self.cached_tokens = self.cached_tokens or batch.cached_tokens
-        self.media_tokens = self.media_tokens or batch.media_tokens
         parts, tokens = self._echoed(batch) if self._echo else ([], [])
         if self._prompt_only:
-            return Delta(self._choice, parts, tokens, "length")
+            return Delta(self.choice, parts, tokens, "length")
         for position, token in enumerate(batch.ids):
             self.completion_tokens += 1
             text = None if token in self._hidden else self._detokenizer.push(token)
@@ -92,11 +90,11 @@ class OutputProcessor:
         else:
             if batch.logprobs or batch.inspected_tokens:
                 tokens += self._scores.release(self._released)
-            return Delta(self._choice, parts, tokens)
+            return Delta(self.choice, parts, tokens)
         hit = self._stops.hit
         tokens += self._scores.finish(self._released, cut=hit is not None)
         return Delta(
-            self._choice, parts, tokens, finish, hit if hit in self._clients_stops else None
+            self.choice, parts, tokens, finish, hit if hit in self._clients_stops else None
         )
 
     def _parse(self, text: str, parts: list[Part]) -> None:
@@ -128,13 +126,13 @@ class OutputProcessor:
     def _finish(self, finish: Finish, parts: list[Part]) -> FinishReason:
         callable_calls = False
         if parsing := self._parsing:
-            cut_off = finish is Finish.LENGTH or self._stops.hit in self._clients_stops
+            cut_off = finish is not Finish.STOP or self._stops.hit in self._clients_stops
             self._accept(parsing.parser.finish(cut_off=cut_off), parsing, parts)
             # A call that broke after its start was sent cannot be taken back, only not endorsed.
             broke = parsing.streams_arguments and parsing.parser.broken_calls
             callable_calls = self._calls > 0 and not broke
-        if finish is Finish.LENGTH:
-            return "length"
+        if finish is not Finish.STOP:
+            return "length"  # The only reason by which every client knows that an answer was cut.
         return "tool_calls" if callable_calls else "stop"
 
     def _echoed(self, batch: TokenBatch) -> tuple[list[Part], list[Token]]:

@@ -9,11 +9,17 @@ from typing import TypeVar
 
 from cluster.control.peer_sync import ABSENT_AFTER_S, Heartbeat, PeerState, RequestId
 from cluster.errors import RequestError, UnavailableError
-from cluster.protocol.engine import Engine, EngineInfo, Finish, Request, TokenBatch
+from cluster.protocol.engine import (
+    EngineInfo,
+    EngineRequest,
+    Finish,
+    TokenBatch,
+)
+from router.fleet.failover import Event, Failover
 
 Result = TypeVar("Result")
 
-# Long enough for the board to forget a router that has died.
+# Long enough for the peer table to forget a router that has died.
 ANSWER_WITHIN_S = ABSENT_AFTER_S + 2
 
 
@@ -22,7 +28,7 @@ class AbortHandle:
 
     def __init__(self) -> None:
         self.stopped = False
-        self.cut = False  # The stop came in time to end an answer.
+        self.aborted = False  # The stop came in time to end an answer.
         self.accepted = asyncio.Event()  # It has a slot, or a place in the queue.
         self._waits: set[asyncio.Timeout] = set()
         self._error: Exception | None = None
@@ -58,36 +64,39 @@ class AbortHandle:
                     raise
         if self._error:
             raise self._error
-        self.cut = True
+        self.aborted = True
         return None
 
 
 class AbortableEngine:
-    """An engine whose answers end, as if out of tokens, when their run is stopped."""
+    """An engine whose answers end with `Finish.ABORT` when their request is stopped."""
 
-    def __init__(self, engine: Engine, run: AbortHandle) -> None:
+    def __init__(self, engine: Failover, abort: AbortHandle) -> None:
         self._engine = engine
-        self._run = run
+        self._abort = abort
 
-    async def info(self) -> EngineInfo:
+    async def ready(self) -> EngineInfo:
         with self._accepted_if_it_waits():
-            return await self._run.complete(self._engine.info)
+            return await self._abort.complete(self._engine.ready)
 
-    async def generate(self, request: Request) -> AsyncGenerator[TokenBatch, None]:
-        async with aclosing(self._engine.generate(request)) as batches:
+    async def run(
+        self, request: EngineRequest, affinity_key: int = 0
+    ) -> AsyncGenerator[Event, None]:
+        async with aclosing(self._engine.run(request, affinity_key)) as events:
             with self._accepted_if_it_waits():
-                batch = await self._run.unless_stopped(batches.__anext__)
-            while batch is not None:
-                yield batch
-                if batch.finish:
+                event = await self._abort.unless_stopped(events.__anext__)
+            self._abort.accepted.set()
+            while event is not None:
+                yield event
+                if isinstance(event, TokenBatch) and event.finish:
                     return
-                batch = await self._run.unless_stopped(batches.__anext__)
-        yield TokenBatch((), finish=Finish.LENGTH)
+                event = await self._abort.unless_stopped(events.__anext__)
+        yield TokenBatch((), finish=Finish.ABORT)
 
     @contextmanager
     def _accepted_if_it_waits(self) -> Iterator[None]:
         """A full queue refuses at once, before the event loop has another turn."""
-        accepting = asyncio.get_running_loop().call_soon(self._run.accepted.set)
+        accepting = asyncio.get_running_loop().call_soon(self._abort.accepted.set)
         try:
             yield
         finally:
@@ -102,31 +111,31 @@ class _Order:
 
 
 class InflightRequests:
-    """An order to stop stays in this router's reports until every other router has answered it."""
+    """An order to stop stays in this router's heartbeats until all the others have answered it."""
 
     def __init__(self) -> None:
-        self._runs: dict[
-            RequestId, set[AbortHandle]
-        ] = {}  # Clients may send one id more than once.
+        # Clients may send one id more than once.
+        self._handles: dict[RequestId, set[AbortHandle]] = {}
         self._orders: dict[str, _Order] = {}
         self._has_peers = False
+        self.expects_peers = False  # By the configuration, though none may have been heard yet.
         self.answers: Mapping[str, bool] = {}
 
     @contextmanager
-    def listed(self, target: RequestId, run: AbortHandle) -> Iterator[None]:
-        runs = self._runs.setdefault(target, set())
-        runs.add(run)
+    def listed(self, target: RequestId, handle: AbortHandle) -> Iterator[None]:
+        handles = self._handles.setdefault(target, set())
+        handles.add(handle)
         try:
             yield
         finally:
-            runs.remove(run)
-            if not runs:
-                del self._runs[target]
+            handles.remove(handle)
+            if not handles:
+                del self._handles[target]
 
-    async def stop(self, target: RequestId, *, expect_peers: bool) -> bool:
+    async def stop(self, target: RequestId) -> bool:
         """Whether any router was running the request."""
         order = _Order(target, self._stop_here(target))
-        if not (expect_peers or self._has_peers):
+        if not (self.expects_peers or self._has_peers):
             return order.found
         self._orders[name := secrets.token_hex(8)] = order
         try:
@@ -144,20 +153,20 @@ class InflightRequests:
     def orders(self) -> Mapping[str, RequestId]:
         return {name: order.target for name, order in self._orders.items()}
 
-    def hear(self, report: Heartbeat, peers: PeerState) -> None:
+    def hear(self, heartbeat: Heartbeat, peers: PeerState) -> None:
         self._has_peers = bool(peers.stop_answers)
         # Each order is carried out once: a later request may have the same id.
         self.answers = {
             name: self.answers[name] if name in self.answers else self._stop_here(target)
             for name, target in peers.stop_orders.items()
         }
-        for name in report.stop_orders.keys() & self._orders.keys():
+        for name in heartbeat.stop_orders.keys() & self._orders.keys():
             order, answers = self._orders[name], [theirs.get(name) for theirs in peers.stop_answers]
             order.found = order.found or any(answers)
             if None not in answers:
                 order.answered.set()
 
     def _stop_here(self, target: RequestId) -> bool:
-        for run in self._runs.get(target, ()):
-            run.stop()
-        return target in self._runs
+        for handle in self._handles.get(target, ()):
+            handle.stop()
+        return target in self._handles

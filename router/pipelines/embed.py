@@ -4,15 +4,19 @@ import asyncio
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
-from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cluster.errors import ContextLengthError, EngineError, RequestError
 from cluster.models.pooling import Embedder
-from cluster.protocol.engine import Engine, Origin, Request, TokenBatch
+from cluster.protocol.engine import (
+    PoolingOutput,
+    PoolingRequest,
+)
+from router.context.request import RequestContext
+from router.context.usage import UsageEvent
+from router.fleet.failover import Admitted, Failover, Started
 from router.inputs.processor import check_ids
 from router.inputs.threads import in_thread
 from router.models.model import Model
@@ -20,37 +24,34 @@ from router.tokenizer import TooManyTokensError
 
 MAX_INPUTS = 2048
 # A message to a replica costs more than a short input does, so inputs travel in packs. Each takes
-# a seat, and a request only a few at a time: a large one neither fills the queue nor a replica.
+# a slot, and a request only a few at a time: a large one neither fills the queue nor a replica.
 PACK_INPUTS, PACK_TOKENS, PACKS_AT_ONCE = 64, 2048, 8
 
 _SEND_TEXT = "Send text: with LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False."
 
 Input = str | tuple[int, ...]
-
-
-@dataclass(frozen=True, slots=True)
-class Embeddings:
-    vectors: NDArray[np.float32]  # A row for each input.
-    tokens: int
-    origin: Origin | None  # Where the first vector came from.
+Vectors = NDArray[np.float32]  # A row for each input.
 
 
 async def embed(
-    model: Model, engine: Engine, inputs: Sequence[Input], dimensions: int | None
-) -> Embeddings:
+    context: RequestContext,
+    model: Model,
+    engine: Failover,
+    inputs: Sequence[Input],
+    dimensions: int | None,
+) -> Vectors:
     """Every input is checked before any is computed."""
     embedder = model.embedder
     _check_dimensions(model, dimensions)
     if any(not isinstance(given, str) for given in inputs):
         await in_thread(inputs, lambda: _check_given_ids(model, inputs))
-    context = (await engine.info()).context_length
-    limit = min(context, embedder.length or context)
+    limit = (await engine.ready()).context_length
+    limit = min(limit, embedder.length or limit)
     encoded = await in_thread(
         inputs, lambda: [_encode(model, given, name, limit) for name, given in _named(inputs)]
     )
-    batches = await _run(engine, list(_packs(encoded)))
-    vectors = await asyncio.to_thread(_finish, batches, embedder, dimensions)
-    return Embeddings(vectors, sum(map(len, encoded)), batches[0].origin)
+    outputs = await _run(context, engine, list(_packs(encoded)))
+    return await asyncio.to_thread(_finish, outputs, embedder, dimensions)
 
 
 def _check_dimensions(model: Model, dimensions: int | None) -> None:
@@ -128,7 +129,7 @@ def _too_long(limit: int, name: str, count: int | str) -> ContextLengthError:
     )
 
 
-def _packs(encoded: list[Sequence[int]]) -> Iterator[Request]:
+def _packs(encoded: list[Sequence[int]]) -> Iterator[PoolingRequest]:
     pack: list[Sequence[int]] = []
     for ids in encoded:
         if pack and (len(pack) == PACK_INPUTS or sum(map(len, pack)) + len(ids) > PACK_TOKENS):
@@ -138,24 +139,25 @@ def _packs(encoded: list[Sequence[int]]) -> Iterator[Request]:
     yield _request(pack)
 
 
-def _request(pack: list[Sequence[int]]) -> Request:
-    return Request(
-        id=secrets.token_hex(12),
-        prompt=tuple(chain.from_iterable(pack)),
-        max_tokens=0,
-        embed=tuple(map(len, pack)),
-        affinity_key=secrets.randbits(32),  # No replica is its home.
-    )
+def _request(pack: list[Sequence[int]]) -> PoolingRequest:
+    return PoolingRequest(secrets.token_hex(12), tuple(map(tuple, pack)))
 
 
-async def _run(engine: Engine, packs: list[Request]) -> list[TokenBatch]:
+async def _run(
+    context: RequestContext, engine: Failover, packs: list[PoolingRequest]
+) -> list[PoolingOutput]:
     turns = asyncio.Semaphore(PACKS_AT_ONCE)
 
-    async def run(pack: Request) -> TokenBatch:
-        async with turns, aclosing(engine.generate(pack)) as batches:
-            async for batch in batches:
-                if len(batch.vectors) == len(pack.embed):
-                    return batch
+    async def run(pack: PoolingRequest) -> PoolingOutput:
+        async with turns, aclosing(engine.run(pack)) as events:
+            async for event in events:
+                match event:
+                    case Admitted():
+                        context.usage.emit(UsageEvent(prompt=pack.prompt_tokens))
+                    case Started(origin):
+                        context.heard_from(origin)
+                    case PoolingOutput(vectors) if len(vectors) == len(pack.inputs):
+                        return event
         raise EngineError("The engine's stream ended without a vector for each input.")
 
     tasks = [asyncio.create_task(run(pack)) for pack in packs]
@@ -167,10 +169,8 @@ async def _run(engine: Engine, packs: list[Request]) -> list[TokenBatch]:
         await asyncio.wait(tasks)
 
 
-def _finish(
-    batches: list[TokenBatch], embedder: Embedder, dimensions: int | None
-) -> NDArray[np.float32]:
-    rows = [vector for batch in batches for vector in batch.vectors]
+def _finish(outputs: list[PoolingOutput], embedder: Embedder, dimensions: int | None) -> Vectors:
+    rows = [vector for output in outputs for vector in output.vectors]
     if any(len(row) != 4 * embedder.width for row in rows):
         raise EngineError(f"The engine's vectors do not have the model's {embedder.width} numbers.")
     vectors = np.frombuffer(b"".join(rows), "<f4").reshape(len(rows), -1)[:, :dimensions]

@@ -6,7 +6,8 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from cluster.config.schema import MediaConfig
-from cluster.protocol.engine import Capability, Engine, EngineInfo, Request, Sampling
+from cluster.protocol.engine import Capability, EngineInfo, GenerateRequest, Sampling
+from router.context.request import RequestContext
 from router.inputs.inspection import fitted
 from router.inputs.processor import Prepared, check_ids, prepare, tokenized, too_long
 from router.inputs.threads import in_thread
@@ -14,26 +15,34 @@ from router.inputs.truncation import shortened
 from router.media.loading import with_media
 from router.models.model import Model
 from router.outputs.processor import OutputProcessor
+from router.pipelines.abort import AbortableEngine
 from router.pipelines.request_group import ChildRequest, RequestGroup
+from router.telemetry.request_metrics import RequestMetrics
 from router.types.conversation import Conversation
 from router.types.request import Prompt, Task
 
 
 @asynccontextmanager
 async def generate(
-    model: Model, engine: Engine, task: Task, media: MediaConfig, cache_salt: str
+    context: RequestContext,
+    metrics: RequestMetrics,
+    model: Model,
+    engine: AbortableEngine,
+    task: Task,
+    media: MediaConfig,
 ) -> AsyncIterator[RequestGroup]:
     """Start a task. Leaving the block cancels whatever still runs.
 
     The block is entered at the first token, so a refusal comes before any of a reply is sent.
     """
+    cache_salt = context.caller.cache_salt
     # Rendering and tokenizing a long prompt must not stall the router's other streams.
     prompts = await in_thread(
         task.prompts, lambda: [prepare(model, task, p, cache_salt) for p in task.prompts]
     )
     check_ids(model, tuple(task.logit_bias), "logit_bias")
 
-    info = await engine.info()
+    info = await engine.ready()
     prompts = await in_thread(
         task.prompts,
         lambda: [
@@ -48,6 +57,7 @@ async def generate(
         [
             ChildRequest(
                 _request(model, task, prompt, info, sibling),
+                prompt.affinity_key,
                 _processor(model, task, prompt, choice=position * siblings + sibling),
                 task.tokens_per_delta,
             )
@@ -57,8 +67,12 @@ async def generate(
     ]
     best = task.n if task.best_of else None
     dropped = sum(prompt.dropped_messages for prompt in prompts)
-    async with RequestGroup(engine, sequences, best=best, dropped_messages=dropped) as generation:
-        yield generation
+    group = RequestGroup(context, metrics, engine, sequences, best=best, dropped_messages=dropped)
+    async with group:
+        try:
+            yield group
+        finally:
+            group.sum_up(model.tokenizer)
 
 
 def _fitting(
@@ -73,14 +87,16 @@ def _fitting(
     return prompt
 
 
-def _request(model: Model, task: Task, prompt: Prepared, info: EngineInfo, sibling: int) -> Request:
+def _request(
+    model: Model, task: Task, prompt: Prepared, info: EngineInfo, sibling: int
+) -> GenerateRequest:
     room = info.context_length - len(prompt.ids)
     seed = secrets.randbits(63) if task.seed is None else (task.seed + sibling) % 2**63
     settings: dict[str, Any] = dict(model.metadata.sampling_defaults)
     if Capability.MIN_P not in info.capabilities:
         settings.pop("min_p", None)  # No request is refused for what its client did not ask.
     settings |= task.sampling
-    request = Request(
+    request = GenerateRequest(
         id=secrets.token_hex(12),
         prompt=prompt.ids,
         # An engine generates one token at least, even if only the prompt's logprobs are wanted.
@@ -91,7 +107,6 @@ def _request(model: Model, task: Task, prompt: Prepared, info: EngineInfo, sibli
         prompt_logprobs=task.logprobs if task.echo else None,
         grammar=prompt.grammar,
         cache_salt=prompt.cache_salt,
-        affinity_key=prompt.affinity_key,
         media=prompt.media,
         confidence=task.confidence,
         inspection=task.inspection,

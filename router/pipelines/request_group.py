@@ -7,18 +7,22 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from cluster.errors import EngineError
-from cluster.protocol.engine import Engine, Logprobs, Origin, Request, TokenBatch
-from cluster.protocol.inspection import TokenInspection
+from cluster.protocol.engine import Finish, GenerateRequest, TokenBatch
+from router.context.request import RequestContext
+from router.context.usage import PromptUsage, UsageEvent
+from router.fleet.failover import Admitted, Started
 from router.outputs.processor import OutputProcessor
-from router.telemetry.record import Meter, current_record
+from router.pipelines.abort import AbortableEngine
 from router.telemetry.request_log import spelled, transcript
+from router.telemetry.request_metrics import RequestMetrics
 from router.tokenizer import Tokenizer
 from router.types.response import Delta, Usage
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class ChildRequest:
-    request: Request
+    request: GenerateRequest
+    affinity_key: int
     processor: OutputProcessor
     tokens_per_delta: int | None = None
 
@@ -26,13 +30,17 @@ class ChildRequest:
 class RequestGroup:
     def __init__(
         self,
-        engine: Engine,
+        context: RequestContext,
+        metrics: RequestMetrics,
+        engine: AbortableEngine,
         prompts: list[list[ChildRequest]],
         *,
         best: int | None = None,
         dropped_messages: int = 0,
     ) -> None:
         """`prompts` has the sequences of each prompt. Each is a choice, or else the `best` are."""
+        self.context = context
+        self._metrics = metrics
         self._engine = engine
         self._prompts = prompts
         self._sequences = [sequence for choices in prompts for sequence in choices]
@@ -40,13 +48,13 @@ class RequestGroup:
         self._choices = self._sequences
         self._tasks: list[asyncio.Task[None]] = []
         self._deltas: asyncio.Queue[Delta | Exception] = asyncio.Queue()
-        self._record = current_record()
         self._said: list[Delta] = []  # Only if the request log keeps text.
-        self.origin: Origin | None = None  # Where the first token came from.
         self.dropped_messages = dropped_messages  # To make the conversation fit.
 
     async def __aenter__(self) -> Self:
-        self._tasks = [asyncio.create_task(self._run(sequence)) for sequence in self._sequences]
+        for choices in self._prompts:
+            prompt = PromptUsage(self.context.usage, len(choices[0].request.prompt), len(choices))
+            self._tasks += [asyncio.create_task(self._run(each, prompt)) for each in choices]
         try:
             self._first = await self._next()
         except BaseException:
@@ -63,7 +71,7 @@ class RequestGroup:
         """Every choice's deltas, through its finish reason, or else an error."""
         return self._as_they_come() if self._best is None else self._likeliest_first()
 
-    def request(self, choice: int) -> Request:
+    def request(self, choice: int) -> GenerateRequest:
         """What the engine was asked, for a choice."""
         return self._choices[choice].request
 
@@ -73,29 +81,26 @@ class RequestGroup:
 
     @property
     def usage(self) -> Usage:
-        """A prompt counts once, as it was for the choice that had to compute the most of it."""
+        usage = self.context.usage
         return Usage(
-            prompt=sum(len(s.request.prompt) + s.processor.media_tokens for s, *_ in self._prompts),
-            cached=sum(
-                min(s.processor.cached_tokens for s in choices) for choices in self._prompts
-            ),
-            completion=sum(sequence.processor.completion_tokens for sequence in self._sequences),
-            reasoning=sum(sequence.processor.reasoning_tokens for sequence in self._sequences),
+            usage.prompt,
+            usage.cached,
+            usage.completion,
+            usage.reasoning,
             exhausted=any(
                 s.processor.completion_tokens >= s.request.max_tokens for s in self._sequences
             ),
         )
 
     def sum_up(self, tokenizer: Tokenizer) -> None:
-        """Note in the request's record how far it got."""
-        record, processors = self._record, [sequence.processor for sequence in self._sequences]
-        record.unfinished = len(record.finishes) < len(processors)
-        record.usage = self.usage if self.origin else None
-        record.tool_calls = sum(processor.calls for processor in processors)
-        record.broken_tool_calls = sum(processor.broken_calls for processor in processors)
-        if record.keeps_text:
-            record.prompts = [spelled(tokenizer, s.request.prompt) for s, *_ in self._prompts]
-            record.answers = transcript(self._said, len(processors))
+        """Note in the request's context how far it got."""
+        context, processors = self.context, [sequence.processor for sequence in self._sequences]
+        context.unfinished = len(context.finishes) < len(processors)
+        context.tool_calls = sum(processor.calls for processor in processors)
+        context.broken_tool_calls = sum(processor.broken_calls for processor in processors)
+        if context.keeps_text:
+            context.prompts = [spelled(tokenizer, s.request.prompt) for s, *_ in self._prompts]
+            context.answers = transcript(self._said, len(processors))
 
     async def _as_they_come(self) -> AsyncIterator[Delta]:
         delta, unfinished = self._first, len(self._sequences)
@@ -126,56 +131,67 @@ class RequestGroup:
             raise item
         return item
 
-    async def _run(self, sequence: ChildRequest) -> None:
-        record, meter = self._record, Meter(self._record)
+    async def _run(self, sequence: ChildRequest, prompt: PromptUsage) -> None:
+        context, processor = self.context, sequence.processor
+        completion, reasoning, last_time = 0, 0, None
         try:
-            batches = self._engine.generate(sequence.request)
+            batches = self._batches(sequence, prompt)
             if sequence.tokens_per_delta:
                 batches = regrouped(batches, sequence.tokens_per_delta)
             async with aclosing(batches):
                 async for batch in batches:
-                    if batch.origin:
-                        self.origin = self.origin or batch.origin
-                        record.heard_from(batch.origin)
-                    delta = sequence.processor.read(batch)
+                    delta = processor.read(batch)
                     self._deltas.put_nowait(delta)
-                    meter.advance_to(sequence.processor.completion_tokens)
-                    if record.keeps_text:
+                    # From the processor, as tokens past a stop string are not the client's.
+                    new = processor.completion_tokens - completion
+                    context.usage.emit(
+                        UsageEvent(0, 0, new, processor.reasoning_tokens - reasoning)
+                    )
+                    completion, reasoning = completion + new, processor.reasoning_tokens
+                    last_time = self._metrics.later_tokens(new, last_time)
+                    if context.keeps_text:
                         self._said.append(delta)
                     if delta.finish:
-                        record.finishes.append(delta.finish)
+                        context.finishes.append(delta.finish)
                         return
             raise EngineError("The engine's stream ended before the answer did.")
         except Exception as error:
             self._deltas.put_nowait(error)
 
+    async def _batches(
+        self, sequence: ChildRequest, prompt: PromptUsage
+    ) -> AsyncGenerator[TokenBatch, None]:
+        """The sequence's tokens. Its other events are dealt with here."""
+        prefilled = False
+        async with aclosing(self._engine.run(sequence.request, sequence.affinity_key)) as events:
+            async for event in events:
+                match event:
+                    case TokenBatch():
+                        if not prefilled and event.finish is not Finish.ABORT:
+                            prompt.prefill(event.cached_tokens, event.media_tokens)
+                            prefilled = True
+                        yield event
+                    case Admitted():
+                        prompt.admit()
+                    case Started(origin):
+                        self.context.heard_from(origin)
+                        self._metrics.first_token()
+                        if sequence.tokens_per_delta and not prefilled:
+                            # The reply begins, though its first tokens are held back.
+                            self._deltas.put_nowait(Delta(sequence.processor.choice, [], []))
+
 
 async def regrouped(
     batches: AsyncGenerator[TokenBatch, None], size: int
 ) -> AsyncGenerator[TokenBatch, None]:
-    """The same tokens, `size` to a batch, after an empty batch that lets the reply begin."""
-    ids: tuple[int, ...] = ()
-    logprobs: tuple[Logprobs, ...] = ()
-    inspected_tokens: tuple[TokenInspection, ...] = ()
-    begun = False
+    """The same tokens, `size` to a batch."""
+    held: TokenBatch | None = None
     async with aclosing(batches):
         async for batch in batches:
-            if not begun:
-                begun = True
-                yield replace(batch, ids=(), logprobs=(), inspected_tokens=(), finish=None)
-            ids, logprobs = ids + batch.ids, logprobs + batch.logprobs
-            inspected_tokens += batch.inspected_tokens
+            held = TokenBatch.joined([held, batch]) if held else batch
             # The last tokens go with the finish reason, even if they fill a batch.
-            ready = max(len(ids) - bool(batch.finish), 0) // size * size
-            for at in range(0, ready, size):
-                group = slice(at, at + size)
-                yield TokenBatch(
-                    ids[group], logprobs[group], inspected_tokens=inspected_tokens[group]
-                )
-            ids, logprobs, inspected_tokens = (
-                ids[ready:],
-                logprobs[ready:],
-                inspected_tokens[ready:],
-            )
-            if batch.finish:
-                yield TokenBatch(ids, logprobs, batch.finish, inspected_tokens=inspected_tokens)
+            while len(held.ids) >= size + bool(held.finish):
+                group, held = held.split(size)
+                yield group
+            if held.finish:
+                yield held

@@ -1,27 +1,52 @@
 """The store that the configuration names. Nothing touches it until a request needs it."""
 
+import asyncio
 from pathlib import Path
 
-from cluster.config.schema import Responses
+from cluster.config.schema import Config, Responses
 from router.store.backend import Backend, Bytes
 from router.store.sqlite import SqliteBackend, default_path
 from router.store.tenant_responses import TenantResponses
+from router.tenants.keyring import Keyring
+from router.tenants.keys import Key
 
 
-class Store:
-    def __init__(self) -> None:
+class ResponseStore:
+    def __init__(self, keys: Keyring) -> None:
+        self.check_key = keys.check
+        self.writers: set[asyncio.Task[None]] = set()  # Of background responses.
         # A response that began before the configuration changed ends in the store where it began.
         self._backends: dict[str | None, Backend] = {}
 
-    async def open(self, config: Responses, tenant: str) -> TenantResponses:
+    def configure(self, config: Config) -> None:
+        self._config = config.responses
+
+    @property
+    def why_missing(self) -> str:
+        days = self._config.retention_days
+        why = f"It may have been deleted, made with store off, or left unused for {days:g} days."
+        if self._config.in_redis:
+            return why
+        return f"{why} On several nodes, responses.store must be Redis: they do not share SQLite."
+
+    async def open(self, key: Key) -> TenantResponses:
+        """The stored responses of the key's tenant."""
+        self.check_key(key)
+        config = self._config
         if config.store not in self._backends:
             self._backends[config.store] = _backend(config)
         backend = self._backends[config.store]
         await backend.open()
         quota = Bytes(config.max_tenant_bytes, config.max_bytes)
-        return TenantResponses(backend, tenant, config.retention_days * 24 * 3600, quota)
+        return TenantResponses(backend, key.tenant, config.retention_days * 24 * 3600, quota)
+
+    def stay_open_for(self, writer: asyncio.Task[None]) -> None:
+        self.writers.add(writer)
+        writer.add_done_callback(self.writers.discard)
 
     async def close(self) -> None:
+        while self.writers:
+            await asyncio.wait(self.writers)
         for backend in self._backends.values():
             await backend.close()
 

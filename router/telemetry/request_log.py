@@ -1,12 +1,12 @@
-"""The request log's line. It holds no text of the client's or the model's unless asked to."""
+"""An entry of the request log. It holds no text of the client's or the model's unless asked to."""
 
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Any
 
 from cluster.errors import TokenyardError
+from router.context.request import RequestContext
 from router.formats.events import Content, Reasoning
-from router.telemetry.record import Record
 from router.tokenizer import Tokenizer
 from router.types.conversation import Conversation
 from router.types.request import Task
@@ -38,44 +38,44 @@ def options_of(task: Task) -> Json:
     return {**task.sampling, **present(exact), **{k: v for k, v in if_any.items() if v}}
 
 
-def line_of(record: Record) -> Json:
-    outcome, reason = record.outcome
-    origin, usage = record.origins[0] if record.origins else None, record.usage
-    line = {
+def log_entry(context: RequestContext) -> Json:
+    outcome, reason = context.outcome
+    origin, usage = context.origins[0] if context.origins else None, context.usage
+    entry = {
         "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
-        "tenant": record.tenant or None,
-        "model": record.model or None,
-        "adapter": record.adapter,
+        "tenant": context.tenant or None,
+        "model": context.model or None,
+        "adapter": context.adapter,
         "pool": origin and origin.pool,
         "replica": origin and origin.replica,
-        "replicas": [each.replica for each in record.origins],
-        "stream": record.streamed,
-        "options": record.options or {},
-        "prompt_tokens": usage.prompt if usage else 0,
-        "cached_tokens": usage.cached if usage else 0,
-        "generated_tokens": usage.completion if usage else 0,
-        "reasoning_tokens": usage.reasoning if usage else 0,
-        "router_s": _rounded(record.router_s),
-        "queue_s": _rounded(record.queue_s),
-        "first_token_s": _rounded(record.first_token_s),
-        "total_s": _rounded(record.elapsed_s),
-        "failovers": record.failovers,
-        "tool_calls": record.tool_calls,
-        "broken_tool_calls": record.broken_tool_calls,
-        "finish_reasons": record.finishes,
-        "status": record.status,
+        "replicas": [each.replica for each in context.origins],
+        "stream": context.streamed,
+        "options": context.options or {},
+        "prompt_tokens": usage.prompt,
+        "cached_tokens": usage.cached,
+        "generated_tokens": usage.completion,
+        "reasoning_tokens": usage.reasoning,
+        "router_s": _rounded(context.router_s),
+        "queue_s": _rounded(context.queue_s),
+        "first_token_s": _rounded(context.first_token_s),
+        "total_s": _rounded(context.elapsed_s),
+        "failovers": context.failovers,
+        "tool_calls": context.tool_calls,
+        "broken_tool_calls": context.broken_tool_calls,
+        "finish_reasons": context.finishes,
+        "status": context.status,
         "outcome": outcome,
         "reason": reason,
     }
     # A refusal may quote the request. A failure's message is the server's own.
-    if outcome == "failed" and isinstance(record.error, TokenyardError):
-        line["error"] = str(record.error)
-    return line
+    if outcome == "failed" and isinstance(context.error, TokenyardError):
+        entry["error"] = str(context.error)
+    return entry
 
 
-def texts_of(record: Record) -> Json:
-    error = {"error": str(record.error)} if record.error else {}
-    return {"prompts": record.prompts, "answers": record.answers} | error
+def texts_of(context: RequestContext) -> Json:
+    error = {"error": str(context.error)} if context.error else {}
+    return {"prompts": context.prompts, "answers": context.answers} | error
 
 
 def spelled(tokenizer: Tokenizer, ids: Iterable[int]) -> str:

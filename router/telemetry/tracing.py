@@ -1,4 +1,4 @@
-"""A request's span. It says what the log's line does, under OpenTelemetry's names if it has any."""
+"""A request's span. It says what the request log does, under OpenTelemetry's names if any."""
 
 from opentelemetry.trace import Span, StatusCode
 
@@ -16,13 +16,13 @@ _STANDARD = {
 }
 
 
-def end_span(span: Span, line: Json, route: str | None) -> None:
-    fields = present(line | {"route": route, "time": None, "options": None})
+def end_span(span: Span, entry: Json, route: str | None) -> None:
+    fields = present(entry | {"route": route, "time": None, "options": None})
     span.set_attributes({_STANDARD.get(k, f"tokenyard.{k}"): v for k, v in fields.items()})
-    span.set_attributes({f"tokenyard.options.{k}": v for k, v in line["options"].items()})
+    span.set_attributes({f"tokenyard.options.{k}": v for k, v in entry["options"].items()})
     if route:
-        span.update_name(f"{line['method']} {route}")
-    if line["outcome"] == "failed":
-        span.set_attribute("error.type", line["reason"])
-        span.set_status(StatusCode.ERROR, line.get("error"))
+        span.update_name(f"{entry['method']} {route}")
+    if entry["outcome"] == "failed":
+        span.set_attribute("error.type", entry["reason"])
+        span.set_status(StatusCode.ERROR, entry.get("error"))
     span.end()

@@ -53,6 +53,8 @@ class Rates:
             self._spend(Rate(key.digest, "tokens", key.tokens_per_minute), tokens)
 
     def take_report(self) -> Mapping[Rate, int]:
+        # A bucket that owes nothing is as a new one, so a removed key leaves none behind.
+        self._buckets = {r: b for r, b in self._buckets.items() if self._bucket(r).owed}
         report, self._unreported = self._unreported, Counter()
         return report
 

@@ -22,9 +22,8 @@ from cluster.config.schema import Config
 from deployments.bench.texts import words
 from router.api.app import build_app
 from router.service import Service
-from router.tenants.keys import ANYONE
 from tests.models import small_folder
-from tests.scripted import LocalPool, ScriptedEngine
+from tests.scripted import LocalPool, ScriptedEngine, anyone
 
 CHANCE = random.Random(0)
 
@@ -83,7 +82,7 @@ async def start():
     pools, service = [], Service("router", connect)
     model = {"name": "chat", "source": str(small_folder()), "tool_parser": "hermes"}
     service.configure(Config.model_validate({"models": [model]}))
-    tokenizer = (await service.registry.open("chat", ANYONE)).model.tokenizer
+    tokenizer = (await service.models.open(anyone(), "chat")).model.tokenizer
     engine.card = replace(engine.card, vocabulary=tokenizer.fingerprint)
     pools[0].add("replica", engine)
     app = build_app(service, None)

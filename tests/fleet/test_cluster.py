@@ -11,7 +11,7 @@ import httpx
 import psutil
 import pytest
 
-from cluster.protocol.engine import Request
+from cluster.protocol.engine import GenerateRequest
 from tests.conftest import SMALL_MODEL
 from tests.fleet import answers
 from tests.fleet.nodes import nodes
@@ -84,7 +84,7 @@ async def scripted_answer(client, name, tokens, midway=None):
     call = client.completions.create(model=name, prompt="Hi", max_tokens=tokens, **answers.STREAM)
     choices, finish, usage = await answers.read(call, midway)
     tokenizer = Tokenizer.from_file(str(small_folder() / "tokenizer.json"))
-    expected = tokenizer.decode(counting(Request("", (), tokens)))
+    expected = tokenizer.decode(counting(GenerateRequest("", (), tokens)))
     assert "".join(choice.text for choice in choices) == expected
     assert (finish, usage.completion_tokens) == ("length", tokens)
 
@@ -103,8 +103,8 @@ def test_a_conversation_finds_its_cache_through_any_router_and_another_tenant_do
         reply = httpx.post(url, json=body, headers={"x-api-key": key}, timeout=60)
         return reply.headers["x-tokenyard-replica"], reply.json()["usage"]
 
-    for affinity_key in range(4):
-        messages = [{"role": "user", "content": f"Topic {affinity_key}. " * 8}]
+    for conversation in range(4):
+        messages = [{"role": "user", "content": f"Topic {conversation}. " * 8}]
         home, usage = turn(messages)
         for _ in range(3):
             messages += [

@@ -8,11 +8,10 @@ import pytest
 
 from cluster.tracing import flush_spans
 from deployments.serve.logs import SharedLog
-from router.tenants.keys import ANYONE
 from tests.models import embedding_folder
 from tests.router.api.conftest import HELLO, WEATHER, until
 from tests.router.api.test_embeddings import add_scripted
-from tests.scripted import ScriptedEngine, counting
+from tests.scripted import ScriptedEngine, anyone, counting
 from tests.telemetry.conftest import GATEWAY_SPAN, TRACE_ID, TRACEPARENT, Scrape, attributes
 
 KEYS = """
@@ -119,7 +118,7 @@ async def test_a_queue_is_seen_while_it_stands_and_so_is_a_client_that_leaves(se
     endless(server)
     running = await server.chat(stream=True)
     waiting = asyncio.create_task(server.post(max_tokens=1))
-    admission = (await server.service.registry.open(None, ANYONE)).admission
+    admission = (await server.service.models.open(anyone(), None)).admission
     await until(lambda: admission.waiting)
     assert (await server.post()).status_code == 429
     seen = await scrape(server)
@@ -141,7 +140,7 @@ async def test_a_failover_names_both_replicas_and_counts_no_token_twice(server, 
     endless(server)
     server.engine.dies_after = 3
     stream = await server.chat(stream=True, max_tokens=8)
-    (balancer,) = (await server.service.registry.open(None, ANYONE)).admission.pools.values()
+    (balancer,) = (await server.service.models.open(anyone(), None)).admission.pools.values()
     balancer.pool.add("replica-2", ScriptedEngine(vocabulary=server.tokenizer.fingerprint))
     assert [chunk async for chunk in stream][-1].choices[0].finish_reason == "length"
     line, seen = await logged(lines), await scrape(server)

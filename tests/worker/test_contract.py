@@ -1,4 +1,4 @@
-"""The promises of cluster/protocol/engine.py, on both real engines. Choose with -k llamacpp or -k vllm.
+"""The promises of `cluster/protocol/engine.py`, on both engines. Choose with -k.
 
 transformers is the reference. Each engine starts once, so the test that closes it comes last.
 """
@@ -23,7 +23,14 @@ from cluster.errors import (
     TokenyardError,
     UnavailableError,
 )
-from cluster.protocol.engine import MAX_TOP_LOGPROBS, Adapter, Capability, Finish, Request, Sampling
+from cluster.protocol.engine import (
+    MAX_TOP_LOGPROBS,
+    Adapter,
+    Capability,
+    Finish,
+    GenerateRequest,
+    Sampling,
+)
 from cluster.protocol.inspection import Inspection
 from cluster.protocol.media import Placed
 from cluster.protocol.vocabulary import fingerprint
@@ -110,7 +117,9 @@ def reference():
 @pytest.fixture
 def ask(tokenizer):
     def build(text, max_tokens=8, sampling=GREEDY, **fields):
-        return Request("test", tuple(tokenizer.encode(text).ids), max_tokens, sampling, **fields)
+        return GenerateRequest(
+            "test", tuple(tokenizer.encode(text).ids), max_tokens, sampling, **fields
+        )
 
     return build
 
@@ -173,7 +182,9 @@ async def test_any_id_can_stop_even_as_the_last_allowed(engine, ask, tokenizer, 
 
 
 async def test_a_sequence_can_fill_the_context(engine):
-    answer = await run(engine, Request("full", tuple(range(100, 100 + CONTEXT - 2)), 2, GREEDY))
+    answer = await run(
+        engine, GenerateRequest("full", tuple(range(100, 100 + CONTEXT - 2)), 2, GREEDY)
+    )
     assert answer.finish is Finish.LENGTH
 
 
@@ -264,7 +275,7 @@ async def test_prompt_logprobs_cover_a_cached_prompt_too(engine, ask, reference)
 
 async def test_a_prompt_of_one_token_has_no_logprobs(engine):
     await needs(engine, Capability.PROMPT_LOGPROBS)
-    answer = await run(engine, Request("one", (1234,), 1, GREEDY, prompt_logprobs=1))
+    answer = await run(engine, GenerateRequest("one", (1234,), 1, GREEDY, prompt_logprobs=1))
     assert answer.batches[0].prompt_logprobs == ()
 
 

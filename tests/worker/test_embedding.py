@@ -5,7 +5,6 @@ transformers is the reference. Each engine starts once, so the test that closes 
 
 import asyncio
 from importlib.util import find_spec
-from itertools import chain
 
 import numpy as np
 import pytest
@@ -13,7 +12,7 @@ import pytest_asyncio
 
 from cluster.config.schema import ModelConfig, PoolConfig
 from cluster.errors import ContextLengthError, EngineError, RequestError, UnavailableError
-from cluster.protocol.engine import Finish, Request
+from cluster.protocol.engine import GenerateRequest, PoolingRequest
 from router.models.model import Model
 from tests.models import embedding_folder
 from tests.worker.engines import on_this_machine
@@ -59,10 +58,8 @@ def sentence(length, seed=0):
 
 
 async def embed(engine, *inputs):
-    request = Request("id", tuple(chain(*inputs)), 0, embed=tuple(map(len, inputs)))
-    (batch,) = [batch async for batch in engine.generate(request)]
-    assert (batch.ids, batch.finish) == ((), Finish.STOP)
-    return [np.frombuffer(vector, "<f4") for vector in batch.vectors]
+    output = await engine.encode(PoolingRequest("id", inputs))
+    return [np.frombuffer(vector, "<f4") for vector in output.vectors]
 
 
 def error_of(vector, expected):
@@ -101,7 +98,7 @@ async def test_what_it_cannot_take_is_refused(engine):
         with pytest.raises(RequestError):
             await embed(engine, sentence(3), wrong)
     with pytest.raises(RequestError, match="generates no text"):
-        await anext(engine.generate(Request("id", (101,), 4)))
+        await anext(engine.generate(GenerateRequest("id", (101,), 4)))
     await engine.check_health()
 
 

@@ -17,7 +17,7 @@ from llguidance import LLTokenizer
 from cluster.config.schema import ModelConfig, PoolConfig
 from cluster.errors import ConfigError, ModelError, RequestError
 from cluster.models.files import ModelFiles
-from cluster.protocol.engine import Capability, Load, Request, Sampling
+from cluster.protocol.engine import Capability, GenerateRequest, Load, Sampling
 from cluster.protocol.grammar import BEST_EFFORT
 from tests.conftest import SMALL_MODEL
 from tests.models import small_folder
@@ -131,8 +131,8 @@ def test_configuring_logging_closes_no_earlier_handler():
     ],
 )
 def test_a_grammar_that_nobody_asked_for_yields_to_a_missing_hook(offered, logprobs, kept):
-    asked = Request("a", (1,), 1, grammar='start: "a"\n', logprobs=logprobs)
-    unasked = Request("a", (1,), 1, grammar=asked.grammar + BEST_EFFORT, logprobs=logprobs)
+    asked = GenerateRequest("a", (1,), 1, grammar='start: "a"\n', logprobs=logprobs)
+    unasked = GenerateRequest("a", (1,), 1, grammar=asked.grammar + BEST_EFFORT, logprobs=logprobs)
     assert Capability.GRAMMAR in asked.needs
     assert within(asked, offered) == asked
     assert not unasked.needs
@@ -237,7 +237,7 @@ def test_each_lack_of_memory_has_its_own_remedy(cause, remedy):
 @pytest.mark.parametrize("bias", [dict.fromkeys(range(MAX_LOGIT_BIAS + 1), 1), {1: float("nan")}])
 def test_a_bias_that_would_end_the_engine_is_refused(bias):
     with pytest.raises(RequestError, match="logit_bias"):
-        check_request(Request("a", (1,), 1, Sampling(logit_bias=bias)))
+        check_request(GenerateRequest("a", (1,), 1, Sampling(logit_bias=bias)))
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 import cluster
 import worker.vllm
-from cluster.protocol.engine import Request
+from cluster.protocol.engine import GenerateRequest
 from worker.vllm.borrowed import BORROWED, Borrowed, Hook
 from worker.vllm.launch import fitting_hooks
 from worker.vllm.lora_capacity import LoraCapacity
@@ -83,7 +83,7 @@ def test_every_argument_that_we_pass_is_listed(tmp_path):
     rows = [row for row in BORROWED if row.owner.endswith(":AsyncEngineArgs")]
     assert passed <= {name for row in rows for name in row.names}
     (call,) = (name for row in BORROWED for name in row.names if name.startswith("SamplingParams"))
-    sampling = VllmSequence(Request("", (1,), 1), ModelLimits(8, 8, 0)).sampling()
+    sampling = VllmSequence(GenerateRequest("", (1,), 1), ModelLimits(8, 8, 0)).sampling()
     assert set(sampling) <= set(re.findall(r"(\w+)=", call))
 
 

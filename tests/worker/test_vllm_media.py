@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 
 from cluster.errors import ContextLengthError, RequestError
 from cluster.models.files import fetch
-from cluster.protocol.engine import Capability, Finish, Request, Sampling
+from cluster.protocol.engine import Capability, Finish, GenerateRequest, Sampling
 from cluster.protocol.media import SAMPLE_RATE, Placed
 from tests.models import small_folder
 from tests.pictures import audio_media, drawing, image_media, tone, video_media
@@ -55,7 +55,7 @@ class Served:
             if not isinstance(part, str):
                 media.append(Placed(part, start, len(ids)))
         greedy = Sampling(temperature=0)
-        return Request("test", tuple(ids), max_tokens, greedy, media=tuple(media), **fields)
+        return GenerateRequest("test", tuple(ids), max_tokens, greedy, media=tuple(media), **fields)
 
     async def run(self, request):
         return await run(self.engine, request)

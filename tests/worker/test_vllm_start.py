@@ -17,7 +17,7 @@ import pytest
 import pytest_asyncio
 
 from cluster.errors import RequestError, UnavailableError
-from cluster.protocol.engine import Capability, Finish, Request, Sampling
+from cluster.protocol.engine import Capability, Finish, GenerateRequest, Sampling
 from tests.models import small_folder
 from tests.worker.engines import run, start_vllm
 from tests.worker.test_vllm_watchdog import survivors
@@ -58,7 +58,7 @@ async def test_the_context_is_the_longest_that_fits_and_the_log_says_so(started)
     info = await started.engine.info()
     assert KV_TOKENS / 2 < info.context_length <= info.kv_tokens <= KV_TOKENS
     assert f"The context is {info.context_length} tokens instead of the model's 8192" in started.log
-    whole = Request("a", (5,) * (info.context_length - 2), 2, GREEDY)
+    whole = GenerateRequest("a", (5,) * (info.context_length - 2), 2, GREEDY)
     assert (await run(started.engine, whole)).finish is Finish.LENGTH
 
 
@@ -76,7 +76,7 @@ async def test_vllm_chooses_the_sequences_and_one_process_holds_the_model(starte
 @pytest.mark.parametrize("setting", [{"min_p": 0.1}, {"logit_bias": {5: 1}}], ids=min)
 @on_the_engines_loop
 async def test_what_speculation_rules_out_is_no_capability(started, setting):
-    (name,), request = setting, Request("a", REPEATING, 2, Sampling(**setting))
+    (name,), request = setting, GenerateRequest("a", REPEATING, 2, Sampling(**setting))
     offered = Capability(name) in (await started.engine.info()).capabilities
     assert offered == (version_of(version(packages_distributions()["vllm"][0])) >= (0, 35))
     if not offered:
@@ -89,7 +89,7 @@ async def test_what_speculation_rules_out_is_no_capability(started, setting):
 async def test_load_counts_drafts_waiting_sequences_and_preemptions(started):
     engine, waiting = started.engine, 0
     # Two fit at first, and no two to their end.
-    request = Request("a", REPEATING * 3, 40, GREEDY)
+    request = GenerateRequest("a", REPEATING * 3, 40, GREEDY)
     runs = asyncio.gather(*(run(engine, replace(request, cache_salt=salt)) for salt in "abc"))
     while not (await asyncio.wait([runs], timeout=0.01))[0]:
         waiting = max(waiting, engine.load().waiting)
@@ -104,7 +104,7 @@ async def test_load_counts_drafts_waiting_sequences_and_preemptions(started):
 async def test_closing_kills_a_core_that_hangs(started):
     processes = [started.core, *started.core.children(recursive=True)]
     started.core.suspend()
-    stream = asyncio.create_task(run(started.engine, Request("a", REPEATING, 2)))
+    stream = asyncio.create_task(run(started.engine, GenerateRequest("a", REPEATING, 2)))
     await asyncio.sleep(0.1)
     await started.engine.close()
     assert not survivors(processes)

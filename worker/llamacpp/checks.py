@@ -1,10 +1,10 @@
 """What llama.cpp refuses, beyond what `worker.checks` does."""
 
 from cluster.errors import RequestError
-from cluster.protocol.engine import MAX_TOP_LOGPROBS, Request
+from cluster.protocol.engine import MAX_TOP_LOGPROBS, GenerateRequest
 
 
-def check_request(request: Request) -> None:
+def check_request(request: GenerateRequest) -> None:
     sampling = request.sampling
     for param, value, low, high in (
         ("max_tokens", request.max_tokens, max(1, len(request.generated)), 2**31 - 1),

@@ -13,9 +13,17 @@ from pathlib import Path
 from cluster.errors import EngineError, ModelError, TokenyardError, UnavailableError
 from cluster.models.gguf_header import read_quantization
 from cluster.models.pooling import Embedder
-from cluster.protocol.engine import EngineInfo, Finish, Load, Request, TokenBatch
+from cluster.protocol.engine import (
+    EngineInfo,
+    GenerateRequest,
+    Load,
+    ModelTask,
+    PoolingOutput,
+    PoolingRequest,
+    TokenBatch,
+)
 from cluster.protocol.vocabulary import fingerprint
-from worker.checks import check_embedding
+from worker.checks import check_pooling, unsupported
 from worker.llamacpp.loading.planning import MAX_STEP_TOKENS, check_range
 from worker.llamacpp.native.model import LlamaModel
 from worker.llamacpp.native.pooler import Pooler
@@ -96,22 +104,25 @@ class LlamaCppEmbeddingEngine:
                 length,
                 fingerprint(model.spellings()),
                 quantization=read_quantization(path),
+                tasks=frozenset({ModelTask.EMBED}),
             )
             self._resources = stack.pop_all()
 
     async def info(self) -> EngineInfo:
         return self._info
 
-    async def generate(self, request: Request) -> AsyncGenerator[TokenBatch, None]:
-        check_embedding(request, self._vocabulary_size, self._info.context_length)
+    def generate(self, request: GenerateRequest) -> AsyncGenerator[TokenBatch, None]:
+        raise unsupported(request.task)
+
+    async def encode(self, request: PoolingRequest) -> PoolingOutput:
+        check_pooling(request, self._info, self._vocabulary_size)
         if self._end:
             raise copy(self._end)
-        job = Job(len(request.embed), deque(request.inputs))
+        job = Job(len(request.inputs), deque(request.inputs))
         self._jobs.append(job)
         self._thread.submit(self._drain)
         # Cancelling this wait cancels the job's future, which `schedule` sees.
-        vectors = await asyncio.wrap_future(job.result)
-        yield TokenBatch((), finish=Finish.STOP, vectors=vectors)
+        return PoolingOutput(await asyncio.wrap_future(job.result))
 
     def _drain(self) -> None:
         while step := schedule(self._jobs, self._shape):

@@ -8,9 +8,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from cluster.errors import EngineError, UnavailableError
-from cluster.protocol.engine import EngineInfo, Load, Request, TokenBatch
+from cluster.protocol.engine import (
+    EngineInfo,
+    GenerateRequest,
+    Load,
+    PoolingOutput,
+    PoolingRequest,
+    TokenBatch,
+)
 from worker.adapters import Adapters
-from worker.checks import check_generation
+from worker.checks import check_generation, unsupported
 from worker.llamacpp.adapters import LoraLoader
 from worker.llamacpp.checks import check_request
 from worker.llamacpp.core.loop import BackgroundJob
@@ -56,7 +63,7 @@ class LlamaCppEngine:
     async def info(self) -> EngineInfo:
         return self._info
 
-    async def generate(self, request: Request) -> AsyncGenerator[TokenBatch, None]:
+    async def generate(self, request: GenerateRequest) -> AsyncGenerator[TokenBatch, None]:
         parts = self._parts
         check_generation(request, parts.info, parts.model.vocabulary_size)
         check_request(request)
@@ -88,13 +95,16 @@ class LlamaCppEngine:
                 async for batch in batches:
                     yield batch
 
-    def _lay_out(self, request: Request) -> Layout:
+    async def encode(self, request: PoolingRequest) -> PoolingOutput:
+        raise unsupported(request.task)
+
+    def _lay_out(self, request: GenerateRequest) -> Layout:
         assert self._parts.encoder
         with self._laying_out, self._reading:
             self._loop.check_open()
             return self._parts.encoder.lay_out(request)
 
-    def _constrained(self, request: Request, grammar: str) -> Output:
+    def _constrained(self, request: GenerateRequest, grammar: str) -> Output:
         with self._reading:
             self._loop.check_open()
             with self._building_guidance:

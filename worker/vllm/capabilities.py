@@ -5,7 +5,7 @@ from collections.abc import Set
 from dataclasses import replace
 
 from cluster.errors import EngineError, RequestError, UnavailableError
-from cluster.protocol.engine import Capability, Engine, Request, Sampling, TokenBatch
+from cluster.protocol.engine import Capability, Engine, GenerateRequest, Sampling, TokenBatch
 from cluster.protocol.grammar import is_best_effort
 from cluster.protocol.inspection import Inspection
 from worker.vllm.borrowed import Hook
@@ -18,7 +18,7 @@ _OF_HOOK = {
     Hook.LOGITS: {*OFFERS, Capability.MEDIA_INSPECTION, Capability.GRAMMAR_LOGPROBS},
 }
 # Shorter than a KV block, so that no trial leaves a prefix in the cache.
-_PLAIN = Request("trial", (10, 11), 1, Sampling(temperature=0))
+_PLAIN = GenerateRequest("trial", (10, 11), 1, Sampling(temperature=0))
 _REFUSABLE = {
     Capability.MIN_P: replace(_PLAIN, sampling=Sampling(min_p=0.1)),
     Capability.LOGIT_BIAS: replace(_PLAIN, sampling=Sampling(logit_bias={10: 1})),
@@ -40,7 +40,7 @@ def expected(hooks: Set[Hook], can_capture: bool, has_adapters: bool) -> set[Cap
     return capabilities
 
 
-def within(request: Request, offered: Set[Capability]) -> Request:
+def within(request: GenerateRequest, offered: Set[Capability]) -> GenerateRequest:
     """A grammar that the client did not ask for must cost it neither an answer nor raw logprobs."""
     needed = Capability.GRAMMAR if request.logprobs is None else Capability.LOGITS
     if is_best_effort(request.grammar) and needed not in offered:
@@ -94,5 +94,5 @@ async def _try_logits(engine: Engine) -> None:
         raise EngineError("The captured logits are not the model's raw ones.")
 
 
-async def _collect(engine: Engine, request: Request) -> list[TokenBatch]:
+async def _collect(engine: Engine, request: GenerateRequest) -> list[TokenBatch]:
     return [batch async for batch in engine.generate(request)]

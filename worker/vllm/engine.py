@@ -11,11 +11,21 @@ from typing import Any, Self
 
 from cluster.errors import EngineError, ModelError, RequestError, TokenyardError, UnavailableError
 from cluster.models.files import ModelFiles
-from cluster.protocol.engine import Capability, EngineInfo, Finish, Load, Request, TokenBatch
+from cluster.protocol.engine import (
+    Capability,
+    EngineInfo,
+    EngineRequest,
+    GenerateRequest,
+    Load,
+    ModelTask,
+    PoolingOutput,
+    PoolingRequest,
+    TokenBatch,
+)
 from cluster.protocol.inspection_limits import check_inspection
 from cluster.protocol.vocabulary import fingerprint
 from worker.adapters import SHUT_DOWN, Adapters
-from worker.checks import check_embedding, check_generation
+from worker.checks import check_generation, check_pooling
 from worker.vllm import capabilities
 from worker.vllm.adapters import LoraLoader
 from worker.vllm.borrowed import Hook
@@ -57,6 +67,7 @@ class VllmEngine:
             # Of no use without the statistics that say how much of it is free.
             kv_tokens=(self._stat_logger.works and config.cache_config.kv_cache_size_tokens) or 0,
             quantization=llm.model_config.quantization or _short_name(llm.model_config.dtype),
+            tasks=frozenset({ModelTask.EMBED if self._embeds else ModelTask.GENERATE}),
         )
 
     @classmethod
@@ -120,12 +131,9 @@ class VllmEngine:
     async def info(self) -> EngineInfo:
         return self._info
 
-    async def generate(self, request: Request) -> AsyncGenerator[TokenBatch, None]:
+    async def generate(self, request: GenerateRequest) -> AsyncGenerator[TokenBatch, None]:
         if self._closed:
             raise UnavailableError(SHUT_DOWN)
-        if self._embeds:
-            yield await self._embed(request)
-            return
         request = capabilities.within(request, self._info.capabilities)
         check_generation(request, self._info, self._model.vocabulary_size)
         check_request(request)
@@ -147,7 +155,7 @@ class VllmEngine:
                 yield batch
 
     async def _run(
-        self, request: Request, sequence: VllmSequence, prompt: dict[str, Any], name: str
+        self, request: GenerateRequest, sequence: VllmSequence, prompt: dict[str, Any], name: str
     ) -> AsyncGenerator[TokenBatch, None]:
         prompt = prompt | {"prompt_token_ids": sequence.prompt}
         with self._translated():
@@ -162,17 +170,17 @@ class VllmEngine:
                             if batch := sequence.read(output):
                                 yield batch
 
-    async def _embed(self, request: Request) -> TokenBatch:
-        check_embedding(request, self._model.vocabulary_size, self._model.context_length)
+    async def encode(self, request: PoolingRequest) -> PoolingOutput:
+        check_pooling(request, self._info, self._model.vocabulary_size)
         tasks = [asyncio.create_task(self._vector(request, ids)) for ids in request.inputs]
         try:
-            return TokenBatch((), finish=Finish.STOP, vectors=tuple(await asyncio.gather(*tasks)))
+            return PoolingOutput(tuple(await asyncio.gather(*tasks)))
         finally:
             for task in tasks:
                 task.cancel()  # On which vLLM aborts.
             await asyncio.wait(tasks)
 
-    async def _vector(self, request: Request, ids: tuple[int, ...]) -> bytes:
+    async def _vector(self, request: PoolingRequest, ids: tuple[int, ...]) -> bytes:
         from vllm.inputs import tokens_input
         from vllm.pooling_params import PoolingParams
 
@@ -186,7 +194,7 @@ class VllmEngine:
                 raise RuntimeError("it was aborted")
             return bytes(last.float().numpy().astype("<f4").tobytes())
 
-    def _name(self, request: Request) -> str:
+    def _name(self, request: EngineRequest) -> str:
         """The number comes first, so that no id can pass for the name of a tap."""
         return f"{next(self._serials)}-{request.id}"
 

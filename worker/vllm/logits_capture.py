@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from cluster.errors import EngineError, TokenyardError
-from cluster.protocol.engine import Capability, Request, TokenBatch
+from cluster.protocol.engine import Capability, GenerateRequest, TokenBatch
 from cluster.protocol.inspection import Values, confidence, inspect_token
 from worker.logprobs import logprobs_of
 from worker.stream import Stream
@@ -34,7 +34,7 @@ def can_capture(config: Any) -> bool:
     return config.speculative_config is None and not sharded
 
 
-def wants_capture(request: Request) -> bool:
+def wants_capture(request: GenerateRequest) -> bool:
     # vLLM's own logprobs are taken after the mask, so under a grammar they are not the raw ones.
     if request.logprobs is not None and (request.confidence or request.grammar is not None):
         return True
@@ -44,7 +44,7 @@ def wants_capture(request: Request) -> bool:
 class LogitsCapture:
     """The replica's end. The request's prompt is the one that vLLM gets, with its media put in."""
 
-    def __init__(self, request: Request, scratch: Path) -> None:
+    def __init__(self, request: GenerateRequest, scratch: Path) -> None:
         self._request = request
         self._position = len(request.prompt) + len(request.generated)
         self._folder = TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True)

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from cluster.errors import RequestError
-from cluster.protocol.engine import Capability, Request
+from cluster.protocol.engine import Capability, GenerateRequest
 from cluster.protocol.media import SAMPLE_RATE, Media
 
 _MODALITY_CAPABILITIES = {
@@ -48,7 +48,7 @@ class Processor:
             _MODALITY_CAPABILITIES[modality] for modality in self._modalities
         )
 
-    async def render(self, request: Request) -> dict[str, Any]:
+    async def render(self, request: GenerateRequest) -> dict[str, Any]:
         """vLLM's input for the request's prompt, with each placeholder expanded."""
         if not request.media:
             from vllm.inputs import tokens_input
@@ -62,7 +62,7 @@ class Processor:
         )
         return rendered
 
-    def _gather(self, request: Request) -> dict[str, Any]:
+    def _gather(self, request: GenerateRequest) -> dict[str, Any]:
         ids: list[int] = []
         data, keys = defaultdict(list), defaultdict(list)
         done, has_frames = 0, False

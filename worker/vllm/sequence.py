@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from cluster.errors import ContextLengthError, EngineError, RequestError, UnavailableError
-from cluster.protocol.engine import Finish, Logprobs, Request, TokenBatch
+from cluster.protocol.engine import Finish, GenerateRequest, Logprobs, TokenBatch
 from worker.vllm.masks import Rules
 
 # vLLM's GPU sampler has room for this many, and finds out in a place where it is fatal.
@@ -26,7 +26,11 @@ class VllmSequence:
     """For a request as `fitted` returns it. If it is `captured`, the tap gives its logprobs."""
 
     def __init__(
-        self, request: Request, model: ModelLimits, media_tokens: int = 0, captured: bool = False
+        self,
+        request: GenerateRequest,
+        model: ModelLimits,
+        media_tokens: int = 0,
+        captured: bool = False,
     ) -> None:
         self._request = request
         self._model = model
@@ -138,7 +142,7 @@ def _logprobs(
     return tuple(result)
 
 
-def fitted(request: Request, prompt: list[int], model: ModelLimits) -> Request:
+def fitted(request: GenerateRequest, prompt: list[int], model: ModelLimits) -> GenerateRequest:
     """The request with the prompt that its media makes, and no more tokens than can follow it."""
     room = model.context_length - len(prompt)
     if room <= len(request.generated):
@@ -152,7 +156,7 @@ def fitted(request: Request, prompt: list[int], model: ModelLimits) -> Request:
     return replace(request, prompt=tuple(prompt), max_tokens=min(request.max_tokens, room))
 
 
-def check_request(request: Request) -> None:
+def check_request(request: GenerateRequest) -> None:
     """What vLLM cannot take, beyond what `worker.checks` refuses."""
     if request.max_tokens <= len(request.generated):
         raise RequestError("max_tokens leaves no room for another token.", "max_tokens")

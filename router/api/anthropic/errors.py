@@ -5,7 +5,7 @@ from typing import Literal
 from typing_extensions import TypedDict
 
 from cluster.errors import ContextLengthError
-from router.api.protocol import explain
+from router.errors import explain
 
 _TYPES = {
     401: "authentication_error",

@@ -56,6 +56,7 @@ class MessageFormatter:
                 if events:
                     yield b"".join(map(named_event, events))
         except Exception as error:
+            generation.context.fail(error)
             # No stop reason and no message_stop: a client must not take this for a whole answer.
             yield named_event(describe(error)[1])
 

@@ -49,6 +49,7 @@ async def streamed_reply(
             if data := b"".join([event({**head, "choices": [choice]}) for choice in choices]):
                 yield data
     except Exception as error:
+        generation.context.fail(error)
         # No finish reason and no [DONE]: a client must not take this for a whole answer.
         yield event(describe(error)[1])
         return

@@ -8,27 +8,32 @@ from starlette.responses import Response
 
 from router.api.access import POOL_HEADER, REPLICA_HEADER
 from router.api.common.sse import EventStream
+from router.context.request import RequestContext
 from router.pipelines.request_group import RequestGroup
-from router.telemetry.record import current_record
 
 
 async def respond(
     start: AbstractAsyncContextManager[RequestGroup],
-    word: Callable[[RequestGroup], Awaitable[object] | AsyncIterator[bytes]],
+    format_reply: Callable[[RequestGroup], Awaitable[object] | AsyncIterator[bytes]],
 ) -> Response:
-    """`word` is a coroutine function that returns the JSON reply, or a generator of events."""
+    """`format_reply` gives an awaitable of the JSON reply, or a generator of events."""
     async with AsyncExitStack() as resources:
         generation = await resources.enter_async_context(start)
-        headers, reply = origin_headers(generation), word(generation)
+        headers, reply = reply_headers(generation), format_reply(generation)
         if isinstance(reply, AsyncIterator):
-            current_record().streamed = True
+            generation.context.streamed = True
             return EventStream(reply, resources.pop_all(), headers)
         return json_response(await reply, headers)
 
 
-def origin_headers(generation: RequestGroup) -> dict[str, str]:
-    origin = generation.origin
-    headers = {POOL_HEADER: origin.pool, REPLICA_HEADER: origin.replica} if origin else {}
+def origin_headers(context: RequestContext) -> dict[str, str]:
+    """Where the first output came from."""
+    origin = next(iter(context.origins), None)
+    return {POOL_HEADER: origin.pool, REPLICA_HEADER: origin.replica} if origin else {}
+
+
+def reply_headers(generation: RequestGroup) -> dict[str, str]:
+    headers = origin_headers(generation.context)
     if generation.dropped_messages:
         headers["x-tokenyard-dropped-messages"] = str(generation.dropped_messages)
     return headers

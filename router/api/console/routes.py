@@ -8,15 +8,14 @@ from fastapi.responses import HTMLResponse
 from typing_extensions import TypedDict
 
 from cluster.errors import RequestError
-from router.api.access import caller_of
 from router.api.common.body import parse_body
 from router.api.common.chat_request import ChatRequest
 from router.api.common.respond import json_response
 from router.api.console.page import page, script
 from router.api.openapi import documented
+from router.api.scope import context_of
 from router.inputs.processor import encode
-from router.models.registry import Served
-from router.service import Service
+from router.models.registry import ModelRegistry, Served
 from router.tokenizer import TooManyTokensError
 
 MAX_RENDERED_TOKENS = 2**18
@@ -34,7 +33,7 @@ class Rendered(TypedDict):
     tokens: list[RenderedToken]
 
 
-def routes(service: Service) -> APIRouter:
+def routes(models: ModelRegistry) -> APIRouter:
     api = APIRouter()
 
     @api.get("/console", response_class=HTMLResponse)
@@ -50,8 +49,8 @@ def routes(service: Service) -> APIRouter:
     @documented(body=ChatRequest, reply=Rendered)
     async def render_prompt(request: Request) -> Response:
         """The prompt that a chat request becomes. No replica is asked or woken."""
-        caller, body = caller_of(request), parse_body(await request.body(), ChatRequest)
-        served = await service.registry.open(body.model, caller.key)
+        body = parse_body(await request.body(), ChatRequest)
+        served = await models.open(context_of(request), body.model)
         return await asyncio.to_thread(lambda: json_response(_rendered(served, body)))
 
     return api

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from typing_extensions import TypedDict
 
 from cluster.errors import EngineError, TokenyardError, UnavailableError
-from router.api.protocol import explain
+from router.context.request import RequestContext
+from router.errors import explain
 
 _TYPES = {
     401: "unauthorized",
@@ -38,10 +39,11 @@ def describe_break(error: Exception) -> tuple[int, TgiError]:
 
 
 @contextmanager
-def under_way() -> Iterator[None]:
+def under_way(context: RequestContext) -> Iterator[None]:
     try:
         yield
     except UnavailableError as error:
+        context.fail(error)
         raise _incomplete(error) from error
 
 

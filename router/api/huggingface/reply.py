@@ -27,7 +27,7 @@ class TextFormatter:
         self._eos = min(model.metadata.eos_ids, default=0)
 
     async def whole(self, generation: RequestGroup) -> shapes.GenerateResponse:
-        with under_way():
+        with under_way(generation.context):
             choices = await collect(generation)
         if not self._asked.wants_details:
             return {"generated_text": self._opening + text_of(choices[0].parts, Content)}
@@ -59,6 +59,7 @@ class TextFormatter:
                 if events:
                     yield b"".join(map(event, events))
         except Exception as error:
+            generation.context.fail(error)
             yield event(describe_break(error)[1])
 
     def _sequence(

@@ -8,7 +8,6 @@ from fastapi import APIRouter, Request, Response
 
 from cluster.errors import RequestError
 from cluster.version import VERSION
-from router.api.access import caller_of
 from router.api.common import openai_shapes as openai
 from router.api.common.body import parse_body
 from router.api.common.chat_reply import ChatFormatter
@@ -23,17 +22,18 @@ from router.api.huggingface.reply import TextFormatter
 from router.api.huggingface.request import AnyTask, CompatGenerateRequest, GenerateRequest
 from router.api.huggingface.spans import tokenized
 from router.api.openapi import documented
+from router.api.scope import context_of
+from router.inference import Inference
 from router.models.registry import Served
 from router.pipelines.request_group import RequestGroup
-from router.service import Service
 from router.types.request import MAX_SEQUENCES
 
 _MODEL = "/models/{name:path}"
 _NAME = {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}
 
 
-def routes(service: Service) -> APIRouter:
-    api, tgi = APIRouter(), Endpoints(service)
+def routes(inference: Inference) -> APIRouter:
+    api, tgi = APIRouter(), Endpoints(inference)
 
     def of_model(method: str, path: str, endpoint: Callable[..., Awaitable[Response]]) -> None:
         extra = {"parameters": [_NAME]}
@@ -54,8 +54,8 @@ def routes(service: Service) -> APIRouter:
 
 
 class Endpoints:
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def __init__(self, inference: Inference) -> None:
+        self._inference = inference
 
     @documented(
         body=CompatGenerateRequest | ChatRequest,
@@ -98,10 +98,8 @@ class Endpoints:
     @documented(reply=shapes.Info)
     async def info(self, request: Request) -> Response:
         served = await self._open(request)
-        context_length = (await self._service.info(served, caller_of(request))).context_length
-        slots = sum(
-            r.slots for balancer in served.admission.pools.values() for r in balancer.serving
-        )
+        context_length = (await self._inference.ready(context_of(request), served)).context_length
+        slots = sum(balancer.slots for balancer in served.admission.pools.values())
         embeds = served.model.metadata.embedder is not None
         info = shapes.Info(
             model_id=served.name,
@@ -125,7 +123,7 @@ class Endpoints:
         task = body.task(stream=stream)
         served = await self._open(request, adapter=body.parameters.adapter_id)
         formatter = TextFormatter(body, served.model)
-        start = self._service.generate(served, caller_of(request), task)
+        start = self._inference.generate(context_of(request), served, task)
         if stream:
             return await respond(start, formatter.streamed)
         return await respond(start, formatter.listed if listed else formatter.whole)
@@ -135,7 +133,7 @@ class Endpoints:
     ) -> Response:
         served = await self._open(request, body.model)
         name, formatter = served.name, kind(body, served.model.config.reasoning_field)
-        start = self._service.generate(served, caller_of(request), body.task())
+        start = self._inference.generate(context_of(request), served, body.task())
         if body.stream:
             usage = body.stream_options.include_usage
             return await respond(
@@ -143,7 +141,7 @@ class Endpoints:
             )
 
         async def whole(generation: RequestGroup) -> Json:
-            with under_way():
+            with under_way(generation.context):
                 return await whole_reply(generation, formatter, name)
 
         return await respond(start, whole)
@@ -151,11 +149,11 @@ class Endpoints:
     async def _open(
         self, request: Request, in_body: str | None = None, adapter: str | None = None
     ) -> Served:
-        registry, key = self._service.registry, caller_of(request).key
+        registry, context = self._inference.models, context_of(request)
         name = request.path_params.get("name", "").rstrip("/") or in_body
         if not name and not adapter and len(registry.entries) > 1:
             raise RequestError(
                 "This server has several models. Put /models/NAME before the path, "
-                f"with one of: {', '.join(registry.names(key))}."
+                f"with one of: {', '.join(registry.names(context.caller.key))}."
             )
-        return await registry.open(name, key, adapter=adapter)
+        return await registry.open(context, name, adapter=adapter)

@@ -52,6 +52,7 @@ class InspectReply:
             async for token in self._tokens():
                 yield await asyncio.to_thread(write, *token)
         except Exception as error:
+            self._generation.context.fail(error)
             yield event(describe(error)[1])
             return
         yield event({"tokens": [], **self._summary()}) + b"data: [DONE]\n\n"

@@ -4,19 +4,18 @@ import asyncio
 import base64
 from typing import Annotated, Literal
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Response
 from pydantic import AfterValidator, Field
 from pydantic_core import to_json
 from typing_extensions import TypedDict
 
-from router.api.access import POOL_HEADER, REPLICA_HEADER, caller_of
-from router.api.common.body import Body, parse_body
+from router.api.common.body import Body
 from router.api.common.options import CacheSalt
 from router.api.common.prompts import RawPrompts
-from router.api.memory import lease_of
-from router.api.openapi import documented
-from router.pipelines.embed import MAX_INPUTS, Embeddings, Input
-from router.service import Service
+from router.api.common.respond import origin_headers
+from router.context.request import RequestContext
+from router.inference import Inference
+from router.pipelines.embed import MAX_INPUTS, Input, Vectors
 
 # What a number of the reply takes, in all its copies.
 _NUMBER_BYTES = {"float": 56, "base64": 24}
@@ -54,37 +53,26 @@ class EmbeddingList(TypedDict):
     usage: EmbeddingUsage
 
 
-def routes(service: Service) -> APIRouter:
-    api = APIRouter()
-
-    @api.post("/embeddings")
-    @documented(body=EmbeddingRequest, reply=EmbeddingList)
-    async def embeddings(request: Request) -> Response:
-        caller, body = caller_of(request), parse_body(await request.body(), EmbeddingRequest)
-        caller = caller.salted(body.cache_salt)
-        served = await service.registry.open(body.model, caller.key)
-        numbers = len(body.input) * served.model.embedder.width
-        lease_of(request).add(numbers * _NUMBER_BYTES[body.encoding_format])
-        result = await service.embed(served, caller, body.input, body.dimensions)
-        # Writing out millions of numbers must not stall the router's streams.
-        return await asyncio.to_thread(_reply, result, served.name, body)
-
-    return api
+async def create_embeddings(
+    inference: Inference, context: RequestContext, body: EmbeddingRequest
+) -> Response:
+    context.authenticated = context.caller.salted(body.cache_salt)
+    served = await inference.models.open(context, body.model)
+    numbers = len(body.input) * served.model.embedder.width
+    context.memory.add(numbers * _NUMBER_BYTES[body.encoding_format])
+    vectors = await inference.embed(context, served, body.input, body.dimensions)
+    # Writing out millions of numbers must not stall the router's streams.
+    reply = await asyncio.to_thread(_reply, vectors, context.usage.prompt, served.name, body)
+    return Response(reply, headers=origin_headers(context), media_type="application/json")
 
 
-def _reply(result: Embeddings, model: str, body: EmbeddingRequest) -> Response:
+def _reply(vectors: Vectors, tokens: int, model: str, body: EmbeddingRequest) -> bytes:
     packed = body.encoding_format == "base64"
-    rows = (
-        base64.b64encode(row.tobytes()).decode() if packed else row.tolist()
-        for row in result.vectors
-    )
+    rows = (base64.b64encode(row.tobytes()).decode() if packed else row.tolist() for row in vectors)
     # Row by row, since one call for them all would hold the GIL throughout.
     data = b",".join(
         to_json(Embedding(object="embedding", index=index, embedding=row))
         for index, row in enumerate(rows)
     )
-    usage = to_json(EmbeddingUsage(prompt_tokens=result.tokens, total_tokens=result.tokens))
-    reply = b'{"object":"list","data":[%b],"model":%b,"usage":%b}' % (data, to_json(model), usage)
-    origin = result.origin
-    headers = {POOL_HEADER: origin.pool, REPLICA_HEADER: origin.replica} if origin else {}
-    return Response(reply, headers=headers, media_type="application/json")
+    usage = to_json(EmbeddingUsage(prompt_tokens=tokens, total_tokens=tokens))
+    return b'{"object":"list","data":[%b],"model":%b,"usage":%b}' % (data, to_json(model), usage)

@@ -4,71 +4,56 @@ import time
 
 from fastapi import APIRouter, Request, Response
 
-from router.api.access import caller_of
 from router.api.common import openai_shapes
 from router.api.common.body import parse_body
-from router.api.common.chat_reply import ChatFormatter
 from router.api.common.chat_request import ChatRequest
-from router.api.common.reply import ResponseFormatter, streamed_reply, whole_reply
-from router.api.common.respond import respond
-from router.api.openai import embeddings
-from router.api.openai.completions import CompletionFormatter, CompletionRequest
+from router.api.openai.completions import CompletionRequest
+from router.api.openai.embeddings import EmbeddingList, EmbeddingRequest, create_embeddings
+from router.api.openai.handlers import create_chat_completion, create_completion
 from router.api.openapi import documented
-from router.models.registry import ModelRegistry, Served
-from router.service import Service
-from router.tenants.caller import Caller
+from router.api.scope import context_of
+from router.inference import Inference
+from router.models.registry import ModelRegistry
 
 
-def routes(service: Service) -> APIRouter:
+def routes(inference: Inference) -> APIRouter:
     api = APIRouter(prefix="/v1")
-    api.include_router(embeddings.routes(service))
     created = int(time.time())
 
     @api.post("/chat/completions")
     @documented(body=ChatRequest, reply=openai_shapes.ChatCompletion, event=openai_shapes.ChatEvent)
     async def chat_completions(request: Request) -> Response:
-        caller, body = caller_of(request), parse_body(await request.body(), ChatRequest)
-        served = await service.registry.open(body.model, caller.key)
-        formatter = ChatFormatter(body, served.model.config.reasoning_field)
-        return await _answer(service, served, caller, body, formatter)
+        body = parse_body(await request.body(), ChatRequest)
+        return await create_chat_completion(inference, context_of(request), body)
 
     @api.post("/completions")
     @documented(
         body=CompletionRequest, reply=openai_shapes.Completion, event=openai_shapes.CompletionEvent
     )
     async def completions(request: Request) -> Response:
-        caller, body = caller_of(request), parse_body(await request.body(), CompletionRequest)
-        served = await service.registry.open(body.model, caller.key)
-        return await _answer(service, served, caller, body, CompletionFormatter(body))
+        body = parse_body(await request.body(), CompletionRequest)
+        return await create_completion(inference, context_of(request), body)
+
+    @api.post("/embeddings")
+    @documented(body=EmbeddingRequest, reply=EmbeddingList)
+    async def embeddings(request: Request) -> Response:
+        body = parse_body(await request.body(), EmbeddingRequest)
+        return await create_embeddings(inference, context_of(request), body)
 
     @api.get("/models")
     async def list_models(request: Request) -> openai_shapes.ModelList:
-        names = service.registry.names(caller_of(request).key)
+        names = inference.models.names(context_of(request).caller.key)
         return {
             "object": "list",
-            "data": [_card(service.registry, name, created) for name in names],
+            "data": [_card(inference.models, name, created) for name in names],
         }
 
     @api.get("/models/{name:path}")
     async def retrieve_model(request: Request, name: str) -> openai_shapes.ModelCard:
-        service.registry.resolve(name, caller_of(request).key)
-        return _card(service.registry, name, created)
+        inference.models.resolve(name, context_of(request).caller.key)
+        return _card(inference.models, name, created)
 
     return api
-
-
-async def _answer(
-    service: Service,
-    served: Served,
-    caller: Caller,
-    body: ChatRequest | CompletionRequest,
-    formatter: ResponseFormatter,
-) -> Response:
-    name, start = served.name, service.generate(served, caller, body.task())
-    if body.stream:
-        with_usage = body.stream_options.include_usage
-        return await respond(start, lambda g: streamed_reply(g, formatter, name, with_usage))
-    return await respond(start, lambda g: whole_reply(g, formatter, name))
 
 
 def _card(registry: ModelRegistry, name: str, created: int) -> openai_shapes.ModelCard:

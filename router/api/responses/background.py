@@ -3,17 +3,20 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
 
+from cluster.background import spawn
 from cluster.errors import UnknownKeyError
 from router.api.common.sse import named_event
 from router.api.responses.errors import failure
 from router.api.responses.output import ENDED, Output, closing_events
+from router.context.request import RequestContext
 from router.pipelines.abort import AbortHandle
 from router.pipelines.request_group import RequestGroup
-from router.store import tenant_responses as shelves
+from router.store import tenant_responses
 from router.store.backend import StoreError
+from router.store.store import ResponseStore
 from router.store.tenant_responses import Json, TenantResponses
 
 logger = logging.getLogger(__name__)
@@ -23,10 +26,17 @@ CANCEL_WITHIN_S = 2.0
 
 
 class Background:
-    def __init__(self, responses: TenantResponses, output: Output, run: AbortHandle) -> None:
+    def __init__(
+        self,
+        context: RequestContext,
+        responses: TenantResponses,
+        output: Output,
+        abort: AbortHandle,
+    ) -> None:
+        self._context = context
         self._responses = responses
         self._output = output
-        self._run = run
+        self._abort = abort
         self._id: str = output.response["id"]
         self._stored_status = output.response["status"]
         self._held_at = time.monotonic()
@@ -39,16 +49,16 @@ class Background:
         """Return once the response is queued and stored. Until then, a refusal is raised here."""
         queued, events = self._output.response, self._output.take_events()
         generating = asyncio.create_task(self._generate(start))
-        generating.add_done_callback(lambda _: self._run.accepted.set())
+        generating.add_done_callback(lambda _: self._abort.accepted.set())
         try:
-            await self._run.accepted.wait()
+            await self._abort.accepted.wait()
             if generating.done():
                 generating.result()
             await self._responses.begin(queued, items, events)
         except BaseException:
             generating.cancel()
             raise
-        return asyncio.create_task(self._record(generating))
+        return spawn(self._record(generating), f"store {self._id}")
 
     async def _generate(self, start: AbstractAsyncContextManager[RequestGroup]) -> None:
         output, generation = self._output, None
@@ -57,13 +67,14 @@ class Background:
                 output.start()
                 async for delta in generation:
                     output.read(delta)
-                output.finish(generation.usage, cancelled=self._run.cut)
+                output.finish(generation.usage, cancelled=self._abort.aborted)
         except Exception as error:
-            if not self._run.accepted.is_set():
+            if not self._abort.accepted.is_set():
                 raise
-            if self._run.cut:
+            if self._abort.aborted:
                 output.finish(None, cancelled=True)
             else:
+                self._context.fail(error)
                 output.fail(failure(error), generation.usage if generation else None)
 
     async def _record(self, generating: asyncio.Task[None]) -> None:
@@ -74,7 +85,7 @@ class Background:
                     await self._write(ended)
                 except StoreError as error:
                     # Past its lease, the response counts as failed wherever it is read.
-                    if time.monotonic() - self._held_at > shelves.LEASE_S:
+                    if time.monotonic() - self._held_at > tenant_responses.LEASE_S:
                         return logger.error("Gave up on the response %s. %s", self._id, error)
                     await asyncio.sleep(TICK_S)
                     continue
@@ -86,7 +97,7 @@ class Background:
 
     async def _write(self, ended: bool) -> None:
         responses = self._responses
-        if (now := time.monotonic()) - self._held_at > shelves.LEASE_S / 5:
+        if (now := time.monotonic()) - self._held_at > tenant_responses.LEASE_S / 5:
             await responses.hold(self._id)
             self._held_at = now
         # A write that seemed to fail may have been read, so its page is sent again as it was.
@@ -102,7 +113,7 @@ class Background:
             await responses.advance(response)
             self._stored_status = "in_progress"
         if not await responses.is_wanted(self._id):
-            self._run.stop()
+            self._abort.stop()
         return None
 
 
@@ -118,10 +129,11 @@ async def cancel(responses: TenantResponses, id: str) -> Json | None:
 
 
 async def follow(
+    store: ResponseStore,
+    context: RequestContext,
     responses: TenantResponses,
     response: Json,
     after: int = -1,
-    check_key: Callable[[], None] = lambda: None,
 ) -> AsyncIterator[bytes]:
     """The events of a background response that are numbered above `after`, to its end."""
     id, page, count = response["id"], 0, 0
@@ -139,9 +151,10 @@ async def follow(
             if response["status"] in ENDED:
                 break
             await asyncio.sleep(TICK_S / 2)
-            check_key()
+            store.check_key(context.caller.key)
             response = await responses.get(id) or response | {"status": "cancelled"}
     except (StoreError, UnknownKeyError) as error:
+        context.fail(error)
         # The response itself may yet end well, so this is an error of the stream alone.
         yield named_event(closing_events(response | {"error": failure(error)}, count)[0])
         return

@@ -8,50 +8,45 @@ from dataclasses import dataclass
 
 from starlette.responses import Response
 
-from cluster.config.schema import Config
 from router.api.common.respond import json_response, respond
 from router.api.common.sse import EventStream, named_event
-from router.api.memory import Lease
 from router.api.responses.background import Background, follow
 from router.api.responses.errors import failure
 from router.api.responses.history import History
 from router.api.responses.items import ItemReference
 from router.api.responses.output import Output, closing_events
 from router.api.responses.request import ResponseRequest
+from router.context.request import RequestContext
+from router.inference import Inference
 from router.pipelines.abort import AbortHandle
 from router.pipelines.request_group import RequestGroup
-from router.service import Service
 from router.store.backend import StoreError
+from router.store.store import ResponseStore
 from router.store.tenant_responses import Json, TenantResponses
-from router.tenants.caller import Caller
 
 
 async def create(
-    service: Service, caller: Caller, body: ResponseRequest, memory: Lease
+    inference: Inference, store: ResponseStore, context: RequestContext, body: ResponseRequest
 ) -> Response:
-    served = await service.registry.open(body.model, caller.key)
-    responses = await service.responses(caller) if body.store else None
-    earlier, items = await _gather(service, caller, body, memory)
-    task, run, model = (
-        await asyncio.to_thread(body.task, earlier + items),
-        AbortHandle(),
-        served.model,
-    )
-    settings = body.settings(served.name, model.metadata.sampling_defaults)
+    served = await inference.models.open(context, body.model)
+    responses = await store.open(context.caller.key) if body.store else None
+    earlier, items = await _gather(store, context, body)
+    task, abort = await asyncio.to_thread(body.task, earlier + items), AbortHandle()
+    settings = body.settings(served.name, served.model.metadata.sampling_defaults)
     output = Output(settings, with_events=body.stream)
     async with AsyncExitStack() as reservation:
         if responses:
             await reservation.enter_async_context(responses.reserved(output.response, items))
-        start = service.generate(served, caller, task, run)
+        start = inference.generate(context, served, task, abort)
         if body.background and responses:
             queued = output.response
-            work = await Background(responses, output, run).start(start, items)
-            service.outlive_request(work)
-            memory.keep_for(work)
+            work = await Background(context, responses, output, abort).start(start, items)
+            store.stay_open_for(work)
+            context.memory.keep_for(work)
             if body.stream:
-                return EventStream(follow(responses, queued), AsyncExitStack(), {})
+                return EventStream(follow(store, context, responses, queued), AsyncExitStack(), {})
             return json_response(queued)
-        reply = _Reply(output, run, responses, items)
+        reply = _Reply(output, abort, responses, items)
         start = _within(reservation.pop_all(), start)
         return await respond(start, reply.streamed if body.stream else reply.whole)
 
@@ -64,16 +59,11 @@ async def _within(
         yield generation
 
 
-def why_missing(config: Config) -> str:
-    days = config.responses.retention_days
-    return f"It may have been deleted, made with store off, or left unused for {days:g} days."
-
-
 async def _gather(
-    service: Service, caller: Caller, body: ResponseRequest, memory: Lease
+    store: ResponseStore, context: RequestContext, body: ResponseRequest
 ) -> tuple[list[Json], list[Json]]:
     """The items of earlier turns, and this request's own."""
-    history = History(lambda: service.responses(caller), why_missing(service.config), memory)
+    history = History(lambda: store.open(context.caller.key), store.why_missing, context.memory)
     previous = body.previous_response_id
     earlier = [] if previous is None else await history.through(previous)
     items = [
@@ -100,14 +90,14 @@ class _Reply:
     """A response whose client waits for it."""
 
     output: Output
-    run: AbortHandle
+    abort: AbortHandle
     responses: TenantResponses | None
     items: list[Json]
 
     async def whole(self, generation: RequestGroup) -> Json:
         async for delta in generation:
             self.output.read(delta)
-        self.output.finish(generation.usage, cancelled=self.run.cut)
+        self.output.finish(generation.usage, cancelled=self.abort.aborted)
         await self._save()
         return self.output.response
 
@@ -119,12 +109,14 @@ class _Reply:
                 output.read(delta)
                 if events := output.take_events():
                     yield b"".join(map(named_event, events))
-            output.finish(generation.usage, cancelled=self.run.cut)
+            output.finish(generation.usage, cancelled=self.abort.aborted)
         except Exception as error:
+            generation.context.fail(error)
             output.fail(failure(error), generation.usage)
         try:
             await self._save()
         except StoreError as error:
+            generation.context.fail(error)
             output.fail(output.response["error"] or failure(error))
         events = output.take_events() + closing_events(output.response, output.event_count)
         yield b"".join(map(named_event, events))

@@ -4,9 +4,9 @@ from collections.abc import Awaitable, Callable
 
 from cluster.errors import RequestError
 from router.api.body_size import TEXT_FACTOR
-from router.api.memory import Lease
 from router.api.responses.errors import BrokenChainError
 from router.api.responses.output import ENDED, response_of_item
+from router.context.memory import MemoryLease
 from router.store.tenant_responses import Json, TenantResponses, Turn
 
 MAX_CHAIN = 10_000
@@ -22,7 +22,7 @@ class History:
         self,
         open_responses: Callable[[], Awaitable[TenantResponses]],
         why_missing: str,
-        memory: Lease,
+        memory: MemoryLease,
     ) -> None:
         self._memory = memory
         self._open_responses = open_responses

@@ -1,21 +1,18 @@
 """The routes under /v1/responses."""
 
 from contextlib import AsyncExitStack
-from functools import partial
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
 from starlette.exceptions import HTTPException
 
 from cluster.errors import RequestError
-from router.api.access import caller_of
 from router.api.common.body import parse_body
 from router.api.common.respond import json_response
 from router.api.common.sse import EventStream
-from router.api.memory import lease_of
 from router.api.openapi import documented
 from router.api.responses import background
-from router.api.responses.create import create, why_missing
+from router.api.responses.create import create
 from router.api.responses.request import ResponseRequest
 from router.api.responses.shapes import (
     DeletedResponse,
@@ -24,49 +21,50 @@ from router.api.responses.shapes import (
     ResponseObject,
 )
 from router.api.responses.stopping import add_stop_route
-from router.service import Service
+from router.api.scope import context_of
+from router.inference import Inference
+from router.pipelines.abort import InflightRequests
+from router.store.store import ResponseStore
 from router.store.tenant_responses import Json
 
 
-def routes(service: Service) -> APIRouter:
+def routes(inference: Inference, store: ResponseStore, inflight: InflightRequests) -> APIRouter:
     api = APIRouter(prefix="/v1")
 
     @api.post("/responses")
     @documented(body=ResponseRequest, reply=ResponseObject, event=ResponseEvent)
     async def create_response(request: Request) -> Response:
         body = parse_body(await request.body(), ResponseRequest)
-        return await create(service, caller_of(request), body, lease_of(request))
+        return await create(inference, store, context_of(request), body)
 
-    _add_stored_routes(api, service)
-    add_stop_route(api, service)
+    _add_stored_routes(api, store)
+    add_stop_route(api, inflight)
     return api
 
 
-def _add_stored_routes(api: APIRouter, service: Service) -> None:
+def _add_stored_routes(api: APIRouter, store: ResponseStore) -> None:
     def missing(id: str) -> HTTPException:
-        why = why_missing(service.config)
-        return HTTPException(404, f"The response {id[:200]!r} is not stored. {why}")
+        return HTTPException(404, f"The response {id[:200]!r} is not stored. {store.why_missing}")
 
     @api.get("/responses/{id}")
     @documented(reply=ResponseObject, event=ResponseEvent)
     async def retrieve_response(
         request: Request, id: str, stream: bool = False, starting_after: int = -1
     ) -> Response:
-        responses = await service.responses(caller_of(request))
+        responses = await store.open(context_of(request).caller.key)
         if (response := await responses.get(id)) is None:
             raise missing(id)
         if not stream:
             return json_response(response)
         if await responses.events(id, 0) is None:
             raise RequestError("Only a response made with background and stream has one.", "stream")
-        check_key = partial(service.keys.check, caller_of(request).key)
-        events = background.follow(responses, response, starting_after, check_key)
+        events = background.follow(store, context_of(request), responses, response, starting_after)
         return EventStream(events, AsyncExitStack(), {})
 
     @api.delete("/responses/{id}")
     @documented(reply=DeletedResponse)
     async def delete_response(request: Request, id: str) -> Response:
-        responses = await service.responses(caller_of(request))
+        responses = await store.open(context_of(request).caller.key)
         if not await responses.delete(id):
             raise missing(id)
         return json_response({"id": id, "object": "response.deleted", "deleted": True})
@@ -74,7 +72,7 @@ def _add_stored_routes(api: APIRouter, service: Service) -> None:
     @api.post("/responses/{id}/cancel")
     @documented(reply=ResponseObject)
     async def cancel_response(request: Request, id: str) -> Response:
-        responses = await service.responses(caller_of(request))
+        responses = await store.open(context_of(request).caller.key)
         if (response := await background.cancel(responses, id)) is None:
             raise missing(id)
         if not response["background"]:
@@ -90,7 +88,7 @@ def _add_stored_routes(api: APIRouter, service: Service) -> None:
         limit: Annotated[int, Query(ge=1, le=100)] = 20,
         order: Literal["asc", "desc"] = "desc",
     ) -> Response:
-        responses = await service.responses(caller_of(request))
+        responses = await store.open(context_of(request).caller.key)
         if (turn := await responses.turn(id)) is None:
             raise missing(id)
         return json_response(_page(turn.input[:: 1 if order == "asc" else -1], after, limit))

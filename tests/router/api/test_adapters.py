@@ -57,13 +57,13 @@ async def test_an_adapter_is_added_to_a_running_model(serve, tmp_path):
     engine = LlamaCppEngine(small_gguf(), context_length=256, max_sequences=2, threads=1)
     server = await serve(engine=engine)
     plain = await server.chat(temperature=0, max_tokens=6)
-    admission = server.service.registry.entries["chat"].served.admission
+    admission = server.service.models.entries["chat"].served.admission
     adapters = {"odd": str(write_adapter(tmp_path / "odd", small_folder())), "lost": "./lost"}
     model = {"name": "chat", "source": str(small_folder()), "adapters": adapters}
     server.service.configure(Config.model_validate({"models": [model]}))
     odd = await server.chat(model="odd", temperature=0, max_tokens=6)
     assert odd.choices[0].message.content != plain.choices[0].message.content
-    assert server.service.registry.entries["chat"].served.admission is admission
+    assert server.service.models.entries["chat"].served.admission is admission
     with pytest.raises(openai.InternalServerError, match="did not load: No file or folder"):
         await server.chat(model="lost")
     await engine.close()

@@ -318,7 +318,7 @@ async def test_hanging_up_stops_the_engine(server, ask):
     await until(lambda: server.engine.steps > 2)
     call.cancel()
     await until(lambda: server.engine.running == 0)
-    assert server.service.report().demand == {}
+    assert server.service.peers.heartbeat().demand == {}
 
 
 async def test_a_prompt_past_the_context_is_refused_but_can_be_counted(server, ask, connect):

@@ -240,7 +240,7 @@ async def test_hanging_up_stops_every_sequence(server, stream):
     await until(lambda: server.engine.steps > 2)
     call.cancel()
     await until(lambda: server.engine.running == 0)
-    assert server.service.report().demand == {}
+    assert server.service.peers.heartbeat().demand == {}
 
 
 async def test_a_silent_stream_is_kept_alive(server, monkeypatch):

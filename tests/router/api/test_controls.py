@@ -114,8 +114,8 @@ async def test_regrouping_keeps_every_token_whatever_the_batches(sizes, size):
             finish = Finish.STOP if number == len(sizes) else None
             yield TokenBatch(ids, tuple(map(Logprobs, ids)), finish, 7 * (number == 1))
 
-    first, *full, last = [batch async for batch in regrouped(batches(), size)]
-    assert (first.ids, first.cached_tokens, first.finish) == ((), 7, None)
+    *full, last = [batch async for batch in regrouped(batches(), size)]
+    assert [batch.cached_tokens for batch in (*full, last)] == [7] + [0] * len(full)
     assert all(len(batch.ids) == size and not batch.finish for batch in full)
     assert last.finish
     assert len(last.ids) <= size

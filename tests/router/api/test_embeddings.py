@@ -14,13 +14,13 @@ import pytest
 from cluster.config.schema import ModelConfig, PoolConfig
 from deployments.certification import certify
 from deployments.cli.client import Client
-from router.pipelines import embed
-from router.tenants.keys import ANYONE, digest_of
+from router.pipelines.embed import PACK_INPUTS, PACK_TOKENS, PACKS_AT_ONCE
+from router.tenants.keys import digest_of
 from router.tokenizer.windows import WINDOW
 from tests.models import EMBEDDING_MODEL, embedding_folder, embedding_gguf
 from tests.router.api.conftest import HELLO, until
 from tests.router.api.test_long_text import CSV, count_reading
-from tests.scripted import ScriptedEngine
+from tests.scripted import ScriptedEngine, anyone
 from worker.loading import ReplicaSpec, load_engine
 
 CLS, HELLO_ID, SEP = 101, 7592, 102
@@ -49,7 +49,7 @@ def told(item):
 
 
 async def pool_of(server):
-    served = await server.service.registry.open(None, ANYONE)
+    served = await server.service.models.open(anyone(), None)
     (balancer,) = served.admission.pools.values()
     return balancer.pool, served
 
@@ -124,7 +124,7 @@ async def test_check_certifies_an_embedding_model(real):
 
 async def test_check_fails_vectors_that_mean_nothing(scripted):
     server = await scripted()
-    server.engine.script = lambda request: [[1] * 384 for _ in request.embed]
+    server.engine.script = lambda request: [[1] * 384 for _ in request.inputs]
     results = await asyncio.to_thread(list, certify(Client(server.url, None), "mini"))
     assert [r.check for r in results if not r.passed] == ["meaning"]
 
@@ -142,7 +142,7 @@ async def test_check_fails_vectors_that_mean_nothing(scripted):
 async def test_each_form_of_input(scripted, given, inputs):
     server = await scripted()
     reply = await embed(server, given, user="anyone")
-    assert server.request.inputs == inputs
+    assert server.request.inputs == tuple(inputs)
     assert [(item.index, told(item)) for item in reply.data] == list(enumerate(map(sum, inputs)))
     assert (reply.object, reply.model, reply.data[0].object) == ("list", "mini", "embedding")
     assert reply.usage.total_tokens == sum(map(len, inputs))
@@ -266,8 +266,8 @@ async def test_a_large_batch_keeps_its_order_over_replicas_and_outlives_one(scri
     reply = await embed(server, inputs)
     assert [told(item) for item in reply.data] == list(map(sum, inputs))
     assert server.engine.dead
-    assert max(len(request.embed) for request in second.requests) == embed.PACK_INPUTS
-    assert max(len(request.prompt) for request in second.requests) <= embed.PACK_TOKENS
+    assert max(len(request.inputs) for request in second.requests) == PACK_INPUTS
+    assert max(request.prompt_tokens for request in second.requests) <= PACK_TOKENS
 
 
 async def test_a_hung_replica_is_left(scripted):
@@ -286,11 +286,11 @@ async def test_a_large_batch_leaves_balancer_free_and_ends_when_its_client_leave
     _, served = await pool_of(server)
     server.engine.hangs_after = 0
     asking = asyncio.create_task(post(server, [framed(1)] * 2048))
-    await until(lambda: server.engine.running == embed.PACKS_AT_ONCE)
-    assert (served.admission.running, served.admission.waiting) == (embed.PACKS_AT_ONCE, 0)
+    await until(lambda: server.engine.running == PACKS_AT_ONCE)
+    assert (served.admission.running, served.admission.waiting) == (PACKS_AT_ONCE, 0)
     asking.cancel()
     await until(lambda: not server.engine.running and not served.admission.running)
-    assert len(server.engine.requests) == embed.PACKS_AT_ONCE
+    assert len(server.engine.requests) == PACKS_AT_ONCE
 
 
 async def test_inputs_count_against_the_rate_of_a_key(scripted, tmp_path):

@@ -102,10 +102,10 @@ async def test_a_split_shares_traffic_by_weight(serve, monkeypatch):
 
 async def test_a_new_configuration_keeps_the_models_that_it_does_not_touch(server):
     await server.chat()
-    before = server.service.registry.entries["chat"].served
+    before = server.service.models.entries["chat"].served.admission
     server.service.configure(Config(models=two_models(str(small_folder()))))
     assert (await server.chat(model="next")).model == "next"
-    assert server.service.registry.entries["chat"].served is before
+    assert server.service.models.entries["chat"].served.admission is before
 
 
 @pytest.mark.parametrize(

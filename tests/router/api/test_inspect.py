@@ -154,7 +154,7 @@ async def test_the_limit_is_above_the_real_size_and_near_it(real_server, fields)
     config = real_server.service.config
     for limit, status in (size, 400), (2 * size, 200):
         limits = config.limits.model_copy(update={"max_inspection_bytes": limit})
-        real_server.service.config = config.model_copy(update={"limits": limits})
+        real_server.service.configure(config.model_copy(update={"limits": limits}))
         assert (await post(real_server, **FRANCE, **fields)).status_code == status
 
 

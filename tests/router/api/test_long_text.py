@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from router.tenants.keys import ANYONE
 from router.tokenizer.windows import WINDOW
 from tests.router.api.conftest import HELLO, until
+from tests.scripted import anyone
 
 CSV = "".join(f"{n},Oslo,{n % 97}.5,rain\n" for n in range(100_000))
 PASTED = [{"role": "user", "content": CSV}]
@@ -28,7 +28,7 @@ def count_reading(tokenizer, monkeypatch):
 
 @pytest.fixture
 async def read(server, monkeypatch):
-    served = await server.service.registry.open(None, ANYONE)
+    served = await server.service.models.open(anyone(), None)
     return count_reading(served.model.tokenizer, monkeypatch)
 
 
@@ -92,7 +92,7 @@ async def test_it_is_counted_a_window_at_a_time(server, read):
 
 
 async def test_a_cut_text_keeps_its_first_token(server, monkeypatch):
-    served = await server.service.registry.open(None, ANYONE)
+    served = await server.service.models.open(anyone(), None)
     end = served.model.tokenizer.encode(CSV[-100:])[-9:]
     monkeypatch.setattr(served.model.tokenizer, "leading_ids", [1])
     await server.http.post("/generate", json={"inputs": CSV, "parameters": {"truncate": 10}})
@@ -101,7 +101,7 @@ async def test_a_cut_text_keeps_its_first_token(server, monkeypatch):
 
 async def test_vast_texts_leave_threads_for_small_ones(server, monkeypatch):
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(2))
-    tokenizer = (await server.service.registry.open(None, ANYONE)).model.tokenizer
+    tokenizer = (await server.service.models.open(anyone(), None)).model.tokenizer
     encode, stuck, go_on = tokenizer._encode, [], threading.Event()
 
     def slow_on_csv(texts):

@@ -12,6 +12,7 @@ from huggingface_hub import AsyncInferenceClient
 
 from cluster.config.schema import ModelConfig
 from cluster.protocol.engine import Capability
+from router.fleet.routing import Routing
 from router.inputs.processor import encode
 from router.media import loading
 from router.types.conversation import Attachment, Conversation, Message, ToolChoice
@@ -163,13 +164,14 @@ async def test_details_share_no_cache_and_anthropics_images_have_the_highest(see
     assert "detail" in await refusal(server, image(RED) | {"detail": "ultra"})
 
 
-async def test_digests_and_affinity_keys_tell_images_apart(seeing):
-    server = await seeing()
+async def test_digests_and_affinity_keys_tell_images_apart(seeing, monkeypatch):
+    server, keys, route = await seeing(), [], Routing.of
+    monkeypatch.setattr(Routing, "of", lambda request, key: keys.append(key) or route(request, key))
     turned = RED.transpose(2)
     for part in image(RED), image(RED), image(BLUE), image(turned), image(RED, "GIF"):
         await server.chat(messages=[user(part, text("What?"))])
     red, again, blue, turned, gif = server.engine.requests
-    assert red.affinity_key == again.affinity_key != blue.affinity_key
+    assert keys[0] == keys[1] != keys[2]
     assert red.media == again.media == gif.media
     assert len({request.media[0].media.digest for request in (red, blue, turned)}) == 3
 

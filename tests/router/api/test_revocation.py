@@ -41,7 +41,7 @@ def begin(server, path, key="red", **fields):
 
 
 def waiting(server):
-    return sum(served.admission.waiting for _, served in server.service.registry.served())
+    return sum(admission.waiting for admission in server.service.fleet.admissions.values())
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -74,7 +74,7 @@ async def test_running_and_queued_background_responses_fail(server):
     ids = [(await begin(server, "/v1/responses", background=True)).json()["id"] for _ in range(2)]
     await until(lambda: waiting(server))
     server.revoke()
-    await until(lambda: not server.service._background)
+    await until(lambda: not server.service.store.writers)
     for id in ids:
         reply = await server.http.get(f"/v1/responses/{id}", headers=AS_BLUE)
         assert reply.json()["status"] == "failed"

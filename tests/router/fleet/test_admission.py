@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from cluster.errors import OverloadedError, UnavailableError
 from router.fleet.balancer import share_of
 from router.fleet.fair_queue import FairQueue, Lane
-from tests.router.fleet.conftest import Fleet, asking
+from tests.router.fleet.conftest import OneModel, asking
 from tests.scripted import LocalPool, ScriptedEngine
 
 
@@ -36,16 +36,18 @@ async def cancel(*tasks):
 
 async def test_the_cpu_pool_answers_until_the_gpu_pool_is_awake():
     gpu, cpu = LocalPool("gpu"), pool_with(ScriptedEngine(), name="cpu")
-    fleet = Fleet(gpu, cpu)
-    assert (await fleet.batches())[0].origin.pool == "cpu"
+    fleet = OneModel(gpu, cpu)
+    assert await fleet.pool() == "cpu"
     assert (gpu.wakes, cpu.wakes) == (1, 0)
     gpu.add("gpu-0", ScriptedEngine())
-    assert (await fleet.batches())[0].origin.pool == "gpu"
-    assert (await fleet.batches(pool="cpu"))[0].origin.pool == "cpu"
+    assert await fleet.pool() == "gpu"
+    assert await fleet.pool(pool="cpu") == "cpu"
 
 
 async def test_a_full_pool_overflows_and_counts_the_overflow_as_its_demand():
-    fleet = Fleet(pool_with(stuck(), name="gpu", slots=2), pool_with(stuck(), name="cpu", slots=2))
+    fleet = OneModel(
+        pool_with(stuck(), name="gpu", slots=2), pool_with(stuck(), name="cpu", slots=2)
+    )
     tasks = [fleet.start() for _ in range(5)]
     await settle()
     assert (fleet.admission.running, fleet.admission.waiting) == (4, 1)
@@ -55,7 +57,7 @@ async def test_a_full_pool_overflows_and_counts_the_overflow_as_its_demand():
 
 
 async def test_a_request_that_insists_on_a_sleeping_pool_blocks_no_other():
-    fleet = Fleet(LocalPool("gpu"), pool_with(ScriptedEngine(), name="cpu"), wake_timeout_s=0.3)
+    fleet = OneModel(LocalPool("gpu"), pool_with(ScriptedEngine(), name="cpu"), wake_timeout_s=0.3)
     insisting = fleet.start(pool="gpu")
     await settle()
     assert await fleet.batches()
@@ -65,7 +67,7 @@ async def test_a_request_that_insists_on_a_sleeping_pool_blocks_no_other():
 
 async def test_a_model_that_has_never_run_is_woken_to_learn_its_context():
     pool = LocalPool()
-    info = asyncio.create_task(Fleet(pool).engine().info())
+    info = asyncio.create_task(OneModel(pool).engine().ready())
     await settle()
     assert pool.wakes
     pool.add("first", ScriptedEngine(context_length=777))
@@ -76,13 +78,13 @@ async def test_a_pool_that_gave_up_refuses_at_once():
     pool = LocalPool()
     pool.failure = "Too little memory."
     with pytest.raises(UnavailableError, match="Too little memory"):
-        await Fleet(pool).batches()
+        await OneModel(pool).batches()
 
 
 @pytest.mark.parametrize("turns", range(12))
 async def test_a_request_that_leaves_just_as_its_turn_comes_holds_nothing(turns):
     engine = ScriptedEngine(step_s=3600)
-    fleet = Fleet(pool_with(engine, slots=1))
+    fleet = OneModel(pool_with(engine, slots=1))
     first, second = fleet.start(), fleet.start()
     await settle()
     first.cancel()
@@ -94,7 +96,7 @@ async def test_a_request_that_leaves_just_as_its_turn_comes_holds_nothing(turns)
 
 
 async def test_the_queue_has_a_deadline():
-    fleet = Fleet(pool_with(stuck(), slots=1), queue_timeout_s=0.1)
+    fleet = OneModel(pool_with(stuck(), slots=1), queue_timeout_s=0.1)
     running = fleet.start()
     await settle()
     with pytest.raises(OverloadedError, match="no free slot"):
@@ -103,17 +105,19 @@ async def test_the_queue_has_a_deadline():
 
 
 async def test_the_choices_of_an_answer_that_has_begun_are_never_refused():
-    fleet = Fleet(pool_with(ScriptedEngine(step_s=0.04), slots=1), max_queue=0, queue_timeout_s=0.1)
+    fleet = OneModel(
+        pool_with(ScriptedEngine(step_s=0.04), slots=1), max_queue=0, queue_timeout_s=0.1
+    )
     engine = fleet.engine()
 
     async def choice():
-        return [batch async for batch in engine.generate(asking())]
+        return [batch async for batch in engine.run(asking())]
 
     assert all(await asyncio.gather(choice(), choice(), choice()))
 
 
 async def test_a_flood_that_fills_the_queue_refuses_itself():
-    fleet = Fleet(pool_with(stuck(), slots=1), max_queue=5)
+    fleet = OneModel(pool_with(stuck(), slots=1), max_queue=5)
     flood = [fleet.start(tenant="flood") for _ in range(6)]
     await settle()
     light = fleet.start(tenant="light")
@@ -126,14 +130,14 @@ async def test_a_flood_that_fills_the_queue_refuses_itself():
 async def started_order(*callers):
     """The tenants of twenty requests each, in the order in which one slot took them."""
     engine = ScriptedEngine()
-    fleet = Fleet(pool_with(engine, slots=1))
+    fleet = OneModel(pool_with(engine, slots=1))
     await asyncio.gather(*(fleet.start(**caller) for caller in callers for _ in range(20)))
     return [request.cache_salt.split()[1] for request in engine.requests]
 
 
 async def test_a_tenant_behind_a_flood_gets_the_next_free_slot():
     engine = ScriptedEngine()
-    fleet = Fleet(pool_with(engine, slots=1))
+    fleet = OneModel(pool_with(engine, slots=1))
     flood = [fleet.start(tenant="flood") for _ in range(100)]
     await flood[10]
     for _ in range(5):
@@ -180,7 +184,7 @@ def test_routers_together_use_all_slots_and_little_more(slots, demands):
 
 @pytest.mark.parametrize(("slots", "queue"), [(2, 256), (300, 300)])
 async def test_the_queue_follows_the_slots(slots, queue):
-    fleet = Fleet(pool_with(stuck(), slots=slots))
+    fleet = OneModel(pool_with(stuck(), slots=slots))
     tasks = [fleet.start() for _ in range(slots + queue + 1)]
     await settle()
     assert [type(task.exception()) for task in tasks if task.done()] == [OverloadedError]
@@ -189,13 +193,13 @@ async def test_the_queue_follows_the_slots(slots, queue):
 
 async def test_a_sequence_whose_replica_is_gone_waits_and_one_that_drains_runs():
     class Unreachable(LocalPool):
-        async def generate(self, request, replica):
+        async def run(self, request, replica, trace):
             await asyncio.Event().wait()  # As Serve's handle does, when there is no replica.
             yield
 
     lost, draining = Unreachable("lost"), pool_with(ScriptedEngine(), name="draining")
     lost.add("lost-0", ScriptedEngine())
-    fleet = Fleet(lost, draining)
+    fleet = OneModel(lost, draining)
     tasks = [fleet.start(asking(2000), pool=pool) for pool in ("lost", "draining")]
     await settle()
     lost.remove("lost-0")

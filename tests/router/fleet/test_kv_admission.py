@@ -9,14 +9,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cluster.protocol.engine import EngineInfo, KvReport, Load, Origin, TokenBatch
+from cluster.protocol.engine import EngineInfo, Load, TokenBatch
 from cluster.protocol.kv_cache import GROWTH_TOKENS
+from cluster.protocol.replica import KvReport, Origin, Replica, ReplicaOutput
 from router.fleet import admission
-from router.fleet.affinity import BLOCK_TOKENS
 from router.fleet.balancer import PoolBalancer
-from router.fleet.kv_budget import REPORT_LASTS_S, KvBudget, KvNeed
-from router.fleet.pool import Replica
-from tests.router.fleet.conftest import Fleet, asking
+from router.fleet.kv_budget import REPORT_LASTS_S, KvBudget
+from router.fleet.routing import BLOCK_TOKENS, Routing
+from tests.router.fleet.conftest import OneModel, asking
 from tests.router.fleet.test_admission import cancel, settle
 from tests.scripted import LocalPool, ScriptedEngine
 from worker.kv_meter import KvMeter
@@ -24,8 +24,8 @@ from worker.kv_meter import KvMeter
 KV_TOKENS = 4096
 
 
-def prompt(affinity_key, length, shared=0):
-    return [0] * shared + [affinity_key + 1] * (length - shared)
+def prompt(conversation, length, shared=0):
+    return [0] * shared + [conversation + 1] * (length - shared)
 
 
 class Holding(ScriptedEngine):
@@ -62,8 +62,8 @@ async def started(fleet, *prompts, max_tokens=50_000):
 
 async def test_a_full_cache_admits_no_more_and_asks_for_replicas():
     pool, engine = pool_of(1)
-    fleet = Fleet(pool)
-    tasks = await started(fleet, *(prompt(affinity_key, 1000) for affinity_key in range(6)))
+    fleet = OneModel(pool)
+    tasks = await started(fleet, *(prompt(conversation, 1000) for conversation in range(6)))
     assert (len(engine.held), fleet.admission.waiting) == (3, 3)
     assert fleet.admission.demand()["pool"] == 2 * 16
     second = pool.add("second", Holding())
@@ -74,14 +74,14 @@ async def test_a_full_cache_admits_no_more_and_asks_for_replicas():
 
 async def test_neither_a_shared_prefix_nor_an_open_max_tokens_is_counted_in_full():
     pool, engine = pool_of(1)
-    tasks = await started(Fleet(pool), *(prompt(n, 2040, shared=2016) for n in range(12)))
+    tasks = await started(OneModel(pool), *(prompt(n, 2040, shared=2016) for n in range(12)))
     assert len(engine.held) == 12
     await cancel(*tasks)
 
 
 async def test_an_idle_replica_takes_a_request_of_any_size():
     pool, engine = pool_of(1)
-    tasks = await started(Fleet(pool), prompt(0, KV_TOKENS))
+    tasks = await started(OneModel(pool), prompt(0, KV_TOKENS))
     assert len(engine.held) == 1
     await cancel(*tasks)
 
@@ -89,16 +89,16 @@ async def test_an_idle_replica_takes_a_request_of_any_size():
 @pytest.mark.parametrize("by_prefix", [True, False])
 async def test_requests_pass_over_a_replica_whose_cache_is_full(by_prefix):
     pool, *engines = pool_of(2)
-    fleet = Fleet(pool, by_prefix=by_prefix)
+    fleet = OneModel(pool, by_prefix=by_prefix)
     tasks = await started(fleet, prompt(99, 3900))
-    tasks += await started(fleet, *(prompt(affinity_key, 100) for affinity_key in range(12)))
+    tasks += await started(fleet, *(prompt(conversation, 100) for conversation in range(12)))
     assert sorted(len(engine.held) for engine in engines) == [1, 12]
     await cancel(*tasks)
 
 
 async def test_a_pool_whose_caches_are_full_overflows_to_the_next():
     (gpu, _), (cpu, spare) = pool_of(1, "gpu"), pool_of(1, "cpu")
-    tasks = await started(Fleet(gpu, cpu), prompt(0, 3000), prompt(1, 3000))
+    tasks = await started(OneModel(gpu, cpu), prompt(0, 3000), prompt(1, 3000))
     assert len(spare.held) == 1
     await cancel(*tasks)
 
@@ -106,7 +106,7 @@ async def test_a_pool_whose_caches_are_full_overflows_to_the_next():
 async def test_small_requests_do_not_overtake_a_large_one_until_it_leaves():
     pool, engine = pool_of(1)
     sizes = enumerate([2000, 3000, 100])
-    first, large, small = await started(Fleet(pool), *(prompt(*each) for each in sizes))
+    first, large, small = await started(OneModel(pool), *(prompt(*each) for each in sizes))
     assert list(map(len, engine.held)) == [2000]
     await cancel(large)
     await settle()
@@ -116,7 +116,7 @@ async def test_small_requests_do_not_overtake_a_large_one_until_it_leaves():
 
 async def test_a_router_heeds_what_others_sent_but_waits_only_so_long(monkeypatch):
     pool, engine = pool_of(1)
-    ours, theirs = Fleet(pool), Fleet(pool)
+    ours, theirs = OneModel(pool), OneModel(pool)
     tasks = await started(theirs, prompt(0, 3000))
     tasks += await started(ours, prompt(1, 100))
     tasks += await started(ours, prompt(2, 2000))
@@ -129,7 +129,7 @@ async def test_a_router_heeds_what_others_sent_but_waits_only_so_long(monkeypatc
 
 
 def test_a_late_report_is_ignored_and_an_old_one_forgotten():
-    budget, need = KvBudget(), KvNeed.of(asking(1, prompt(0, 99)))
+    budget, need = KvBudget(), Routing.of(asking(1, prompt(0, 99)))
     budget.hear(KvReport(2, 150), now=0)
     budget.hear(KvReport(1, 4000), now=1)
     assert budget.left_after(need, KV_TOKENS, routers=1, now=1) == 50
@@ -158,7 +158,7 @@ def test_a_cache_is_never_promised_twice_nor_left_idle(seed, replicas):
 
     def cells(requests):
         """A cache that shares whole blocks."""
-        blocks = {key for each in requests for key in KvNeed.of(each).blocks}
+        blocks = {key for each in requests for key in Routing.of(each).blocks}
         rest = sum(len(each.prompt) % BLOCK_TOKENS + each.max_tokens for each in requests)
         return len(blocks) * BLOCK_TOKENS + rest
 
@@ -170,7 +170,7 @@ def test_a_cache_is_never_promised_twice_nor_left_idle(seed, replicas):
             length = chance.randint(1, 1500)
             shared = min(length, chance.choice([0, 640]))
             request = asking(chance.randint(1, GROWTH_TOKENS), prompt(step, length, shared))
-            if lease := balancer.take(request, KvNeed.of(request)):
+            if lease := balancer.take(Routing.of(request)):
                 live[lease] = request
                 assert cells(on(lease.replica, live)) <= KV_TOKENS
             elif begun == live.keys():
@@ -183,4 +183,4 @@ def test_a_cache_is_never_promised_twice_nor_left_idle(seed, replicas):
             del live[lease]
         for lease in begun:
             report = KvReport(step, KV_TOKENS - cells(on(lease.replica, begun)))
-            balancer.hear(lease, TokenBatch((1,), origin=Origin("", lease.replica), kv=report))
+            balancer.hear(lease, ReplicaOutput(TokenBatch((1,)), Origin("", lease.replica), report))

@@ -2,17 +2,17 @@ from collections import Counter
 
 import pytest
 
-from cluster.protocol.engine import Request
+from cluster.protocol.engine import GenerateRequest
 from router.fleet.affinity import Affinity
+from router.fleet.routing import Routing
 from tests.drills.simulation import route, scale
 
 REPLICAS = [f"replica-{number}" for number in range(8)]
 
 
-def about(affinity_key, prefix=(), salt=""):
-    return Request(
-        "", (*prefix, *[affinity_key] * 64), 1, affinity_key=affinity_key, cache_salt=salt
-    )
+def about(conversation, prefix=(), salt=""):
+    request = GenerateRequest("", (*prefix, *[conversation] * 64), 1, cache_salt=salt)
+    return Routing.of(request, conversation)
 
 
 @pytest.mark.parametrize("routers", [1, 3])
@@ -38,25 +38,25 @@ def test_a_thousand_replicas_follow_a_wave_and_go_back_to_zero():
 
 
 def test_a_replica_that_leaves_moves_only_its_own_conversations():
-    for affinity_key in range(100):
-        home = Affinity().place(about(affinity_key), REPLICAS)
-        assert home == REPLICAS[0] or Affinity().place(about(affinity_key), REPLICAS[1:]) == home
+    for conversation in range(100):
+        home = Affinity().place(about(conversation), REPLICAS)
+        assert home == REPLICAS[0] or Affinity().place(about(conversation), REPLICAS[1:]) == home
 
 
 def test_homes_are_spread_evenly():
-    homes = Counter(Affinity().place(about(affinity_key), REPLICAS) for affinity_key in range(4000))
+    homes = Counter(Affinity().place(about(conversation), REPLICAS) for conversation in range(4000))
     assert all(425 < homes[replica] < 575 for replica in REPLICAS)
 
 
 def test_a_document_attracts_questions_until_it_is_hot():
     affinity, document = Affinity(), range(500, 900)
-    placed = [affinity.place(about(affinity_key, document), REPLICAS) for affinity_key in range(40)]
+    placed = [affinity.place(about(conversation, document), REPLICAS) for conversation in range(40)]
     assert len(set(placed[:3])) == 1
     assert len(set(placed)) >= 6
 
 
 def test_memory_is_bounded():
     affinity = Affinity(max_blocks=50)
-    for affinity_key in range(100):
-        affinity.place(about(affinity_key), REPLICAS)
+    for conversation in range(100):
+        affinity.place(about(conversation), REPLICAS)
     assert len(affinity) == 50

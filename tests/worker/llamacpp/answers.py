@@ -1,10 +1,10 @@
 from dataclasses import replace
 
-from cluster.protocol.engine import Request
+from cluster.protocol.engine import GenerateRequest
 
 
 def request(prompt, max_tokens=8, **fields):
-    return Request("test", tuple(prompt), max_tokens, **fields)
+    return GenerateRequest("test", tuple(prompt), max_tokens, **fields)
 
 
 async def answer(engine, asked):

@@ -13,10 +13,13 @@ from cluster.config.schema import ModelConfig, PoolConfig
 from cluster.errors import EngineError, ModelError
 from cluster.models.gguf_header import read_header
 from cluster.models.pooling import GGUF_KEY, Embedder, embedder_of_folder, embedder_of_gguf
+from cluster.protocol.engine import PoolingRequest
 from cluster.protocol.vocabulary import as_wordpiece
 from router.models.model import Model
 from router.pipelines.embed import embed
 from tests.models import embedding_folder, embedding_gguf
+from tests.router.fleet.conftest import OneModel
+from tests.scripted import LocalPool, anyone
 from tests.tiny_models import tiny_tokenizer, update_json, write_model
 from worker.llamacpp.embedding import Job, schedule
 from worker.llamacpp.native.pooler import Pooler
@@ -122,7 +125,10 @@ async def test_a_folder_and_its_gguf_agree_with_sentence_transformers(tmp_path, 
         for source in folder, prepare_files(spec_of(folder)).path:
             model = Model.load(ModelConfig(name="tiny", source=str(source)))
             assert model.tokenizer.fingerprint == (await engine.info()).vocabulary
-            vectors = (await embed(model, engine, TEXTS, None)).vectors
+            pool = LocalPool()
+            pool.add("replica", engine, await engine.info())
+            fleet = OneModel(pool, vocabulary=model.tokenizer.fingerprint)
+            vectors = await embed(anyone(), model, fleet.engine(), TEXTS, None)
             assert np.linalg.norm(vectors - expected) / np.linalg.norm(expected) < 0.01
     finally:
         await engine.close()
@@ -130,10 +136,9 @@ async def test_a_folder_and_its_gguf_agree_with_sentence_transformers(tmp_path, 
 
 async def test_a_failed_step_ends_the_engine(tmp_path, monkeypatch):
     folder = bert_with_cls_pooling(tmp_path / "model")
-    model = Model.load(ModelConfig(name="tiny", source=str(folder)))
     engine = await load_engine(spec_of(folder))
     monkeypatch.setattr(Pooler, "embed", lambda *_: 1 / 0)
-    for attempt in embed(model, engine, TEXTS * 30, None), engine.check_health():
+    for attempt in engine.encode(PoolingRequest("id", ((1, 2, 3),) * 90)), engine.check_health():
         with pytest.raises(EngineError, match="failed to embed"):
             await attempt
     await engine.close()

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from cluster.errors import RequestError
 from cluster.protocol.capability import Capability
-from cluster.protocol.engine import Adapter, Request, Sampling
+from cluster.protocol.engine import Adapter, GenerateRequest, Sampling
 from cluster.protocol.inspection import Inspection
 from tests.models import small_folder, small_gguf
 from tests.tiny_adapters import write_adapter
@@ -34,7 +34,7 @@ LONG = tuple(range(3, 3 + 2 * RUN + 5))
 
 def request_for(prompt, *outputs, max_tokens=3, sampling=Sampling(temperature=0), **fields):  # noqa: B008
     inspection = Inspection(frozenset(outputs), **fields)
-    return Request(
+    return GenerateRequest(
         "id", prompt, len(inspection.targets) or max_tokens, sampling, inspection=inspection
     )
 
@@ -285,7 +285,7 @@ async def test_a_seed_gives_the_tokens_of_ordinary_traffic(start):
 async def test_long_rope_follows_the_context_length_and_not_the_size_of_a_cache(start):
     async def losses(engine):
         inspected = await answer(engine, request_for(LONG[:-8], "loss", targets=LONG[-8:]))
-        scored = await answer(engine, Request("id", LONG, 1, prompt_logprobs=0))
+        scored = await answer(engine, GenerateRequest("id", LONG, 1, prompt_logprobs=0))
         ordinary = [-each.chosen for each in scored.prompt_logprobs[-8:]]
         close(
             [inspected_token.loss for inspected_token in inspected.inspected_tokens], ordinary, 0.02
@@ -300,7 +300,7 @@ async def test_long_rope_follows_the_context_length_and_not_the_size_of_a_cache(
 
 async def test_other_streams_go_on_during_an_inspection(start):
     engine = start(context_length=1024)
-    requests = request_for((1,), "attention", max_tokens=1000), Request("other", (1, 2), 5)
+    requests = request_for((1,), "attention", max_tokens=1000), GenerateRequest("other", (1, 2), 5)
     running = [asyncio.create_task(tokens_of(engine, request)) for request in requests]
     assert [len(await done) for done in asyncio.as_completed(running)] == [5, 1000]
 

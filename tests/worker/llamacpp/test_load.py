@@ -10,7 +10,7 @@ from cluster.errors import EngineError, UnavailableError
 from cluster.protocol.engine import Sampling
 from cluster.protocol.inspection import Inspection
 from tests.models import small_gguf
-from tests.router.fleet.conftest import Fleet
+from tests.router.fleet.conftest import OneModel
 from tests.scripted import LocalPool
 from tests.worker.llamacpp.answers import answer, request
 from tests.worker.llamacpp.test_engine import chosen, words
@@ -29,7 +29,7 @@ async def test_admission_by_kv_tokens_spares_preemptions(start, routers):
         assert (info.max_sequences, info.kv_tokens) == (16, 1024)
         pool = LocalPool(slots=16)
         pool.add("replica", engine, info)
-        fleets = [Fleet(pool, vocabulary=info.vocabulary) for _ in range(routers)]
+        fleets = [OneModel(pool, vocabulary=info.vocabulary) for _ in range(routers)]
         for fleet in fleets:
             fleet.admission.pools["pool"].other_demands = [len(asked) // routers] * (routers - 1)
         await asyncio.gather(

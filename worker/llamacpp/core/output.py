@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from cluster.protocol.engine import Finish, Request
+from cluster.protocol.engine import Finish, GenerateRequest
 from worker.llamacpp.sampling.grammar import GrammarMask
 from worker.llamacpp.sampling.sampler import Floats, Sampler
 
 
 class Output:
-    def __init__(self, request: Request, grammar: GrammarMask | None) -> None:
+    def __init__(self, request: GenerateRequest, grammar: GrammarMask | None) -> None:
         self.sampler = Sampler(request.sampling, request.prompt)
         self.finish: Finish | None = None
         self.room = request.max_tokens  # How many more tokens it may take.

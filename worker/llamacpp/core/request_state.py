@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from cluster.protocol.engine import Finish, Logprobs, Request, TokenBatch
+from cluster.protocol.engine import Finish, GenerateRequest, Logprobs, TokenBatch
 from cluster.protocol.inspection import confidence
 from worker.llamacpp.core.output import Output
 from worker.llamacpp.core.scheduler import Chunk, Sequence
@@ -13,7 +13,9 @@ from worker.logprobs import logprobs_of
 
 
 class RequestState:
-    def __init__(self, request: Request, output: Output, adapter: int, layout: Layout) -> None:
+    def __init__(
+        self, request: GenerateRequest, output: Output, adapter: int, layout: Layout
+    ) -> None:
         self._request = request
         self._output = output
         self._prompt_logprobs: list[Logprobs] = []

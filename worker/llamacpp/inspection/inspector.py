@@ -8,7 +8,7 @@ import numpy as np
 
 from cluster.errors import RequestError
 from cluster.protocol.capability import Capability, refusal
-from cluster.protocol.engine import EngineInfo, Finish, Request, TokenBatch
+from cluster.protocol.engine import EngineInfo, Finish, GenerateRequest, TokenBatch
 from cluster.protocol.inspection import HiddenState, Inspection, Values, inspect_token, lens_row
 from cluster.protocol.inspection_limits import check_inspection
 from worker.llamacpp.core.output import Output
@@ -57,7 +57,7 @@ class Inspector:
             self.capabilities |= {Capability.HIDDEN_STATES}
 
     def run(
-        self, request: Request, output: Output, adapter: int | None
+        self, request: GenerateRequest, output: Output, adapter: int | None
     ) -> Generator[TokenBatch | None, None, None]:
         """Each `next` does one piece of work, and closing it frees its contexts.
 
@@ -78,7 +78,7 @@ class Inspector:
             yield None
             yield from _Walk(request, output, recorder, lens, layers).batches()
 
-    def _check(self, request: Request) -> None:
+    def _check(self, request: GenerateRequest) -> None:
         if lacking := request.needs & (_FROM_TENSORS - self.capabilities):
             raise refusal(lacking)
         shape = EngineInfo(
@@ -100,7 +100,7 @@ class _Walk:
 
     def __init__(
         self,
-        request: Request,
+        request: GenerateRequest,
         output: Output,
         recorder: Recorder,
         lens: InspectionContext | None,

@@ -6,7 +6,7 @@ from contextlib import closing
 from pathlib import Path
 
 from cluster.errors import RequestError
-from cluster.protocol.engine import Capability, Finish, Request, TokenBatch
+from cluster.protocol.engine import Capability, Finish, GenerateRequest, TokenBatch
 from cluster.protocol.media import MAX_SENT_SIDE, Frame, Media
 from worker.llamacpp.core.loop import BackgroundJob
 from worker.llamacpp.core.positions import Span, Spans
@@ -26,7 +26,7 @@ class MultimodalEncoder:
         self._cache = EmbeddingCache()
         self._buffer = ComputeBuffer(projector)
 
-    def lay_out(self, request: Request) -> Layout:
+    def lay_out(self, request: GenerateRequest) -> Layout:
         """For any thread. It encodes nothing, so a prompt that is too long is refused at once."""
         layout, done = Layout(), 0
         for placed in request.media:

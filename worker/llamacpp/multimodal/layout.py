@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from cluster.errors import ContextLengthError
-from cluster.protocol.engine import Request
+from cluster.protocol.engine import GenerateRequest
 from worker.llamacpp.core.positions import Spans
 from worker.llamacpp.multimodal.cache import Encoded
 from worker.llamacpp.multimodal.chunks import MediaChunk
@@ -22,7 +22,7 @@ class Layout:
     missing: dict[str, MediaChunk] = field(default_factory=dict)  # What `embeddings` still lacks.
 
 
-def fit_context(request: Request, layout: Layout, context_length: int) -> Request:
+def fit_context(request: GenerateRequest, layout: Layout, context_length: int) -> GenerateRequest:
     """The request, with `max_tokens` lowered to what its media leaves of the context."""
     length = len(layout.tokens)
     if context_length - length < max(1, len(request.generated)):

@@ -88,7 +88,9 @@ async def test_the_cluster_is_live(page, server, monkeypatch):
     def snapshot(state, **more):
         group = Group((Process("replica-1", state, "c95306845a91c79a", 41),), target=2, **more)
         pool = server.service.config.models[0].pools[0].label
-        monkeypatch.setattr(conftest, "Survey", lambda: ClusterSnapshot({("chat", pool): group}))
+        monkeypatch.setattr(
+            conftest, "ClusterSnapshot", lambda: ClusterSnapshot({("chat", pool): group})
+        )
 
     snapshot("ready")
     await visit(page, server)

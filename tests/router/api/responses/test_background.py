@@ -25,7 +25,7 @@ async def polled(server, id, *, past=("queued", "in_progress")):
 
 async def die(server):
     """As when its process is killed: nothing more is written."""
-    tasks = list(server.service._background)
+    tasks = list(server.service.store.writers)
     for task in tasks:
         task.cancel()
     await asyncio.wait(tasks)

@@ -1,4 +1,4 @@
-"""Stopping a request by its id, with the coordinator's board between the routers."""
+"""Stopping a request by its id, with the coordinator's peer table between the routers."""
 
 import asyncio
 import itertools
@@ -37,9 +37,9 @@ async def routers(serve, keys_file):
 
     def exchange():
         for number, server in enumerate(servers):
-            server.service.name = f"router-{number}"
-            report = server.service.report()
-            server.service.hear(report, peer_table.exchange(report, time.monotonic()))
+            server.service.peers.router = f"router-{number}"
+            report = server.service.peers.heartbeat()
+            server.service.peers.hear(report, peer_table.exchange(report, time.monotonic()))
 
     async def coordinate():
         while True:
@@ -91,8 +91,8 @@ async def test_every_choice_ends_whether_it_runs_or_waits(serve):
     await until(lambda: server.engine.steps == 4)
     assert await stop(server, "id") == 200
     assert endings(await asked) == ["length"] * 4
-    ((_, served),) = server.service.registry.served()
-    assert (server.engine.running, served.admission.running, served.admission.waiting) == (0, 0, 0)
+    admission = server.service.fleet.admissions["chat"]
+    assert (server.engine.running, admission.running, admission.waiting) == (0, 0, 0)
 
 
 @pytest.mark.parametrize(

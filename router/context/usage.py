@@ -1,0 +1,60 @@
+"""The one count of a request's tokens, for its reply, rates, fairness, metrics and log."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+
+class UsageEvent(NamedTuple):
+    """Tokens that a request has just used."""
+
+    prompt: int = 0
+    cached: int = 0  # Of the prompt.
+    completion: int = 0
+    reasoning: int = 0  # Of the completion.
+
+    @property
+    def total(self) -> int:
+        return self.prompt + self.completion
+
+
+class UsageCounter:
+    """Events come as the tokens do, so that a long answer weighs on its tenant while it runs."""
+
+    def __init__(self) -> None:
+        self.prompt = self.cached = self.completion = self.reasoning = 0
+        self._subscribers: list[Callable[[UsageEvent], None]] = []
+
+    def subscribe(self, subscriber: Callable[[UsageEvent], None]) -> None:
+        self._subscribers.append(subscriber)
+
+    def emit(self, event: UsageEvent) -> None:
+        self.prompt += event.prompt
+        self.cached += event.cached
+        self.completion += event.completion
+        self.reasoning += event.reasoning
+        for subscriber in self._subscribers:
+            subscriber(event)
+
+
+class PromptUsage:
+    """Counts a prompt once, however many choices are made from it."""
+
+    def __init__(self, usage: UsageCounter, tokens: int, choices: int) -> None:
+        self._usage = usage
+        self._uncounted = tokens
+        self._choices = choices
+        self._cached: list[int] = []
+
+    def admit(self) -> None:
+        """A choice has gone to a replica."""
+        if self._uncounted:
+            self._usage.emit(UsageEvent(prompt=self._uncounted))
+            self._uncounted = 0
+
+    def prefill(self, cached_tokens: int, media_tokens: int) -> None:
+        """A choice has its first token. Only what every choice found cached counts as cached."""
+        self._cached.append(cached_tokens)
+        if media_tokens and len(self._cached) == 1:
+            self._usage.emit(UsageEvent(prompt=media_tokens))
+        if len(self._cached) == self._choices and (cached := min(self._cached)):
+            self._usage.emit(UsageEvent(cached=cached))

@@ -1,0 +1,88 @@
+"""The owner of a router's live load: each model's queue, slots and prefix index.
+
+A new configuration updates them in place. Only a model with other weights starts afresh, as
+neither a waiting prompt's ids nor a running answer can move to those.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from cluster.config.schema import Config, ModelConfig, PoolConfig
+from cluster.control.peer_sync import PoolId
+from router.fleet.admission import Admission
+from router.fleet.balancer import PoolBalancer
+from router.fleet.pool import Pool
+
+Connect = Callable[[ModelConfig, PoolConfig], Pool]
+
+
+class Fleet:
+    def __init__(self, connect: Connect) -> None:
+        self.admissions: dict[str, Admission] = {}  # By model, from when its tokenizer has loaded.
+        self._connect = connect
+        self._models: dict[str, ModelConfig] = {}
+
+    def configure(self, config: Config) -> None:
+        earlier, self._models = self._models, {model.name: model for model in config.models}
+        self._limits = config.limits
+        for name, admission in list(self.admissions.items()):
+            model = self._models.get(name)
+            if model and model.weights_id == earlier[name].weights_id:
+                self._update(admission, earlier[name], model)
+            else:
+                self._retire(name)
+
+    def open(self, name: str, vocabulary: str) -> Admission:
+        """The model's queue. Only replicas with this vocabulary get requests from it."""
+        if name in self.admissions and _vocabulary(self.admissions[name]) != vocabulary:
+            self._retire(name)
+        if name not in self.admissions:
+            model = self._models[name]
+            pools = {pool.label: self._balancer(model, pool, vocabulary) for pool in model.pools}
+            self.admissions[name] = Admission(name, pools, self._limits)
+        return self.admissions[name]
+
+    def demand(self) -> dict[PoolId, int]:
+        return {
+            (name, pool): count
+            for name, admission in self.admissions.items()
+            for pool, count in admission.demand().items()
+        }
+
+    def share_with(self, peer_demands: Sequence[Mapping[PoolId, int]]) -> None:
+        """Leave the other routers their part of each pool."""
+        for name, admission in self.admissions.items():
+            for pool, balancer in admission.pools.items():
+                balancer.other_demands = [demand.get((name, pool), 0) for demand in peer_demands]
+            admission.dispatch()
+
+    def forget_idle_tenants(self) -> None:
+        for admission in self.admissions.values():
+            admission.forget_idle_tenants()
+
+    def _update(self, admission: Admission, earlier: ModelConfig, model: ModelConfig) -> None:
+        unused = {_identity(pool): admission.pools[pool.label] for pool in earlier.pools}
+        pools = {}
+        for pool in model.pools:
+            balancer = unused.pop(_identity(pool), None)
+            balancer = balancer or self._balancer(model, pool, _vocabulary(admission))
+            balancer.pool.failure = None  # That was under the earlier configuration.
+            pools[pool.label] = balancer
+        for balancer in unused.values():
+            balancer.retired = True
+        admission.configure(pools, self._limits)
+
+    def _retire(self, name: str) -> None:
+        """Its requests finish, or are refused once its replicas have gone."""
+        for balancer in self.admissions.pop(name).pools.values():
+            balancer.retired = True
+
+    def _balancer(self, model: ModelConfig, pool: PoolConfig, vocabulary: str) -> PoolBalancer:
+        return PoolBalancer(self._connect(model, pool), model.weights_id, vocabulary)
+
+
+def _identity(pool: PoolConfig) -> tuple[str, str | None, str | None]:
+    return pool.label, pool.source, pool.revision
+
+
+def _vocabulary(admission: Admission) -> str:
+    return next(iter(admission.pools.values())).vocabulary

@@ -1,0 +1,127 @@
+"""What every API calls to run a request on a model."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+from cluster.config.schema import Config
+from cluster.protocol.engine import EngineInfo
+from router.context.request import RequestContext
+from router.fleet.failover import Failover
+from router.models.registry import ModelRegistry, Served
+from router.pipelines.abort import AbortableEngine, AbortHandle, InflightRequests
+from router.pipelines.embed import Input, Vectors, embed
+from router.pipelines.generate import generate
+from router.pipelines.request_group import RequestGroup
+from router.telemetry.metrics import MetricsRegistry
+from router.telemetry.request_log import options_of, present, spelled
+from router.telemetry.request_metrics import RequestMetrics
+from router.tenants.keyring import Keyring
+from router.tenants.rates import Rates
+from router.types.request import Task
+
+Result = TypeVar("Result")
+
+
+class Inference:
+    def __init__(
+        self,
+        models: ModelRegistry,
+        keys: Keyring,
+        rates: Rates,
+        inflight: InflightRequests,
+        metrics: MetricsRegistry,
+    ) -> None:
+        self.models = models
+        self._keys = keys
+        self._rates = rates
+        self._inflight = inflight
+        self._metrics = metrics
+
+    def configure(self, config: Config) -> None:
+        self.limits, self._media = config.limits, config.media
+
+    def generate(
+        self, context: RequestContext, served: Served, task: Task, abort: AbortHandle | None = None
+    ) -> AbstractAsyncContextManager[RequestGroup]:
+        """A key's rate refuses a request here. Other refusals come when the block is entered."""
+        context.authenticated = context.caller.salted(task.cache_salt)
+        metrics = self._begin(context, served, options_of(task))
+        served.model.check_generates()
+        abort = abort or AbortHandle()
+        engine = AbortableEngine(self._admit(context, served, metrics), abort)
+        start = generate(context, metrics, served.model, engine, task, self._media)
+        return self._abortable(context, abort, start)
+
+    async def embed(
+        self,
+        context: RequestContext,
+        served: Served,
+        inputs: Sequence[Input],
+        dimensions: int | None,
+    ) -> Vectors:
+        options = present({"inputs": len(inputs), "dimensions": dimensions})
+        metrics = self._begin(context, served, options)
+        engine = self._admit(context, served, metrics)
+        work = partial(embed, context, served.model, engine, inputs, dimensions)
+        vectors = await self._unless_revoked(context, work)
+        context.unfinished = False
+        metrics.answered()
+        if context.keeps_text:
+            tokenizer = served.model.tokenizer
+            context.prompts = [i if isinstance(i, str) else spelled(tokenizer, i) for i in inputs]
+        return vectors
+
+    async def ready(self, context: RequestContext, served: Served) -> EngineInfo:
+        """What the model's pools can do. It spends no rate, but wakes a model that never ran."""
+        return await self._unless_revoked(context, Failover(served.admission, context).ready)
+
+    def _begin(
+        self, context: RequestContext, served: Served, options: dict[str, Any]
+    ) -> RequestMetrics:
+        context.model, context.tenant = served.model.config.name, context.caller.key.tenant
+        context.options = options | present({"priority": context.caller.priority or None})
+        context.unfinished = True
+        return RequestMetrics(self._metrics, context)
+
+    def _admit(self, context: RequestContext, served: Served, metrics: RequestMetrics) -> Failover:
+        key = context.caller.key
+        engine = Failover(
+            served.admission,
+            context,
+            by_prefix=served.model.config.routing == "prefix",
+            adapter=served.adapter,
+            on_failover=metrics.failed_over,
+        )
+        self._rates.admit(key)
+        context.usage.subscribe(lambda event: self._rates.spend_tokens(key, event.total))
+        context.usage.subscribe(engine.charge)
+        context.usage.subscribe(metrics.count_usage)
+        return engine
+
+    async def _unless_revoked(
+        self, context: RequestContext, work: Callable[[], Awaitable[Result]]
+    ) -> Result:
+        abort = AbortHandle()
+        with self._keys.on_revocation(context.caller.key, abort.fail):
+            return await abort.complete(work)
+
+    @asynccontextmanager
+    async def _abortable(
+        self,
+        context: RequestContext,
+        abort: AbortHandle,
+        start: AbstractAsyncContextManager[RequestGroup],
+    ) -> AsyncIterator[RequestGroup]:
+        caller = context.caller
+        with (
+            context.held(),
+            self._keys.on_revocation(caller.key, abort.fail),
+            self._inflight.listed((caller.key.tenant, caller.request_id or ""), abort),
+        ):
+            try:
+                async with start as generation:
+                    yield generation
+            finally:
+                context.stopped = abort.aborted

@@ -1,0 +1,25 @@
+"""This router's side of what routers tell each other: demand, spent rates and orders to stop."""
+
+from cluster.control.peer_sync import Heartbeat, PeerState
+from router.fleet.fleet import Fleet
+from router.pipelines.abort import InflightRequests
+from router.tenants.rates import Rates
+
+
+class PeerSync:
+    def __init__(self, router: str, fleet: Fleet, rates: Rates, inflight: InflightRequests) -> None:
+        self.router = router
+        self._fleet = fleet
+        self._rates = rates
+        self._inflight = inflight
+
+    def heartbeat(self) -> Heartbeat:
+        self._fleet.forget_idle_tenants()
+        demand, spent = self._fleet.demand(), self._rates.take_report()
+        return Heartbeat(self.router, demand, spent, self._inflight.orders, self._inflight.answers)
+
+    def hear(self, heartbeat: Heartbeat, peers: PeerState) -> None:
+        """Take in the coordinator's answer to a heartbeat."""
+        self._rates.settle(heartbeat.spent, peers.spent, len(peers.demands))
+        self._inflight.hear(heartbeat, peers)
+        self._fleet.share_with(peers.demands)
