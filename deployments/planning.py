@@ -66,7 +66,7 @@ def _pool_change(before: _Pool | None, after: _Pool | None) -> tuple[str, str]:
     old, new = asdict(before[0]), asdict(after[0])
     changed = [key for key in old if old[key] != new[key]]
     if changed:
-        shown = [key for key in changed if key != "lineage"] or changed
+        shown = [key for key in changed if key != "weights_id"] or changed
         return "restart", ", ".join(f"{key} {old[key]} -> {new[key]}" for key in shown)
     if before[1].replicas != after[1].replicas:
         return "rescale", f"{_range(before[1].replicas)} -> {_range(after[1].replicas)} replica(s)"

@@ -178,7 +178,7 @@ class ModelConfig(Section):
 
     @property
     def weights_id(self) -> str:
-        """Names the weights. An answer may move between replicas of one lineage alone."""
+        """Names the weights. An answer may move between replicas that have the same."""
         return f"{self.source}@{self.revision}"
 
     @property

@@ -1,4 +1,4 @@
-"""The cluster's counters, which only ever rise. The coordinator holds the ledger.
+"""The cluster's counters, which only ever rise. The coordinator holds them.
 
 Routers and replicas report running totals, so a report that is lost or comes twice does no harm.
 Each router also keeps a copy of the last reading, from which a new coordinator goes on.
@@ -23,7 +23,7 @@ Samples = Mapping[Series, tuple[float, ...]]
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
-    """The ledger's counters, as they were when it was read."""
+    """The aggregator's counters, as they were when it was read."""
 
     number: int = 0
     routers: Mapping[str, Samples] = field(default_factory=dict)  # And replicas.
@@ -41,12 +41,12 @@ class MetricsUpdate:
     counts: Samples  # Only those that have changed, unless it brings a backup.
     gauges: Samples
     snapshot: int  # The latest of which the router has a copy.
-    backup: Snapshot | None  # That copy, for a ledger that may not know this router.
+    backup: Snapshot | None  # That copy, for an aggregator that may not know this router.
 
 
 @dataclass(frozen=True, slots=True)
 class Ack:
-    taken: bool  # If not, the ledger is a new one, and needs a whole account.
+    taken: bool  # If not, the aggregator is a new one, and needs all the counts.
     snapshot: Snapshot | None = None  # If there is a later one than the router has.
 
 
@@ -70,24 +70,24 @@ class MetricsAggregator:
     def __init__(self, now: float) -> None:
         self._opened = now
         self._snapshot = Snapshot()
-        self._books: dict[str, _RouterMetrics] = {}
-        self._strangers: dict[str, float] = {}  # Routers that have been asked for a whole account.
+        self._routers: dict[str, _RouterMetrics] = {}
+        self._asked: dict[str, float] = {}  # Routers that have been asked for all their counts.
         self._kv_usage: dict[str, tuple[float, float]] = {}
 
     def post(self, update: MetricsUpdate, now: float) -> Ack:
         if update.backup is not None:
             self._restore(update.backup, now)
-            self._strangers.pop(update.router, None)
-            book = self._books.setdefault(update.router, _RouterMetrics({}, now))
-        elif (known := self._books.get(update.router)) and known.heard is not None:
-            book = known
+            self._asked.pop(update.router, None)
+            entry = self._routers.setdefault(update.router, _RouterMetrics({}, now))
+        elif (known := self._routers.get(update.router)) and known.heard is not None:
+            entry = known
         else:
-            self._strangers[update.router] = now
+            self._asked[update.router] = now
             return Ack(taken=False)
         if update.counts:
-            # Accounts may overtake each other, and the later one has the larger figures.
-            book.counts = _combined(max, [book.counts, update.counts])
-        book.gauges, book.seen, book.heard = update.gauges, now, now
+            # Updates may overtake each other, and the later one has the larger figures.
+            entry.counts = _combined(max, [entry.counts, update.counts])
+        entry.gauges, entry.seen, entry.heard = update.gauges, now, now
         return Ack(True, self._snapshot if self._snapshot.number > update.snapshot else None)
 
     def note_load(self, pool: PoolId, replica: str, load: Load, now: float) -> None:
@@ -97,42 +97,46 @@ class MetricsAggregator:
             (metric_definitions.DRAFT_TOKENS.name, *pool): (load.draft_tokens,),
             (metric_definitions.ACCEPTED_DRAFT_TOKENS.name, *pool): (load.accepted_draft_tokens,),
         }
-        known = self._books.get(replica, _RouterMetrics({}, now))
+        known = self._routers.get(replica, _RouterMetrics({}, now))
         gauges: Samples = {(metric_definitions.ENGINE_WAITING.name, *pool): (load.waiting,)}
         merged = _combined(max, [known.counts, counts])
-        self._books[replica] = _RouterMetrics(merged, now, gauges, heard=now, awaited=False)
+        self._routers[replica] = _RouterMetrics(merged, now, gauges, heard=now, awaited=False)
         self._kv_usage[replica] = load.kv_usage, now + KV_USAGE_LASTS_S
 
     def is_current(self, since: float, now: float) -> bool:
         """Whether it has all that the living routers had counted at the time `since`."""
-        routers = (book for book in self._books.values() if book.awaited)
+        routers = (entry for entry in self._routers.values() if entry.awaited)
         awaited = [
-            self._opened,  # A new ledger gives every router the time to show itself.
-            *self._strangers.values(),
+            self._opened,  # A new aggregator gives every router the time to show itself.
+            *self._asked.values(),
             *(b.heard for b in routers if b.heard is not None and b.heard < since),
         ]
         return now - max(awaited) >= ABSENT_AFTER_S
 
     def read(self, now: float) -> ClusterMetrics:
-        gone = [router for router, book in self._books.items() if now - book.seen > RETIRE_AFTER_S]
+        gone = [
+            router for router, entry in self._routers.items() if now - entry.seen > RETIRE_AFTER_S
+        ]
         retired = _combined(
-            add, [self._snapshot.retired, *(self._books.pop(r).counts for r in gone)]
+            add, [self._snapshot.retired, *(self._routers.pop(r).counts for r in gone)]
         )
-        routers = {router: book.counts for router, book in self._books.items()}
+        routers = {router: entry.counts for router, entry in self._routers.items()}
         self._snapshot = Snapshot(self._snapshot.number + 1, routers, retired)
-        present = (book for book in self._books.values() if now - book.seen < ABSENT_AFTER_S)
+        present = (entry for entry in self._routers.values() if now - entry.seen < ABSENT_AFTER_S)
         self._kv_usage = {r: said for r, said in self._kv_usage.items() if said[1] > now}
         return ClusterMetrics(
             self._snapshot,
-            _combined(add, [book.gauges for book in present]),
+            _combined(add, [entry.gauges for entry in present]),
             {replica: usage for replica, (usage, _) in self._kv_usage.items()},
         )
 
     def _restore(self, backup: Snapshot, now: float) -> None:
         if backup.number > self._snapshot.number:
-            heard = {router: book for router, book in self._books.items() if book.heard is not None}
+            heard = {
+                router: entry for router, entry in self._routers.items() if entry.heard is not None
+            }
             self._snapshot = backup
-            self._books = {
+            self._routers = {
                 r: _RouterMetrics(counts, now) for r, counts in backup.routers.items()
             } | heard
 

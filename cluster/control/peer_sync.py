@@ -1,4 +1,4 @@
-"""What routers tell each other, off the token path. The coordinator holds the board."""
+"""What routers tell each other, off the token path. The coordinator holds the table."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ class Rate(NamedTuple):
 class Heartbeat:
     router: str
     demand: Mapping[PoolId, int]  # Sequences that run on a pool, or would if it had room.
-    spent: Mapping[Rate, int]  # Since this router's last report.
+    spent: Mapping[Rate, int]  # Since this router's last heartbeat.
     # Requests that this router was asked to stop, by the order's name, until all have answered.
     stop_orders: Mapping[str, RequestId] = field(default_factory=dict)
     # For each order that it last heard of, whether it was running that request.
@@ -41,34 +41,34 @@ class PeerState:
 @dataclass(slots=True)
 class _Entry:
     time: float
-    report: Heartbeat
+    heartbeat: Heartbeat
     unheard: Counter[Rate] = field(default_factory=Counter)
 
 
 class PeerTable:
-    """Holds nothing that the next round of reports does not bring back."""
+    """Holds nothing that the next round of heartbeats does not bring back."""
 
     def __init__(self) -> None:
         self._entries: dict[str, _Entry] = {}
 
-    def exchange(self, report: Heartbeat, now: float) -> PeerState:
-        previous = self._entries.pop(report.router, None)
+    def exchange(self, heartbeat: Heartbeat, now: float) -> PeerState:
+        previous = self._entries.pop(heartbeat.router, None)
         self._forget_absent(now)
         others = list(self._entries.values())
         for other in others:
-            other.unheard.update(report.spent)
-        self._entries[report.router] = _Entry(now, report)
-        reports = [other.report for other in others]
+            other.unheard.update(heartbeat.spent)
+        self._entries[heartbeat.router] = _Entry(now, heartbeat)
+        heartbeats = [other.heartbeat for other in others]
         return PeerState(
-            demands=tuple(other.demand for other in reports),
+            demands=tuple(other.demand for other in heartbeats),
             spent=previous.unheard if previous else {},
-            stop_orders={k: v for other in reports for k, v in other.stop_orders.items()},
-            stop_answers=tuple(other.stop_answers for other in reports),
+            stop_orders={k: v for other in heartbeats for k, v in other.stop_orders.items()},
+            stop_answers=tuple(other.stop_answers for other in heartbeats),
         )
 
     def demand(self, pool: PoolId, now: float) -> int:
         self._forget_absent(now)
-        return sum(entry.report.demand.get(pool, 0) for entry in self._entries.values())
+        return sum(entry.heartbeat.demand.get(pool, 0) for entry in self._entries.values())
 
     def _forget_absent(self, now: float) -> None:
         self._entries = {

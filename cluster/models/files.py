@@ -55,14 +55,14 @@ def fetch(
     """Find or download a model. A GGUF always comes whole: its tokenizer is inside."""
     place, glob = _parse(source)
     if isinstance(place, str):
-        responses = _on_hub(place, revision, progress)
+        listing = _on_hub(place, revision, progress)
     elif place.is_dir():
-        responses = _on_disk(place, "**/*" if glob is not None else "*")
+        listing = _on_disk(place, "**/*" if glob is not None else "*")
     else:
         return ModelFiles(source, _get_gguf(_on_disk(place.parent, "*"), place.name))
     if glob is not None:
-        return ModelFiles(source, _get_gguf(responses, _match_gguf(responses, glob)))
-    return ModelFiles(source, _get_folder(responses, weights))
+        return ModelFiles(source, _get_gguf(listing, _match_gguf(listing, glob)))
+    return ModelFiles(source, _get_folder(listing, weights))
 
 
 def is_local(source: str) -> bool:
@@ -75,10 +75,8 @@ def fetch_named(
 ) -> list[Path]:
     """Find or download these files of a repo or folder."""
     place, _ = _parse(source)
-    responses = (
-        _on_hub(place, revision, progress) if isinstance(place, str) else _on_disk(place, "*")
-    )
-    return responses.get(names, remedy)
+    listing = _on_hub(place, revision, progress) if isinstance(place, str) else _on_disk(place, "*")
+    return listing.get(names, remedy)
 
 
 def fetch_projector(
@@ -94,16 +92,16 @@ def fetch_projector(
             return _get_gguf(_on_disk(place.parent, "*"), place.name)
         named = glob or "*mmproj*"
     if isinstance(place, str):
-        responses = _on_hub(place, revision if place == home else None, progress)
+        listing = _on_hub(place, revision if place == home else None, progress)
     else:
-        responses = _on_disk(place, "**/*") if place.is_dir() else _on_disk(place.parent, "*")
+        listing = _on_disk(place, "**/*") if place.is_dir() else _on_disk(place.parent, "*")
     if named:
-        return _get_gguf(responses, _match_projector(responses, named))
+        return _get_gguf(listing, _match_projector(listing, named))
     own = max(
-        (name for name in responses.names if model.path.as_posix().endswith(f"/{name}")), key=len
+        (name for name in listing.names if model.path.as_posix().endswith(f"/{name}")), key=len
     )
-    found = choose_projector(own, responses.names, in_repo=isinstance(place, str))
-    return _get_gguf(responses, found) if found else None
+    found = choose_projector(own, listing.names, in_repo=isinstance(place, str))
+    return _get_gguf(listing, found) if found else None
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -182,38 +180,34 @@ def _existing(text: str) -> Path | None:
     return Path(path).absolute() if os.path.exists(path) else None  # noqa: PTH110
 
 
-def _get_folder(responses: _FileListing, weights: bool) -> Path:
-    has_weights = any(name.endswith((".safetensors", ".bin")) for name in responses.names)
-    choices = _gguf_models(responses.names)
-    if choices and not has_weights and (weights or "tokenizer.json" not in responses.names):
-        example = shlex.quote(f"{responses.label}:{choices[0]}")
+def _get_folder(listing: _FileListing, weights: bool) -> Path:
+    has_weights = any(name.endswith((".safetensors", ".bin")) for name in listing.names)
+    choices = _gguf_models(listing.names)
+    if choices and not has_weights and (weights or "tokenizer.json" not in listing.names):
+        example = shlex.quote(f"{listing.label}:{choices[0]}")
         raise ModelError(
-            f"{responses.label} holds only GGUF files: pick one, as in {example}, "
+            f"{listing.label} holds only GGUF files: pick one, as in {example}, "
             f"from {', '.join(choices)}"
         )
-    if "config.json" not in responses.names:
-        raise responses.lacks(
-            "config.json", "name a model in Hugging Face's layout, or a GGUF file"
-        )
+    if "config.json" not in listing.names:
+        raise listing.lacks("config.json", "name a model in Hugging Face's layout, or a GGUF file")
     # config.json comes last, so that a cache that has it has the other text files too.
-    *_, config = responses.get(
-        [*sorted(filter(_TEXT_FILES.fullmatch, responses.names)), "config.json"]
-    )
+    *_, config = listing.get([*sorted(filter(_TEXT_FILES.fullmatch, listing.names)), "config.json"])
     if weights:
-        responses.get(sorted(filter(_CODE_FILES.fullmatch, responses.names)))
-        _get_weights(responses)
+        listing.get(sorted(filter(_CODE_FILES.fullmatch, listing.names)))
+        _get_weights(listing)
     return config.parent
 
 
-def _get_weights(responses: _FileListing) -> list[Path]:
+def _get_weights(listing: _FileListing) -> list[Path]:
     for single in _WEIGHT_FORMATS:
-        if single in responses.names:
-            return responses.get([single])
-        if (index := f"{single}.index.json") in responses.names:
-            shards = read_json(responses.download(index)).get("weight_map")
+        if single in listing.names:
+            return listing.get([single])
+        if (index := f"{single}.index.json") in listing.names:
+            shards = read_json(listing.download(index)).get("weight_map")
             if isinstance(shards, dict) and shards:
-                return responses.get(sorted(set(map(str, shards.values()))))
-    raise responses.lacks("weights", "name a model with model.safetensors or its shards, or a GGUF")
+                return listing.get(sorted(set(map(str, shards.values()))))
+    raise listing.lacks("weights", "name a model with model.safetensors or its shards, or a GGUF")
 
 
 def _gguf_models(names: Collection[str]) -> list[str]:
@@ -229,39 +223,39 @@ def _parts(name: str) -> list[str]:
     return [f"{stem}-{part:05}-of-{count}.gguf" for part in range(1, int(count) + 1)] or [name]
 
 
-def _matching(responses: _FileListing, glob: str) -> list[str]:
+def _matching(listing: _FileListing, glob: str) -> list[str]:
     def matches(name: str) -> bool:
         spellings = (name, PurePosixPath(name).name)
         return any(fnmatchcase(spelling.lower(), glob.lower()) for spelling in spellings)
 
-    return [glob] if glob in responses.names else list(filter(matches, responses.names))
+    return [glob] if glob in listing.names else list(filter(matches, listing.names))
 
 
-def _match_projector(responses: _FileListing, glob: str) -> str:
-    found = [name for name in _matching(responses, glob) if name.endswith(".gguf")]
+def _match_projector(listing: _FileListing, glob: str) -> str:
+    found = [name for name in _matching(listing, glob) if name.endswith(".gguf")]
     if not found:
-        choices = ", ".join(sorted(filter(is_projector, responses.names)))
+        choices = ", ".join(sorted(filter(is_projector, listing.names)))
         remedy = f"pick one of {choices}" if choices else "give engine_args.mmproj as repo:glob"
-        raise responses.lacks(f"projector that matches {glob!r}", remedy)
+        raise listing.lacks(f"projector that matches {glob!r}", remedy)
     return best_projector(list(filter(is_projector, found)) or found)
 
 
-def _match_gguf(responses: _FileListing, glob: str) -> str:
-    found = _gguf_models(_matching(responses, glob))
+def _match_gguf(listing: _FileListing, glob: str) -> str:
+    found = _gguf_models(_matching(listing, glob))
     if len(found) > 1:
         raise ModelError(
-            f"{glob!r} matches {len(found)} models in {responses.label}: "
+            f"{glob!r} matches {len(found)} models in {listing.label}: "
             f"narrow it to one of {', '.join(found)}"
         )
     if not found:
-        choices = ", ".join(_gguf_models(responses.names))
+        choices = ", ".join(_gguf_models(listing.names))
         remedy = f"pick one of {choices}" if choices else "name it without a colon and a glob"
-        raise responses.lacks(f"GGUF file that matches {glob!r}", remedy)
+        raise listing.lacks(f"GGUF file that matches {glob!r}", remedy)
     return found[0]
 
 
-def _get_gguf(responses: _FileListing, name: str) -> Path:
-    parts = responses.get(_parts(name))
+def _get_gguf(listing: _FileListing, name: str) -> Path:
+    parts = listing.get(_parts(name))
     for part in parts:
         read_header(part)
     return parts[0]

@@ -114,7 +114,7 @@ class GenerateRequest:
             Capability.TARGETS: inspection and inspection.targets,
             Capability.MEDIA_INSPECTION: inspection and self.media,
         }
-        names: list[str] = [placed.media.sense for placed in self.media]
+        names: list[str] = [placed.media.modality for placed in self.media]
         names += inspection.outputs if inspection else ()
         return {need for need, asked in wanted.items() if asked} | set(map(Capability, names))
 

@@ -6,7 +6,7 @@ from typing import Literal
 SAMPLE_RATE = 16_000
 
 Kind = Literal["image", "audio", "video"]
-Sense = Literal["image", "audio"]
+Modality = Literal["image", "audio"]
 Detail = Literal["auto", "low", "high"]
 
 # The router scales a larger picture down to a square of this side's area. It is as much as most
@@ -14,7 +14,7 @@ Detail = Literal["auto", "low", "high"]
 MAX_SENT_SIDE = 2048
 
 
-def sense_of(kind: Kind) -> Sense:
+def modality_of(kind: Kind) -> Modality:
     """The capability that a kind of media needs."""
     return "audio" if kind == "audio" else "image"
 
@@ -36,8 +36,8 @@ class Media:
     detail: Detail = "auto"  # Of an image. A low one has been scaled down already.
 
     @property
-    def sense(self) -> Sense:
-        return sense_of(self.kind)
+    def modality(self) -> Modality:
+        return modality_of(self.kind)
 
 
 @dataclass(frozen=True, slots=True)

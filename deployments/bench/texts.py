@@ -30,7 +30,7 @@ def _object(**properties: Any) -> dict[str, Any]:
 
 
 def _parameters(field: str) -> dict[str, Any]:
-    return _object(queued={"type": "integer"}, **{field: {"type": "string"}})
+    return _object(ticket={"type": "integer"}, **{field: {"type": "string"}})
 
 
 _CALLS = [
@@ -51,10 +51,10 @@ def story(rng: Random, count: int) -> str:
 
 def job(rng: Random, count: int) -> tuple[str, str]:
     """A request that holds a text of `count` words, and the call that carries it out."""
-    name, queued, text = rng.choice(list(_TOOLS)), rng.randrange(100, 1000), words(rng, count)
+    name, ticket, text = rng.choice(list(_TOOLS)), rng.randrange(100, 1000), words(rng, count)
     field = _TOOLS[name][1]
-    call = {"name": name, "arguments": {"ticket": queued, field: text}}
-    return f'Ticket {queued}: call {name} with the {field} "{text}"', json.dumps(call)
+    call = {"name": name, "arguments": {"ticket": ticket, field: text}}
+    return f'Ticket {ticket}: call {name} with the {field} "{text}"', json.dumps(call)
 
 
 def agent_brief(rng: Random, count: int) -> str:

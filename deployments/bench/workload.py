@@ -74,7 +74,7 @@ class Workload:
 
     def _body(self, messages: list[Body], max_tokens: int) -> Body:
         # Spelled out, because servers differ in their defaults and so in the cost of sampling.
-        cuts = {"top_k": 40, "top_p": 0.95, "min_p": 0.0} if self.temperature else {}
+        filters = {"top_k": 40, "top_p": 0.95, "min_p": 0.0} if self.temperature else {}
         # Servers put `tools` into the prompt each in its own words, but a format into none.
         ending = {"response_format": texts.CALL_FORMAT} if self.calls else {"ignore_eos": True}
         return {
@@ -82,7 +82,7 @@ class Workload:
             "max_tokens": max_tokens,
             **ending,
             "temperature": self.temperature,
-            **cuts,
+            **filters,
             "stream": True,
             "stream_options": {"include_usage": True},
         }

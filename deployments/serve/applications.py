@@ -176,7 +176,7 @@ def _scaling(
     bounds: Bounds,
     pool: PoolId | None,
     slots: int,
-    pace: PoolConfig,
+    delays: PoolConfig,
     initial: int | None = None,
 ) -> dict[str, Any]:
     if bounds.min == bounds.max:
@@ -186,8 +186,8 @@ def _scaling(
         "slots": slots,
         "minimum": bounds.min,
         "maximum": bounds.max,
-        "up_after_s": pace.scale_up_after_s,
-        "down_after_s": pace.scale_down_after_s,
+        "up_after_s": delays.scale_up_after_s,
+        "down_after_s": delays.scale_down_after_s,
     }
     autoscaling = AutoscalingConfig(
         min_replicas=bounds.min,

@@ -16,7 +16,7 @@ from cluster.protocol.engine import Engine, Load
 from deployments.serve import names
 
 REPORT_EVERY_S = 1.0
-# An idle replica reports too: a new coordinator must learn its totals, and the ledger would count
+# An idle replica reports too: a new coordinator must learn its totals, and it would count
 # them twice if it had taken the replica for gone.
 REPORT_IDLE_EVERY_S = 30.0
 _PATIENCE_S = 2.0

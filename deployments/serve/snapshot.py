@@ -23,7 +23,7 @@ _STATES = {"STARTING": "starting", "RECOVERING": "starting", "STOPPING": "draini
 _EXCEPTION = re.compile(r"^(?:cluster\.errors\.\w+: (.*)|([\w.]+(?:Error|Exception): .*))$", re.M)
 
 # A call to a silent head holds its thread. Scrapes must not use up those that tokenize prompts.
-_threads = ThreadPoolExecutor(2, "survey")
+_threads = ThreadPoolExecutor(2, "snapshot")
 
 Application = dict[str, Any]
 Result = TypeVar("Result")

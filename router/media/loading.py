@@ -10,7 +10,7 @@ from dataclasses import replace
 from cluster.config.schema import MediaConfig
 from cluster.errors import RequestError
 from cluster.protocol.engine import Capability, EngineInfo
-from cluster.protocol.media import Frame, Media, Placed, sense_of
+from cluster.protocol.media import Frame, Media, Placed, modality_of
 from router.inputs.processor import Prepared
 from router.media.images import decode_image
 from router.media.recordings import decode_audio, decode_video
@@ -61,7 +61,7 @@ def _check_senses(model: Model, attachments: list[Attachment], info: EngineInfo)
     if model.metadata.takes_media:
         return
     for attachment in attachments:
-        if Capability(sense_of(attachment.kind)) not in info.capabilities:
+        if Capability(modality_of(attachment.kind)) not in info.capabilities:
             hint = " A GGUF needs its mmproj file." if model.metadata.takes_media is None else ""
             raise RequestError(f"{model.config.name} takes no {attachment.kind}.{hint}", "messages")
 

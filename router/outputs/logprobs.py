@@ -1,4 +1,4 @@
-"""The tokens of an answer with their logprobs or insights, in step with its text."""
+"""The tokens of an answer with their logprobs or inspections, in step with its text."""
 
 from collections import deque
 from dataclasses import replace

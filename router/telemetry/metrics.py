@@ -1,4 +1,4 @@
-"""One router's counters and histograms, and its side of the cluster's ledger."""
+"""One router's counters and histograms, and what the aggregator has of them."""
 
 from bisect import bisect_left
 
@@ -11,7 +11,7 @@ class MetricsRegistry:
 
     def __init__(self) -> None:
         self._cells: dict[Series, list[float]] = {}
-        self._posted: dict[Series, tuple[float, ...]] | None = None  # None: the ledger has nothing.
+        self._posted: dict[Series, tuple[float, ...]] | None = None  # None: it has nothing.
         self._copy = Snapshot()
 
     def cell(self, metric: Metric, *labels: str) -> list[float]:

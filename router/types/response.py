@@ -1,4 +1,4 @@
-"""What the pipeline gives back, whichever API will word it."""
+"""What the pipeline gives back, whichever API will format it."""
 
 from collections.abc import AsyncIterable, Iterable
 from dataclasses import dataclass, field, replace

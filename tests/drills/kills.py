@@ -25,21 +25,21 @@ class Stream:
 
 
 async def drill(server, kills):
-    chance, metrics, streams = random.Random(0), Counter(), {}
+    chance, totals, streams = random.Random(0), Counter(), {}
 
     async def load(client, answer):
-        while metrics["kills"] < kills:
+        while totals["kills"] < kills:
             streams[answer] = Stream()
             try:
                 await answer(client, streams[answer].begins_on)
-                metrics["whole answers"] += 1
+                totals["whole answers"] += 1
             except Exception as error:
-                metrics["BAD answers"] += 1
+                totals["BAD answers"] += 1
                 print(answer.__name__, repr(error), flush=True)
 
     async def kill():
         killed = set()
-        while metrics["kills"] < kills:
+        while totals["kills"] < kills:
             replicas = await asyncio.to_thread(pids, server, "chat", 2)
             await asyncio.sleep(chance.uniform(0, 0.5))
             victim, survivor = chance.sample(sorted(replicas), 2)
@@ -52,13 +52,13 @@ async def drill(server, kills):
                 killed.add(victim)
                 for stream in exposed:
                     stream.replica, stream.hits = survivor, stream.hits + 1
-                metrics.update(kills=1, interrupted=midway)
-                print(dict(metrics), end="\r", flush=True)
+                totals.update(kills=1, interrupted=midway)
+                print(dict(totals), end="\r", flush=True)
 
     async with server.async_client() as client, asyncio.timeout(60 * kills):
         await asyncio.gather(kill(), *(load(client, answer) for answer in answers.KINDS))
-    print(f"\n{dict(metrics)}")
-    return metrics["BAD answers"]
+    print(f"\n{dict(totals)}")
+    return totals["BAD answers"]
 
 
 if __name__ == "__main__":

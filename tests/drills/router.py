@@ -61,9 +61,9 @@ async def load(spec):
     tokenizer, _ = read_text_side(fetch(spec.source, spec.revision, weights=False))
     ids = tuple(tokenizer.encode(texts.words(random.Random(0), 2048)))
     tuned = spec.pool == "tuned"
-    # A step so short is a GPU's, so messages are paced as a GPU's replica paces them.
-    pace = replace(spec, engine="vllm").pace
-    type(spec).pace = pace if tuned else CoalescePolicy()
+    # A step so short is a GPU's, so messages are coalesced as a GPU's replica does it.
+    coalescing = replace(spec, engine="vllm").coalescing
+    type(spec).coalescing = coalescing if tuned else CoalescePolicy()
     return ClockedEngine(ids, len(ids) if tuned else 1, vocabulary=tokenizer.fingerprint)
 
 

@@ -16,7 +16,7 @@ from tests.models import small_gguf
 CLIENTS = {"chat": 3, "busy": 12}  # More than the slots, so that some leave from the queue.
 
 
-async def client(http, name, chance, deadline, metrics):
+async def client(http, name, chance, deadline, totals):
     while time.monotonic() < deadline:
         words = " ".join(str(chance.random())[2:5] for _ in range(chance.randint(1, 8)))
         body = {"model": name, "messages": [{"role": "user", "content": words}], "ignore_eos": True}
@@ -27,13 +27,13 @@ async def client(http, name, chance, deadline, metrics):
             async with asyncio.timeout(chance.uniform(0, 1.5) if leaves else 120):
                 async with http.post("/v1/chat/completions", json=body) as reply:
                     await reply.read()
-            metrics[name, reply.status] += 1
+            totals[name, reply.status] += 1
         except TimeoutError:
-            metrics[name, "left" if leaves else "STUCK"] += 1
+            totals[name, "left" if leaves else "STUCK"] += 1
 
 
 async def soak(server, minutes):
-    status, metrics = server.status(), Counter()
+    status, totals = server.status(), Counter()
     processes = {r["model"]: psutil.Process(r["pid"]) for r in status["replicas"]}
     processes["router"] = psutil.Process(status["routers"][0]["pid"])
     deadline = time.monotonic() + 60 * minutes
@@ -47,14 +47,14 @@ async def soak(server, minutes):
     async with aiohttp.ClientSession(server.url) as http:
         names = [name for name, count in CLIENTS.items() for _ in range(count)]
         clients = (
-            client(http, n, random.Random(i), deadline, metrics) for i, n in enumerate(names)
+            client(http, n, random.Random(i), deadline, totals) for i, n in enumerate(names)
         )
         await asyncio.gather(watch(), *clients)
     await asyncio.sleep(1)
     held = sum(m["running"] + m["waiting"] for m in server.status()["models"])
-    print(dict(metrics))
+    print(dict(totals))
     print(f"held: {held}; the real replica then uses {processes['chat'].cpu_percent(2)}% of a core")
-    return bool(held) or any(outcome not in (200, "left") for _, outcome in metrics)
+    return bool(held) or any(outcome not in (200, "left") for _, outcome in totals)
 
 
 if __name__ == "__main__":

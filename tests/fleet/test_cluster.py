@@ -105,14 +105,14 @@ def test_a_conversation_finds_its_cache_through_any_router_and_another_tenant_do
 
     for conversation in range(4):
         messages = [{"role": "user", "content": f"Topic {conversation}. " * 8}]
-        home, usage = turn(messages)
+        preferred, usage = turn(messages)
         for _ in range(3):
             messages += [
                 {"role": "assistant", "content": "Yes."},
                 {"role": "user", "content": "Go"},
             ]
             earlier, (replica, usage) = usage["prompt_tokens"], turn(messages)
-            assert replica == home
+            assert replica == preferred
             assert usage["prompt_tokens_details"]["cached_tokens"] >= earlier - 1
     assert turn(messages, "second")[1]["prompt_tokens_details"]["cached_tokens"] == 0
 

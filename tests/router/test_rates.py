@@ -1,4 +1,4 @@
-"""Rates across routers, with the coordinator's board between them and without it."""
+"""Rates across routers, with the coordinator's peer table between them and without it."""
 
 from contextlib import suppress
 

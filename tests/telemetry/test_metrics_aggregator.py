@@ -40,7 +40,7 @@ class Cluster:
             self.post(router)
 
     def replace(self, router):
-        """It leaves as a router does that drains, with a last account."""
+        """It leaves as a router does that drains, with a last update."""
         self.post(router)
         self.post(router)
         self.scrape(router)

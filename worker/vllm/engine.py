@@ -195,7 +195,7 @@ class VllmEngine:
             return bytes(last.float().numpy().astype("<f4").tobytes())
 
     def _name(self, request: EngineRequest) -> str:
-        """The number comes first, so that no id can pass for the name of a tap."""
+        """The number comes first, so that no id can pass for the name of a capture."""
         return f"{next(self._serials)}-{request.id}"
 
     @contextmanager

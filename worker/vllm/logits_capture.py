@@ -2,7 +2,7 @@
 
 vLLM returns no logits, and its full-vocabulary logprobs sort and copy every row of a batch. But it
 calls out to apply masks, with the raw logits, in those steps alone where a sequence has a mask. So
-a tapped sequence gets a mask, and at that call its row goes into a file, named by its position.
+a captured sequence gets a mask, and at that call its row goes into a file, named by its position.
 """
 
 import asyncio
@@ -25,7 +25,7 @@ from worker.stream import Stream
 logger = logging.getLogger(__name__)
 
 OFFERS = frozenset(map(Capability, ("targets", "logits", "scores", "score", "confidence", "loss")))
-_MARK = "tap|"
+_MARK = "capture|"
 
 
 def can_capture(config: Any) -> bool:

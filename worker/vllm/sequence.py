@@ -23,7 +23,7 @@ class ModelLimits:
 
 
 class VllmSequence:
-    """For a request as `fitted` returns it. If it is `captured`, the tap gives its logprobs."""
+    """For a request as `fitted` returns it. If `captured`, its logprobs come from its logits."""
 
     def __init__(
         self,

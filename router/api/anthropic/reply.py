@@ -1,4 +1,4 @@
-"""Words an answer as a message of content blocks, whole or as events."""
+"""Formats an answer as a message of content blocks, whole or as events."""
 
 import secrets
 from collections.abc import AsyncIterator, Iterable, Iterator

@@ -1,4 +1,4 @@
-"""Words an answer as a chat completion."""
+"""Formats an answer as a chat completion."""
 
 from collections.abc import Iterator
 

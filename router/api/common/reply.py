@@ -14,7 +14,7 @@ Json = dict[str, Any]
 
 
 class ResponseFormatter(Protocol):
-    """How one endpoint words a choice."""
+    """How one endpoint formats a choice."""
 
     id_prefix: str
     whole_object: str
@@ -29,8 +29,10 @@ class ResponseFormatter(Protocol):
 async def whole_reply(generation: RequestGroup, formatter: ResponseFormatter, model: str) -> Json:
     head = _head(generation, formatter, formatter.whole_object, model)
     choices = await collect(generation)
-    worded = [{"index": index, **formatter.whole(choice)} for index, choice in enumerate(choices)]
-    return {**head, "choices": worded, "usage": _usage(generation.usage)}
+    formatted = [
+        {"index": index, **formatter.whole(choice)} for index, choice in enumerate(choices)
+    ]
+    return {**head, "choices": formatted, "usage": _usage(generation.usage)}
 
 
 async def streamed_reply(

@@ -1,4 +1,4 @@
-"""Words an answer as Hugging Face's chat completion, which is OpenAI's with small differences."""
+"""Formats an answer as Hugging Face's chat completion, which is OpenAI's with small differences."""
 
 from collections.abc import Iterator
 

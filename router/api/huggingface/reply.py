@@ -1,4 +1,4 @@
-"""Words an answer as generated text, whole or a token at a time."""
+"""Formats an answer as generated text, whole or a token at a time."""
 
 from collections.abc import AsyncIterator
 
@@ -79,12 +79,12 @@ class TextFormatter:
         return self._opening + "".join([token.text for token in tokens]), details
 
     def _event(self, index: int, token: Token) -> shapes.StreamResponse:
-        worded = shapes.StreamResponse(
+        formatted = shapes.StreamResponse(
             index=index, token=self._generated(token), generated_text=None, details=None
         )
         if self._asked.top_n_tokens:
-            worded["top_tokens"] = self._alternatives(token)
-        return worded
+            formatted["top_tokens"] = self._alternatives(token)
+        return formatted
 
     def _stream_details(self, generation: RequestGroup, last: Delta) -> shapes.StreamDetails | None:
         if not self._asked.details:

@@ -1,4 +1,4 @@
-"""Words an inspection, whole or streamed. Its JSON is written off the event loop."""
+"""Formats an inspection, whole or streamed. Its JSON is written off the event loop."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -38,8 +38,8 @@ class InspectReply:
         tokens = [token async for token in self._tokens()]
 
         def write() -> bytes:
-            worded = tuple(self._token(*token) for token in tokens)
-            return encode({**self._head(), "tokens": worded, **self._summary()})
+            formatted = tuple(self._token(*token) for token in tokens)
+            return encode({**self._head(), "tokens": formatted, **self._summary()})
 
         return await asyncio.to_thread(write)
 

@@ -50,17 +50,17 @@ async def test_a_pool_that_wakes_unable_is_passed_over():
 
 
 def test_an_adapters_conversations_gather_on_one_replica_and_spill_to_one_more():
-    def homes(adapter, candidates):
+    def preferences(adapter, candidates):
         requests = (
             Routing.of(asking(prompt=[conversation] * 40, adapter=adapter), conversation)
             for conversation in range(50)
         )
         return {Affinity().place(request, candidates) for request in requests}
 
-    (first,) = homes(Adapter("acme/sql"), REPLICAS)
-    assert len(homes(Adapter("acme/sql"), [r for r in REPLICAS if r != first])) == 1
-    assert len(homes(None, REPLICAS)) == 8
-    assert len({homes(Adapter(f"acme/{n}"), REPLICAS).pop() for n in range(40)}) == 8
+    (first,) = preferences(Adapter("acme/sql"), REPLICAS)
+    assert len(preferences(Adapter("acme/sql"), [r for r in REPLICAS if r != first])) == 1
+    assert len(preferences(None, REPLICAS)) == 8
+    assert len({preferences(Adapter(f"acme/{n}"), REPLICAS).pop() for n in range(40)}) == 8
 
 
 def test_a_prompt_follows_its_cache_only_with_the_same_image():

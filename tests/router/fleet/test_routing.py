@@ -39,13 +39,18 @@ def test_a_thousand_replicas_follow_a_wave_and_go_back_to_zero():
 
 def test_a_replica_that_leaves_moves_only_its_own_conversations():
     for conversation in range(100):
-        home = Affinity().place(about(conversation), REPLICAS)
-        assert home == REPLICAS[0] or Affinity().place(about(conversation), REPLICAS[1:]) == home
+        preferred = Affinity().place(about(conversation), REPLICAS)
+        assert (
+            preferred == REPLICAS[0]
+            or Affinity().place(about(conversation), REPLICAS[1:]) == preferred
+        )
 
 
-def test_homes_are_spread_evenly():
-    homes = Counter(Affinity().place(about(conversation), REPLICAS) for conversation in range(4000))
-    assert all(425 < homes[replica] < 575 for replica in REPLICAS)
+def test_preferences_are_spread_evenly():
+    preferences = Counter(
+        Affinity().place(about(conversation), REPLICAS) for conversation in range(4000)
+    )
+    assert all(425 < preferences[replica] < 575 for replica in REPLICAS)
 
 
 def test_a_document_attracts_questions_until_it_is_hot():

@@ -77,7 +77,7 @@ def sensing(start, tmp_path):
 
 @pytest.fixture
 def encoded(monkeypatch):
-    """Every shot that is encoded to its end."""
+    """Every chunk that is encoded to its end."""
     chunks, encode = [], Projector.encode
 
     def counted(projector, chunk, pause):
@@ -150,8 +150,8 @@ async def test_media_cut_across_steps_computes_what_mtmd_does(sensing, tmp_path,
     length, expected = by_mtmd(tmp_path, kind, asked, reply.ids)
     assert len(asked.prompt) + reply.media_tokens == length
     assert chosen(reply) == pytest.approx(expected, abs=0.01)
-    sense = Capability.AUDIO if kind == HEARING else Capability.IMAGE
-    assert (await engine.info()).capabilities & {Capability.IMAGE, Capability.AUDIO} == {sense}
+    modality = Capability.AUDIO if kind == HEARING else Capability.IMAGE
+    assert (await engine.info()).capabilities & {Capability.IMAGE, Capability.AUDIO} == {modality}
 
 
 @pytest.mark.parametrize("kind", [MROPE, NON_CAUSAL, WINDOWED])

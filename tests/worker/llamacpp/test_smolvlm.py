@@ -73,7 +73,7 @@ async def test_tiles_and_logprobs_match_transformers(folder):
 
 
 @pytest.mark.parametrize(
-    ("size", "max_side", "shots"),
+    ("size", "max_side", "chunks"),
     [
         ((16, 16), 1024, 1),
         ((640, 480), 1024, 1),

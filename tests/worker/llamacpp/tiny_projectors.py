@@ -51,11 +51,11 @@ TENSORS = {
 
 
 def write_projector(path, kind):
-    sense = "audio" if kind == "qwen2a" else "vision"
+    modality = "audio" if kind == "qwen2a" else "vision"
     writer = gguf.GGUFWriter(path, "clip")
     writer.add_clip_projector_type(kind)
-    writer.add_bool(f"clip.has_{sense}_encoder", True)
-    writer.add_float32(f"clip.{sense}.attention.layer_norm_epsilon", 1e-5)
+    writer.add_bool(f"clip.has_{modality}_encoder", True)
+    writer.add_float32(f"clip.{modality}.attention.layer_norm_epsilon", 1e-5)
     sizes = {
         "embedding_length": INNER,
         "feed_forward_length": 2 * INNER,
@@ -63,14 +63,14 @@ def write_projector(path, kind):
         "block_count": 1,
         "attention.head_count": 2,
     }
-    if sense == "audio":
+    if modality == "audio":
         sizes["num_mel_bins"] = MELS
     else:
         sizes |= {"image_size": SIDE, "patch_size": PATCH, "projector.scale_factor": 2}
         writer.add_vision_image_mean([0.5] * 3)
         writer.add_vision_image_std([0.5] * 3)
     for key, size in sizes.items():
-        writer.add_uint32(f"clip.{sense}.{key}", size)
+        writer.add_uint32(f"clip.{modality}.{key}", size)
     random = np.random.default_rng(0)
     for name, shape in TENSORS[kind].items():
         values = random.normal(0, np.prod(shape[1:] or 100) ** -0.5, shape)

@@ -1,4 +1,4 @@
-"""The books of the KV cache: which tokens each slot holds, and which cells slots share."""
+"""The KV cache's state: which tokens each slot holds, and which cells slots share."""
 
 import operator
 from collections import Counter
@@ -8,7 +8,7 @@ from typing import Protocol
 
 
 class Memory(Protocol):
-    """The cache that the books describe. A slot is one of llama.cpp's sequence ids."""
+    """The cache itself. A slot is one of llama.cpp's sequence ids."""
 
     @property
     def divisible(self) -> bool:

@@ -84,9 +84,9 @@ class Loop:
             job.close()
 
     def pause(self) -> None:
-        """For an errand that cannot yield, being inside a long call to llama.cpp.
+        """For a job that cannot yield, being inside a long call to llama.cpp.
 
-        The batch gets as much time as the errand has had. This raises if the errand is to end.
+        The batch gets as much time as the job has had. This raises if the job is to end.
         """
         now = time.monotonic()
         due = now + (now - self._resumed) - self._ahead
@@ -186,7 +186,7 @@ class Loop:
             outcome = next(job)
         except TokenyardError as error:
             outcome = error.with_traceback(None)
-        except Exception as error:  # An errand has contexts of its own, so the batch is unharmed.
+        except Exception as error:  # A job has contexts of its own, so the batch is unharmed.
             logger.exception("An inspection or the encoding of media failed")
             outcome = EngineError(f"The request failed in llama.cpp: {error!r}")
         self._turn = None

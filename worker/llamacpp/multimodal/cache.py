@@ -1,4 +1,4 @@
-"""The embeddings of the shots that were used last."""
+"""The embeddings of the chunks that were used last."""
 
 import threading
 from collections import OrderedDict

@@ -1,4 +1,4 @@
-"""Cuts media into shots: the pieces that are encoded, and cached, one at a time."""
+"""Cuts media into chunks: the pieces that are encoded, and cached, one at a time."""
 
 import math
 from collections.abc import Iterator
@@ -38,7 +38,7 @@ MediaChunk = AudioChunk | ImageChunk
 
 
 def split_media(media: Media, max_side: int | None, tile: int | None) -> Iterator[MediaChunk | str]:
-    """The shots, and any markup between them that mtmd does not add."""
+    """The chunks, and any markup between them that mtmd does not add."""
     if media.kind == "audio":
         yield AudioChunk(media.samples.ljust(_LEAST_SOUND_BYTES, b"\0"))
         return

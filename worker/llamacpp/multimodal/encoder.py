@@ -44,7 +44,7 @@ class MultimodalEncoder:
         return layout
 
     def encode(self, layout: Layout, pause: Pause) -> BackgroundJob:
-        """Fill in the embeddings, a shot at each turn."""
+        """Fill in the embeddings, a chunk at each turn."""
         for key, chunk in layout.missing.items():
             # Another request may have come to it first.
             if (encoded := self._cache.get(key)) is None:

@@ -32,7 +32,7 @@ class Projector:
 
     def __init__(self, path: Path, model: LlamaModel, threads: int) -> None:
         header = read_header(path)
-        # The side of a tile, if it is `chunks.cut` that cuts them.
+        # The side of a tile, if it is `split_media` that cuts them.
         self.tile: int | None = None
         self._pause: Pause | None = None
         self._interruption: Exception | None = None
@@ -63,7 +63,7 @@ class Projector:
             Capability.IMAGE: mtmd.mtmd_support_vision(pointer),
             Capability.AUDIO: mtmd.mtmd_get_audio_sample_rate(pointer) == SAMPLE_RATE,
         }
-        self.capabilities = frozenset(sense for sense, has in offered.items() if has)
+        self.capabilities = frozenset(modality for modality, has in offered.items() if has)
 
     def close(self) -> None:
         mtmd.mtmd_free(self._pointer)

@@ -16,7 +16,7 @@ class Mirostat:
         self._mu = 2 * sampling.mirostat_tau  # The most surprise to allow, in bits.
 
     def filtered(self, logs: Floats) -> Floats:
-        """In place of `cuts.filtered`."""
+        """In place of `filters.filtered`."""
         weights = np.exp(logs, out=logs)
         if self._sampling.mirostat == 1:
             floor = kth_best(weights, self._k(weights))
