@@ -6,11 +6,12 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from cluster.config.engines import ENGINES
 from cluster.config.schema import Config, ModelConfig, PoolConfig
 from cluster.errors import ModelError
 from cluster.models.lora import fetch_adapter
 from cluster.protocol.engine import Adapter
-from worker.loading import ReplicaSpec
+from worker.replica_spec import ReplicaSpec
 from worker.vllm.lora_capacity import RANKS, LoraCapacity
 
 
@@ -19,7 +20,7 @@ def lora_choices(config: Config, earlier: Mapping[str, Any]) -> dict[str, Any]:
     choices = {}
     for model in config.models:
         for pool in model.pools:
-            if pool.engine == "vllm" and model.adapters is not None:
+            if ENGINES[pool.engine].reserves_for_adapters and model.adapters is not None:
                 running, needed = _chosen(earlier, model, pool), _needed(model, pool)
                 fits = running and (needed is None or running.holds(needed))
                 capacity = (running if fits else needed) or LoraCapacity()

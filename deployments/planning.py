@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import asdict
 
+from cluster.config.engines import ENGINES
 from cluster.config.schema import Bounds, Config, ModelConfig, PoolConfig
 from cluster.control.peer_sync import PoolId
 from deployments.resolution import Hardware, Resolver
-from worker.loading import ReplicaSpec
+from worker.replica_spec import ReplicaSpec
 
 # These shape the replicas. The rest of a model lives in the routers alone.
 _NOT_ROUTER_SETTINGS = {"pools", "source", "revision", "context_length", "trust_remote_code"}
@@ -27,7 +28,7 @@ def describe_change(old: Config, new: Config) -> list[str]:
         f"{model.name}: a vLLM pool also restarts if a new adapter needs more room than it has."
         for model in new.models
         if model.adapters and adapters.get(model.name) not in (None, model.adapters)
-        if any(pool.engine != "llamacpp" for pool in model.pools)
+        if any(p.engine == "auto" or ENGINES[p.engine].reserves_for_adapters for p in model.pools)
     ]
     (old_min, old_max), (new_min, new_max) = _gpus(before), _gpus(after)
     lines.append(

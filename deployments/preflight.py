@@ -4,7 +4,7 @@ import os
 
 from cluster.errors import ModelError
 from cluster.models.files import fetch, read_json
-from worker.loading import ReplicaSpec
+from worker.replica_spec import ReplicaSpec
 
 
 def check_replica(spec: ReplicaSpec) -> None:

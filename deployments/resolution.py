@@ -7,11 +7,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from cluster.config.engines import ENGINES, default_engine
 from cluster.config.schema import Bounds, Config, ModelConfig, PoolConfig
 from cluster.config.yaml_file import read_yaml, validated
 from cluster.errors import ConfigError, ModelError
 from cluster.models.files import pin
-from worker.loading import ReplicaSpec
+from worker.replica_spec import ReplicaSpec
 
 _THREADS_ON_A_CLUSTER = 4
 # One router is one core's worth of Python, and cannot pass on all that a large GPU generates.
@@ -60,8 +61,9 @@ def anchored(config: Config, folder: Path) -> Config:
         for section in model, *model["pools"], *(model["adapters"] or {}).values():
             section["source"] = source(section["source"])
         for pool in model["pools"]:
-            if pool["engine"] == "llamacpp" and "mmproj" in pool["engine_args"]:
-                pool["engine_args"]["mmproj"] = source(pool["engine_args"]["mmproj"])
+            for key, value in pool["engine_args"].items():
+                if key in ENGINES[pool["engine"]].path_arguments:
+                    pool["engine_args"][key] = source(value)
     return Config.model_validate(data)
 
 
@@ -104,21 +106,22 @@ class Resolver:
     def _engine(self, model: ModelConfig, pool: PoolConfig) -> Any:
         if pool.engine != "auto":
             return pool.engine
+        gpu, cpu = default_engine(on_gpus=True), default_engine(on_gpus=False)
         if pool.gpus or pool.accelerator:
-            return "vllm"
+            return gpu.name
         source = pool.source or model.source
         if pool.gpus == 0 or ":" in source or source.endswith(".gguf"):
-            return "llamacpp"
-        usable = self.hardware.gpus and (not self.hardware.embedded or find_spec("vllm"))
-        return self._choose(f"engine {model.name}", lambda: "vllm" if usable else "llamacpp")
+            return cpu.name
+        usable = self.hardware.gpus and (not self.hardware.embedded or find_spec(gpu.package))
+        return self._choose(f"engine {model.name}", lambda: (gpu if usable else cpu).name)
 
     def _settle_threads(self, models: list[dict[str, Any]]) -> None:
         """A pool keeps the threads that it started with, and uses fewer while others need cores."""
         pools = {
-            f"{model['name']} {pool['name'] or 'llamacpp'}": pool
+            f"{model['name']} {pool['name'] or pool['engine']}": pool
             for model in models
             for pool in model["pools"]
-            if pool["engine"] == "llamacpp"
+            if not ENGINES[pool["engine"]].uses_gpus
         }
         unset = {name: pool for name, pool in pools.items() if not pool["threads"]}
         threads = self._threads(

@@ -65,24 +65,11 @@ def private_machine() -> Iterator[Path]:
 
 
 def start_embedded() -> None:
-    import ray
-    from ray._private.node import Node
+    from deployments import ray_internals
 
-    # One machine has no use for the autoscaler, the log forwarder or the dashboard's head, and
-    # `ray.init` has no switch for them. They cost seconds at the start, and 170 MB.
-    for needless in "start_monitor", "start_log_monitor", "start_api_server":
-        setattr(Node, needless, lambda *_, **__: None)
     with sigterm_blocked():
-        ray.init(
-            address="local",
-            # No replica reserves CPUs here, and Ray would start an idle worker for each.
-            num_cpus=0,
-            object_store_memory=_OBJECT_STORE_BYTES,
-            include_dashboard=False,
-            log_to_driver=False,
-            logging_level=logging.ERROR,
-            _node_ip_address="127.0.0.1",
-        )
+        # No replica reserves CPUs here, and Ray would start an idle worker for each.
+        ray_internals.start_on_loopback(num_cpus=0, object_store_memory=_OBJECT_STORE_BYTES)
 
 
 @contextmanager
@@ -105,8 +92,9 @@ def sigterm_blocked() -> Iterator[None]:
 def join(address: str) -> None:
     os.environ["RAY_USAGE_STATS_ENABLED"] = os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
     os.environ["RAY_AUTH_MODE"] = "token"
-    import ray
     from ray.exceptions import AuthenticationError
+
+    from deployments import ray_internals
 
     remedy = "Give the head's HOST:PORT, and run this on one of the cluster's nodes."
     try:
@@ -116,9 +104,13 @@ def join(address: str) -> None:
             if head.port is None:
                 raise ValueError("it has no port")
             socket.create_connection((head.hostname, head.port), timeout=5).close()
-        _check_requires_token(address)
+        if ray_internals.answers_without_token(address):
+            raise ConfigError(
+                f"The Ray at {address} has no token authentication, so anyone who can reach a "
+                f"replica could run code there. {_TOKEN_REMEDY}"
+            )
         with sigterm_blocked():
-            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+            ray_internals.connect(address)
     except AuthenticationError:
         raise ConfigError(
             f"Cannot join Ray at {address}: its token is missing here, or wrong. {_TOKEN_REMEDY}"
@@ -128,59 +120,17 @@ def join(address: str) -> None:
         raise ConfigError(f"Cannot join Ray at {address} ({cause}). {remedy}") from None
 
 
-def _check_requires_token(address: str) -> None:
-    """With a token, Ray's own client also fails on such a cluster, but late and in a thread."""
-    import grpc
-    from ray._private.services import canonicalize_bootstrap_address
-    from ray.core.generated.gcs_service_pb2 import InternalKVExistsRequest
-    from ray.core.generated.gcs_service_pb2_grpc import InternalKVGcsServiceStub
-
-    head = canonicalize_bootstrap_address(address)
-    with (
-        suppress(grpc.RpcError),
-        grpc.insecure_channel(head, [("grpc.enable_http_proxy", 0)]) as channel,
-    ):
-        store = InternalKVGcsServiceStub(channel)
-        store.InternalKVExists(InternalKVExistsRequest(key=b"session_name"), timeout=10)
-        raise ConfigError(
-            f"The Ray at {head} has no token authentication, so anyone who can reach a replica "
-            f"could run code there. {_TOKEN_REMEDY}"
-        )
-
-
-def serve_is_running() -> bool:
-    from ray.serve.context import _get_global_client
-
-    return _get_global_client(raise_if_no_controller_running=False) is not None
-
-
-def listener() -> tuple[str, int]:
-    """Where the running Serve takes requests."""
-    from deployments.serve.snapshot import serve_client
-
-    http = serve_client().http_config
-    return http.host, http.port
-
-
-def free_resources() -> list[dict[str, float]]:
-    """Of each node."""
-    from ray._private.state import available_resources_per_node
-
-    return list(available_resources_per_node().values())  # type: ignore[no-untyped-call]
-
-
 def start_serve(host: str, port: int, embedded: bool) -> None:
     from ray import serve
-    from ray.serve._private.api import _create_controller_and_proxy_refs
-    from ray.serve.config import ControllerOptions
+
+    from deployments import ray_internals
 
     logging.getLogger("ray.serve").disabled = True
     http = {"host": host, "port": port}
-    if not embedded:
+    if embedded:
+        ray_internals.start_serve_without_waiting(http)
+    else:
         serve.start(proxy_location="EveryNode", http_options=http)
-        return
-    # The same, but that it does not wait for the proxies: models get ready meanwhile.
-    _create_controller_and_proxy_refs(http, None, None, None, ControllerOptions(), "EveryNode")
 
 
 def spans_machines() -> bool:
@@ -207,10 +157,10 @@ def hardware(embedded: bool) -> Hardware:
 
 
 def usable_cores() -> int:
-    from ray._private.utils import get_num_cpus
+    from deployments import ray_internals
 
-    # Ray's count heeds a container's quota. Two threads on one core slow each other down.
-    limits = [int(get_num_cpus()), psutil.cpu_count(logical=False) or 1]
+    # Two threads on one core slow each other down.
+    limits = [ray_internals.cpu_count(), psutil.cpu_count(logical=False) or 1]
     if sys.platform == "linux":
         limits.append(len(os.sched_getaffinity(0)))
     return max(1, min(limits))

@@ -7,7 +7,8 @@ from typing import Any
 import yaml
 from pydantic import BaseModel
 
-from cluster.config.schema import Config, LlamaCppArgs
+from cluster.config.engines import LlamaCppArgs
+from cluster.config.schema import Config
 from deployments.environment import CLUSTER
 from router.tenants.keys import Key
 

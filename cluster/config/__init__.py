@@ -1,1 +1,1 @@
-"""The configuration: its schema, how its file is read, and what a replica is built from."""
+"""The configuration: its schema, its engines, and how its file is read."""

@@ -7,73 +7,26 @@ from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import (
-    AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
     model_validator,
 )
 
-
-def _no_boolean(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError(f"expected a number, but YAML reads this value as {str(value).lower()}")
-    return value
-
-
-def _printable(name: str) -> str:
-    # Names travel in headers, URLs and the names of Serve applications.
-    if not name or not all(c.isascii() and (c.isalnum() or c in "._-/:@+") for c in name):
-        raise ValueError(f"{name!r} is not a name: use letters, digits and . _ - / : @ +")
-    return name
-
-
-def _host(entry: str) -> str:
-    if not re.fullmatch(r"(\*\.)?[^*/\s]+", entry):
-        raise ValueError(f"{entry!r} is not a host: write host, host:port or *.domain, with no URL")
-    return entry
-
-
-def _origin(entry: str) -> str:
-    origin = entry.lower().removesuffix("/")
-    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*\s]+", origin):
-        raise ValueError(f"{entry!r} is not an origin: write it as in https://chat.example.com")
-    return origin
-
-
-def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
-Name = Annotated[str, AfterValidator(_printable)]
-Names = Annotated[tuple[Name, ...], BeforeValidator(_as_list)]
-Host = Annotated[str, AfterValidator(_host)]
-Origin = Annotated[str, AfterValidator(_origin)]
-Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
-Count = Annotated[PositiveInt, BeforeValidator(_no_boolean)]
-CountOrZero = Annotated[NonNegativeInt, BeforeValidator(_no_boolean)]
-Seconds = Annotated[NonNegativeFloat, BeforeValidator(_no_boolean)]
-Weight = Annotated[NonNegativeFloat, BeforeValidator(_no_boolean)]
-Amount = Annotated[PositiveFloat, BeforeValidator(_no_boolean)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, str_strip_whitespace=True
-    )
-
-    @model_validator(mode="before")
-    @classmethod
-    def _empty_is_unset(cls, data: Any) -> Any:
-        """A key whose lines were all commented out takes its default."""
-        if not isinstance(data, dict):
-            return data
-        return {k: v for k, v in data.items() if v is not None or k not in cls.model_fields}
+from cluster.config.engines import ENGINES, EngineChoice, default_engine
+from cluster.config.fields import (
+    Amount,
+    Count,
+    CountOrZero,
+    Host,
+    Name,
+    Names,
+    Origin,
+    Seconds,
+    Section,
+    Sha256,
+    Weight,
+    as_list,
+)
 
 
 class Bounds(Section):
@@ -98,22 +51,9 @@ class Bounds(Section):
         return self
 
 
-class LlamaCppArgs(Section):
-    """The `engine_args` of a llama.cpp pool."""
-
-    # Unset, it is q8_0, and f16 for an embedding model.
-    quantization: Literal["q8_0", "f16", "f32"] | None = None
-    kv_tokens: Count | None = None
-    step_tokens: Count | None = None
-    drafts: bool = True
-    mmproj: str | None = None
-    # Unset, it is 1,024, and an image with `detail: high` is left to the model.
-    max_image_side: Count | None = None
-
-
 class PoolConfig(Section):
     name: Name | None = None
-    engine: Literal["auto", "vllm", "llamacpp"] = "auto"
+    engine: EngineChoice = "auto"
     source: str | None = None
     revision: str | None = None
     replicas: Bounds = Bounds()
@@ -132,15 +72,21 @@ class PoolConfig(Section):
 
     @model_validator(mode="after")
     def _suits_its_engine(self) -> Self:
-        if self.engine == "llamacpp":
-            if self.gpus or self.accelerator:
-                raise ValueError("llamacpp runs on CPUs: remove gpus and accelerator, or use vllm")
-            for key in self.engine_args.keys() - LlamaCppArgs.model_fields.keys():
-                known = ", ".join(LlamaCppArgs.model_fields)
-                raise ValueError(f"engine_args.{key} is unknown: llamacpp takes {known}")
-            LlamaCppArgs.model_validate(self.engine_args)
-        if self.engine == "auto" and self.engine_args:
-            raise ValueError("engine_args belong to one engine: set engine to vllm or llamacpp")
+        if (engine := ENGINES.get(self.engine)) is None:
+            if self.engine_args:
+                names = " or ".join(ENGINES)
+                raise ValueError(f"engine_args belong to one engine: set engine to {names}")
+            return self
+        if (self.gpus or self.accelerator) and not engine.uses_gpus:
+            other = default_engine(on_gpus=True).name
+            raise ValueError(
+                f"{engine.name} runs on CPUs: remove gpus and accelerator, or use {other}"
+            )
+        if arguments := engine.arguments:
+            for key in self.engine_args.keys() - arguments.model_fields.keys():
+                known = ", ".join(arguments.model_fields)
+                raise ValueError(f"engine_args.{key} is unknown: {engine.name} takes {known}")
+            arguments.model_validate(self.engine_args)
         return self
 
 
@@ -206,7 +152,7 @@ class Limits(Section):
 class MediaConfig(Section):
     """Where media may come from, and the limits of one request's."""
 
-    allowed_hosts: Annotated[tuple[Host, ...], BeforeValidator(_as_list)] = ()
+    allowed_hosts: Annotated[tuple[Host, ...], BeforeValidator(as_list)] = ()
     max_items: Count = 16
     max_bytes: Count = 32 * 1024 * 1024  # Of one file.
     max_pixels: Count = 50_000_000  # Of one image or frame.
@@ -250,9 +196,9 @@ class Config(Section):
     routers: Bounds | None = None  # Unset, it follows the GPUs and cores.
     # Left out of a dump when unset, as a blank one is refused.
     keys_file: str | None = Field(default=None, exclude_if=lambda path: path is None)
-    api_key_digests: Annotated[tuple[Sha256, ...], BeforeValidator(_as_list)] = ()  # Operators'.
+    api_key_digests: Annotated[tuple[Sha256, ...], BeforeValidator(as_list)] = ()  # Operators'.
     no_auth: bool = False  # Open on purpose, as a gateway in front checks the callers.
-    allowed_origins: Annotated[tuple[Origin, ...], BeforeValidator(_as_list)] = ()
+    allowed_origins: Annotated[tuple[Origin, ...], BeforeValidator(as_list)] = ()
     limits: Limits = Limits()
     responses: Responses = Responses()
     media: MediaConfig = MediaConfig()

@@ -8,15 +8,15 @@ from typing import Any
 
 from cluster.config.schema import Config, ModelConfig
 from cluster.errors import ConfigError, ModelError, TokenyardError
-from deployments import runtime
+from deployments import ray_internals, runtime
 from deployments.checking import check_adapters, check_config
 from deployments.exposure import check_exposure
 from deployments.resolution import Resolver, check_gpus
 from deployments.serve import applications, rollout
 from deployments.serve.applications import Release
-from deployments.serve.snapshot import serve_client
 from router.models.model import Model
-from worker.loading import ReplicaSpec, prepare_files
+from worker.loading import prepare_files
+from worker.replica_spec import ReplicaSpec
 
 
 class Deployer:
@@ -53,7 +53,7 @@ class Deployer:
         with rollout.recording_failure(hardware):
             given = read()
             check_config(given)
-            check_exposure(given, runtime.listener()[0], running)
+            check_exposure(given, ray_internals.listener()[0], running)
             resolver = Resolver(hardware, before.choices if before else {})
             config = resolver.resolve(given)
             check_gpus(config, hardware)
@@ -95,7 +95,7 @@ class Deployer:
 
     def _await_models(self) -> None:
         rollout.await_routers()
-        serve_client().wait_for_proxies_serving()
+        ray_internals.wait_for_proxies()
         while True:
             self.models = applications.router_status()["models"]
             pools = [(model, pool) for model in self.models for pool in model["pools"]]

@@ -107,8 +107,10 @@ class Launch:
     def _join(self, address: str) -> None:
         say(f"Joining Ray at {address}")
         runtime.join(address)
-        if runtime.serve_is_running():
-            self._host, self._port = listener = runtime.listener()
+        from deployments import ray_internals
+
+        if ray_internals.serve_is_running():
+            self._host, self._port = listener = ray_internals.listener()
             if any(a not in (None, b) for a, b in zip(self._asked, listener, strict=True)):
                 raise ConfigError(
                     f"This cluster's Serve already listens on {self._host}:{self._port}: leave out "

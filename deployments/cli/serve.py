@@ -3,10 +3,11 @@
 import os
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
+from cluster.config.engines import EngineChoice
 from cluster.errors import ConfigError
 
 
@@ -25,7 +26,7 @@ def serve(
     ],
     name: Annotated[str | None, typer.Option(help="The model's name in the API.")] = None,
     engine: Annotated[
-        Literal["auto", "vllm", "llamacpp"] | None,
+        EngineChoice | None,
         typer.Option(help="auto, the default, takes vLLM where there is a GPU."),
     ] = None,
     replicas: Annotated[int | None, _count("Copies of the model.")] = None,

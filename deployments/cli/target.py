@@ -5,7 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from cluster.config.schema import Config, LlamaCppArgs
+from cluster.config.engines import ENGINES, default_engine
+from cluster.config.schema import Config
 from cluster.config.yaml_file import validated
 from cluster.errors import ConfigError
 from deployments.resolution import anchored, read_config
@@ -38,15 +39,13 @@ def config_of(target: str, routers: int | None = None, **flags: Any) -> Config:
 
 def _quantized(pool: dict[str, Any], quantization: str) -> dict[str, Any]:
     """Each engine has types of its own, so the flag settles an engine that was left open."""
-    engine = pool.get("engine", "auto")
-    if engine == "auto":
-        engine = "vllm" if pool.get("gpus") else "llamacpp"
-    if engine == "llamacpp":
+    engine = ENGINES.get(pool.get("engine", "")) or default_engine(on_gpus=bool(pool.get("gpus")))
+    if engine.arguments:
         try:
-            validated({"quantization": quantization}, LlamaCppArgs, "The flags")
+            validated({"quantization": quantization}, engine.arguments, "The flags")
         except ConfigError as error:
             raise ConfigError(f"{error} For one of vLLM's methods, add --engine vllm.") from None
-    return {"engine": engine, "engine_args": {"quantization": quantization}}
+    return {"engine": engine.name, "engine_args": {"quantization": quantization}}
 
 
 def _default_name(source: str) -> str:

@@ -16,6 +16,7 @@ from cluster.config.schema import Bounds, Config, ModelConfig, PoolConfig
 from cluster.control.peer_sync import PoolId
 from cluster.errors import ConfigError
 from cluster.version import VERSION
+from deployments import ray_internals
 from deployments.lora import spec_with_lora
 from deployments.resolution import Hardware, thread_limit
 from deployments.serve import names, placement
@@ -94,20 +95,18 @@ def deploy(targets: list[serve.RunTarget]) -> None:
 def delete(apps: Iterable[str]) -> None:
     """Their replicas finish their streams first. This does not wait for that."""
     for name in apps:
-        serve.delete(name, _blocking=False)
+        ray_internals.delete_without_waiting(name)
 
 
 def router_status() -> dict[str, Any]:
-    handle: Any = serve.get_app_handle(names.ROUTER_APP)
-    if not handle.is_initialized:
-        handle._init(_run_router_in_separate_loop=True)  # The command line has no event loop.
+    handle = ray_internals.handle_without_event_loop(names.ROUTER_APP)
     status: dict[str, Any] = handle.status.remote().result()
     return status
 
 
 def drain() -> None:
     """Stop taking requests, and wait for those under way."""
-    serve.delete(names.ROUTER_APP, _blocking=False)
+    delete([names.ROUTER_APP])
     while names.ROUTER_APP in applications():
         time.sleep(0.25)
 
@@ -206,6 +205,5 @@ def _scaling(
 
 
 def _versioned(deployment: Any, built_from: str) -> Any:
-    """Serve keeps the replicas of a deployment whose version is unchanged."""
     digest = hashlib.sha256(f"{VERSION} {built_from}".encode()).hexdigest()
-    return deployment.options(version=digest[:16], _internal=True)
+    return ray_internals.with_version(deployment, digest[:16])

@@ -17,7 +17,7 @@ from ray.serve import Application
 from cluster.config.schema import Config
 from cluster.config.yaml_file import validated
 from cluster.errors import ModelError
-from deployments import runtime
+from deployments import ray_internals, runtime
 from deployments.checking import check_adapters, check_config
 from deployments.exposure import check_exposure
 from deployments.resolution import Resolver, anchored
@@ -35,7 +35,7 @@ def build(_args: dict[str, Any]) -> Application:
         Launcher,
         name=names.LAUNCHER,
         # On a worker it would keep an idle pod alive.
-        ray_actor_options={"num_cpus": 0, "resources": names.ON_THE_HEAD},
+        ray_actor_options={"num_cpus": 0, "resources": ray_internals.ON_THE_HEAD},
         max_constructor_retry_count=3,
     )
     application: Application = deployment.bind()

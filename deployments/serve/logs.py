@@ -41,8 +41,8 @@ def keep_request_log(logger: logging.Logger) -> None:
 
 
 def request_log_path() -> Path:
-    from ray.serve._private.logging_utils import get_serve_logs_dir
+    from deployments import ray_internals  # The command line imports this module before Ray.
 
-    folder = Path(get_serve_logs_dir())
+    folder = ray_internals.serve_logs_folder()
     folder.mkdir(exist_ok=True)
     return folder / "requests.jsonl"

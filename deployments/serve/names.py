@@ -5,7 +5,7 @@ import re
 
 from cluster.config.schema import ModelConfig, PoolConfig
 from cluster.control.peer_sync import PoolId
-from worker.loading import ReplicaSpec
+from worker.replica_spec import ReplicaSpec
 
 ROUTER_APP = "tokenyard"
 ROUTER = "router"
@@ -18,7 +18,6 @@ ROLE = "tokenyard/role"
 GROUP = "tokenyard/group"
 # Whatever else runs on a replica's pod keeps it from scaling to zero. Unlabelled nodes match too.
 OFF_REPLICA_NODES = {ROLE: "!replica"}
-ON_THE_HEAD = {"node:__internal_head__": 0.001}
 
 
 def pool_app(model: ModelConfig, pool: PoolConfig) -> str:

@@ -3,9 +3,10 @@
 from typing import Any
 
 from cluster.config.schema import Config
+from deployments import ray_internals
 from deployments.resolution import Hardware
 from deployments.serve import names
-from worker.loading import ReplicaSpec
+from worker.replica_spec import ReplicaSpec
 
 
 def of_routers(config: Config, hardware: Hardware) -> dict[str, Any]:
@@ -17,7 +18,10 @@ def of_routers(config: Config, hardware: Hardware) -> dict[str, Any]:
     # A response in a SQLite file is found only from the node that made it.
     together = not hardware.embedded and not config.responses.in_redis
     return {
-        "ray_actor_options": {"num_cpus": 0, "resources": names.ON_THE_HEAD if together else {}},
+        "ray_actor_options": {
+            "num_cpus": 0,
+            "resources": ray_internals.ON_THE_HEAD if together else {},
+        },
         "max_surge_percent": 100,
     }
 

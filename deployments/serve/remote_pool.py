@@ -9,7 +9,6 @@ from typing import Any
 
 from grpc.aio import AioRpcError
 from pydantic import TypeAdapter
-from ray import serve
 from ray.exceptions import RayError, RayTaskError
 from ray.serve.exceptions import DeploymentUnavailableError, RayServeException
 from ray.serve.request_router import RunningReplica
@@ -22,6 +21,7 @@ from cluster.protocol.engine import (
 )
 from cluster.protocol.replica import Replica, ReplicaMessage
 from cluster.tracing import Trace
+from deployments import ray_internals
 from deployments.serve import names
 from deployments.serve.snapshot import read_applications, read_group
 
@@ -59,7 +59,7 @@ class RemotePool:
         _pools.add(self)
         self.replicas: Sequence[Replica] = _replicas.get(app, ())
         # Asking for a method subscribes to the pool's replicas, and wakes none.
-        handle = serve.get_deployment_handle(names.REPLICA, app, _check_exists=False)
+        handle = ray_internals.handle_of_future_deployment(names.REPLICA, app)
         self._run = handle.options(method_name="run", stream=True)
         self._wake = handle.options(method_name="wake")
 
@@ -88,7 +88,7 @@ class RemotePool:
         except _LOST as error:
             raise UnavailableError(f"A replica was lost ({type(error).__name__}).") from error
         finally:
-            _cancel(messages)
+            ray_internals.cancel(messages)
 
     def _update(self, replicas: list[Replica]) -> None:
         self.replicas = replicas
@@ -120,11 +120,3 @@ def _detached(remote: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     calls up by that id, would lose all but one of a request's choices.
     """
     return contextvars.Context().run(remote, *args, **kwargs)
-
-
-def _cancel(call: Any) -> None:
-    call.cancel()
-    # Serve misses a call that has reached its replica, but whose caller has not yet woken to it.
-    routed = call._replica_result_future
-    if routed.done() and not routed.cancelled() and routed.exception() is None:
-        routed.result().cancel()

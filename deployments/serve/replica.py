@@ -16,7 +16,7 @@ from deployments.serve import names
 from deployments.serve.load_reporter import LoadReporter
 from deployments.serve.logs import log_with_serve
 from worker.llamacpp.thread_limit import limit_threads
-from worker.loading import ReplicaSpec
+from worker.replica_spec import ReplicaSpec
 from worker.supervision import Supervised
 from worker.tracing import traced
 

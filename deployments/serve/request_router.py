@@ -3,19 +3,17 @@
 Serve pickles this module by value, so it keeps no state: that lives in `remote_pool`.
 """
 
-from ray.serve._private.request_router.pow_2_router import PowerOfTwoChoicesRequestRouter
-from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
+from ray.serve.request_router import PendingRequest, RunningReplica
 
+from deployments.ray_internals import PerCallRouter
 from deployments.serve.remote_pool import report_replicas
 
 
-class ChosenReplicaRouter(PowerOfTwoChoicesRequestRouter):
+class ChosenReplicaRouter(PerCallRouter):
     """Sends a call to the replica that `router.fleet` chose, or else where Serve's default does."""
 
     # Serve's 0.1 s takes a replica with busy cores for an absent one, at the cost of its cache.
     queue_len_response_deadline_s = 1.0
-    # The default gives each choice to the oldest waiting call, whichever call it was made for.
-    _fulfill_next_pending_request = RequestRouter._fulfill_next_pending_request
 
     async def choose_replicas(
         self,

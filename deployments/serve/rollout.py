@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from cluster.config.schema import Bounds, Config
 from cluster.errors import ConfigError, ModelError, TokenyardError
 from cluster.models.files import Progress, silent
-from deployments import runtime
+from deployments import ray_internals
 from deployments.lora import lora_choices, spec_with_lora
 from deployments.preflight import check_replica
 from deployments.resolution import Hardware
@@ -30,7 +30,7 @@ from deployments.serve.applications import (
 from deployments.serve.room import without_room
 from deployments.serve.snapshot import applications, read_group
 from router.status import Group
-from worker.loading import ReplicaSpec
+from worker.replica_spec import ReplicaSpec
 
 # How long an autoscaler has to add a node, before old replicas make way for the new.
 ROOM_PATIENCE_S = 600.0
@@ -125,7 +125,7 @@ class _Rollout:
     def start_pools(self) -> None:
         # Which pods are up says nothing of those that the autoscaler can add.
         if not self._hardware.pods:
-            self._make_room(without_room(self._extra_replicas(), runtime.free_resources()))
+            self._make_room(without_room(self._extra_replicas(), ray_internals.free_resources()))
         self._deploy_pools()
         seen: set[object] = set()
         while waiting := self._unready():

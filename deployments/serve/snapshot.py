@@ -9,9 +9,9 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from ray.exceptions import RayError
-from ray.serve.context import _get_global_client
 
 from cluster.config.schema import ModelConfig
+from deployments import ray_internals
 from deployments.serve import names
 from deployments.serve.coordinator import find_coordinator
 from router.status import ClusterSnapshot, Group, Process
@@ -29,13 +29,8 @@ Application = dict[str, Any]
 Result = TypeVar("Result")
 
 
-def serve_client() -> Any:
-    return _get_global_client()
-
-
 def applications() -> dict[str, Application]:
-    """Serve's public `status()` leaves out each replica's id, node and pid."""
-    found = serve_client().get_serve_details()["applications"]
+    found = ray_internals.application_details()
     return {name: app for name, app in found.items() if names.is_ours(name)}
 
 

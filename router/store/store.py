@@ -24,10 +24,7 @@ class ResponseStore:
     @property
     def why_missing(self) -> str:
         days = self._config.retention_days
-        why = f"It may have been deleted, made with store off, or left unused for {days:g} days."
-        if self._config.in_redis:
-            return why
-        return f"{why} On several nodes, responses.store must be Redis: they do not share SQLite."
+        return f"It may have been deleted, made with store off, or left unused for {days:g} days."
 
     async def open(self, key: Key) -> TenantResponses:
         """The stored responses of the key's tenant."""

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from cluster.config.schema import Amount, Name, Names, Section
+from cluster.config.fields import Amount, Name, Names, Section
 
 
 class Key(Section):

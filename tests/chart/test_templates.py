@@ -27,7 +27,7 @@ from tests.chart.rendering import (
     service_of,
 )
 from tests.serving import ROOT
-from worker.loading import ReplicaSpec
+from worker.replica_spec import ReplicaSpec
 
 pytestmark = needs("helm")
 

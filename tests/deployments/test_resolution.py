@@ -11,7 +11,7 @@ from deployments.checking import check_adapters
 from deployments.planning import describe_change
 from deployments.resolution import Hardware, Resolver, check_gpus, read_config, thread_limit
 from deployments.serve import placement
-from worker.loading import ReplicaSpec
+from worker.replica_spec import ReplicaSpec
 
 LAPTOP, GPU_HOST = Hardware(True, cores=8, gpus=0), Hardware(True, cores=8, gpus=1)
 

@@ -11,7 +11,7 @@ from deployments.cli.deploy import check_takeover
 from deployments.preflight import check_replica
 from deployments.serve.applications import Release
 from deployments.serve.room import without_room
-from worker.loading import ReplicaSpec
+from worker.replica_spec import ReplicaSpec
 
 GPU, TWO_GPUS = {"GPU": 1}, {"GPU": 2}
 

@@ -46,9 +46,7 @@ async def soak(server, minutes):
 
     async with aiohttp.ClientSession(server.url) as http:
         names = [name for name, count in CLIENTS.items() for _ in range(count)]
-        clients = (
-            client(http, n, random.Random(i), deadline, totals) for i, n in enumerate(names)
-        )
+        clients = (client(http, n, random.Random(i), deadline, totals) for i, n in enumerate(names))
         await asyncio.gather(watch(), *clients)
     await asyncio.sleep(1)
     held = sum(m["running"] + m["waiting"] for m in server.status()["models"])

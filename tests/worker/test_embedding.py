@@ -16,7 +16,8 @@ from cluster.protocol.engine import GenerateRequest, PoolingRequest
 from router.models.model import Model
 from tests.models import embedding_folder
 from tests.worker.engines import on_this_machine
-from worker.loading import ReplicaSpec, load_engine
+from worker.loading import load_engine
+from worker.replica_spec import ReplicaSpec
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 

@@ -21,7 +21,7 @@ from cluster.protocol.engine import Capability, GenerateRequest, Load, Sampling
 from cluster.protocol.grammar import BEST_EFFORT
 from tests.conftest import SMALL_MODEL
 from tests.models import small_folder
-from worker.loading import ReplicaSpec
+from worker.replica_spec import ReplicaSpec
 from worker.vllm.capabilities import within
 from worker.vllm.engine import VllmEngine
 from worker.vllm.launch import explain_failure

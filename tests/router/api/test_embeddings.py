@@ -21,7 +21,8 @@ from tests.models import EMBEDDING_MODEL, embedding_folder, embedding_gguf
 from tests.router.api.conftest import HELLO, until
 from tests.router.api.test_long_text import CSV, count_reading
 from tests.scripted import ScriptedEngine, anyone
-from worker.loading import ReplicaSpec, load_engine
+from worker.loading import load_engine
+from worker.replica_spec import ReplicaSpec
 
 CLS, HELLO_ID, SEP = 101, 7592, 102
 TEXTS = [

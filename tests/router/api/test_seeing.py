@@ -7,7 +7,8 @@ from cluster.config.schema import ModelConfig, PoolConfig
 from tests.models import SEEING_MODEL
 from tests.pictures import clip_file, data_url, drawing
 from tests.router.api.test_media import block, image, input_image, text, user
-from worker.loading import ReplicaSpec, load_engine
+from worker.loading import load_engine
+from worker.replica_spec import ReplicaSpec
 
 CIRCLE, TRIANGLE = drawing("red", "circle"), drawing("blue", "triangle")
 COLOUR = "What color is the shape?"

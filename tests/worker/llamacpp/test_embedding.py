@@ -24,7 +24,8 @@ from tests.tiny_models import tiny_tokenizer, update_json, write_model
 from worker.llamacpp.embedding import Job, schedule
 from worker.llamacpp.native.pooler import Pooler
 from worker.llamacpp.native.shape import Shape
-from worker.loading import ReplicaSpec, load_engine, prepare_files
+from worker.loading import load_engine, prepare_files
+from worker.replica_spec import ReplicaSpec
 
 TEXTS = ["The quick brown Fox", "hello", "it's 2024 and there are things to say in the café"]
 POOL = PoolConfig(engine="llamacpp", engine_args={"quantization": "f32"})

@@ -12,7 +12,8 @@ from cluster.models.gguf_header import read_quantization
 from tests.models import embedding_folder
 from tests.tiny_models import write_model
 from tests.worker.llamacpp.tiny import write_tiny
-from worker.loading import ReplicaSpec, load_engine
+from worker.loading import load_engine
+from worker.replica_spec import ReplicaSpec
 
 
 async def reported(source, **engine_args):

@@ -19,7 +19,8 @@ from tests.tiny_models import update_json, write_seeing_model
 from tests.worker.llamacpp.answers import answer, request
 from tests.worker.llamacpp.test_media import noise
 from worker.llamacpp.multimodal.chunks import ImageChunk, split_media
-from worker.loading import ReplicaSpec, load_engine, prepare_files
+from worker.loading import load_engine, prepare_files
+from worker.replica_spec import ReplicaSpec
 
 
 def spec_of(source, **engine_args):

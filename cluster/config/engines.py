@@ -1,0 +1,62 @@
+"""The engines, a row each. `worker/NAME/backend.py` prepares a replica's files and loads them."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from cluster.config.fields import Count, Section
+
+EngineChoice = Literal["auto", "vllm", "llamacpp"]
+
+
+class LlamaCppArgs(Section):
+    """The `engine_args` of a llama.cpp pool."""
+
+    # Unset, it is q8_0, and f16 for an embedding model.
+    quantization: Literal["q8_0", "f16", "f32"] | None = None
+    kv_tokens: Count | None = None
+    step_tokens: Count | None = None
+    drafts: bool = True
+    mmproj: str | None = None
+    # Unset, it is 1,024, and an image with `detail: high` is left to the model.
+    max_image_side: Count | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class EngineBackend:
+    name: str
+    title: str
+    package: str  # What must be installed where it runs.
+    uses_gpus: bool  # Or else it computes on `threads` cores.
+    arguments: type[Section] | None  # Of `engine_args`. With none, the engine checks them itself.
+    path_arguments: tuple[str, ...] = ()  # Those that may name a local file.
+    default_sequences: int | None = None  # With none, the engine chooses,
+    most_chosen_sequences: int = 0  # and chooses no more than this.
+    reserves_for_adapters: bool = False  # As it starts, so a larger adapter needs a restart.
+
+
+_ROWS = (
+    EngineBackend(
+        "vllm",
+        "vLLM",
+        package="vllm",
+        uses_gpus=True,
+        arguments=None,
+        most_chosen_sequences=1024,  # On a GPU with 70 GiB or more.
+        reserves_for_adapters=True,
+    ),
+    EngineBackend(
+        "llamacpp",
+        "llama.cpp",
+        package="llama_cpp",
+        uses_gpus=False,
+        arguments=LlamaCppArgs,
+        path_arguments=("mmproj",),
+        default_sequences=16,
+    ),
+)
+ENGINES = {engine.name: engine for engine in _ROWS}
+
+
+def default_engine(*, on_gpus: bool) -> EngineBackend:
+    """What `engine: auto` comes to."""
+    return next(engine for engine in _ROWS if engine.uses_gpus == on_gpus)

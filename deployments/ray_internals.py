@@ -1,0 +1,133 @@
+"""Every name that we use of Ray and that it does not keep stable. Check each when its pin moves.
+
+Importing this imports Ray, whose environment must be set first.
+"""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import grpc
+import ray
+from ray import serve
+from ray._private import state, utils
+from ray._private.node import Node
+from ray._private.services import canonicalize_bootstrap_address
+from ray.core.generated.gcs_service_pb2 import InternalKVExistsRequest
+from ray.core.generated.gcs_service_pb2_grpc import InternalKVGcsServiceStub
+from ray.job_config import JobConfig
+from ray.serve._private.api import _create_controller_and_proxy_refs
+from ray.serve._private.logging_utils import get_serve_logs_dir
+from ray.serve._private.request_router.pow_2_router import PowerOfTwoChoicesRequestRouter
+from ray.serve.config import ControllerOptions
+from ray.serve.context import _get_global_client
+from ray.serve.request_router import RequestRouter
+
+ON_THE_HEAD = {"node:__internal_head__": 0.001}
+
+_SOURCE_ROOT = Path(__file__).resolve().parents[1]
+
+
+class PerCallRouter(PowerOfTwoChoicesRequestRouter):
+    """Serve's default, which would give each choice to the oldest waiting call, and not its own."""
+
+    _fulfill_next_pending_request = RequestRouter._fulfill_next_pending_request
+
+
+def connect(address: str, **options: Any) -> None:
+    """Ray puts the current folder first on its workers' path, except for a client's job.
+
+    A user's own `worker.py` or `router.py` there would take the place of ours.
+    """
+    job = JobConfig(_client_job=Path.cwd() != _SOURCE_ROOT)
+    ray.init(address, job_config=job, log_to_driver=False, logging_level=logging.ERROR, **options)
+
+
+def start_on_loopback(**options: Any) -> None:
+    # One machine has no use for the autoscaler, the log forwarder or the dashboard's head, and
+    # `ray.init` has no switch for them. They cost seconds at the start, and 170 MB.
+    for needless in "start_monitor", "start_log_monitor", "start_api_server":
+        setattr(Node, needless, lambda *_, **__: None)
+    connect("local", include_dashboard=False, _node_ip_address="127.0.0.1", **options)
+
+
+def answers_without_token(address: str) -> bool:
+    """With a token, Ray's own client also fails on such a head, but late and in a thread."""
+    head = canonicalize_bootstrap_address(address)
+    with grpc.insecure_channel(head, [("grpc.enable_http_proxy", 0)]) as channel:
+        question = InternalKVExistsRequest(key=b"session_name")
+        try:
+            InternalKVGcsServiceStub(channel).InternalKVExists(question, timeout=10)
+        except grpc.RpcError:
+            return False
+    return True
+
+
+def cpu_count() -> int:
+    """It heeds a container's quota."""
+    return int(utils.get_num_cpus())
+
+
+def free_resources() -> list[dict[str, float]]:
+    """Of each node."""
+    return list(state.available_resources_per_node().values())  # type: ignore[no-untyped-call]
+
+
+def start_serve_without_waiting(http: dict[str, Any]) -> None:
+    """As `serve.start`, but models get ready while the proxies do."""
+    _create_controller_and_proxy_refs(http, None, None, None, ControllerOptions(), "EveryNode")
+
+
+def serve_is_running() -> bool:
+    return _get_global_client(raise_if_no_controller_running=False) is not None
+
+
+def listener() -> tuple[str, int]:
+    """Where the running Serve takes requests."""
+    http = _client().http_config
+    return http.host, http.port
+
+
+def wait_for_proxies() -> None:
+    _client().wait_for_proxies_serving()
+
+
+def application_details() -> dict[str, Any]:
+    """Serve's public `status()` leaves out each replica's id, node and pid."""
+    return dict(_client().get_serve_details()["applications"])
+
+
+def delete_without_waiting(app: str) -> None:
+    serve.delete(app, _blocking=False)
+
+
+def with_version(deployment: Any, version: str) -> Any:
+    """Serve keeps the replicas of a deployment whose version is unchanged."""
+    return deployment.options(version=version, _internal=True)
+
+
+def handle_of_future_deployment(name: str, app: str) -> Any:
+    return serve.get_deployment_handle(name, app, _check_exists=False)
+
+
+def handle_without_event_loop(app: str) -> Any:
+    handle: Any = serve.get_app_handle(app)
+    if not handle.is_initialized:
+        handle._init(_run_router_in_separate_loop=True)
+    return handle
+
+
+def cancel(call: Any) -> None:
+    call.cancel()
+    # Serve misses a call that has reached its replica, but whose caller has not yet woken to it.
+    routed = call._replica_result_future
+    if routed.done() and not routed.cancelled() and routed.exception() is None:
+        routed.result().cancel()
+
+
+def serve_logs_folder() -> Path:
+    return Path(get_serve_logs_dir())
+
+
+def _client() -> Any:
+    return _get_global_client()

@@ -1,0 +1,53 @@
+"""How a llama.cpp replica gets its files, and loads them."""
+
+import asyncio
+
+from cluster.config.engines import LlamaCppArgs
+from cluster.models.files import ModelFiles, Progress, fetch_projector
+from cluster.models.gguf_header import read_header
+from cluster.models.pooling import embedder_of_gguf
+from cluster.protocol.engine import Engine
+from worker.llamacpp.convert import ensure_gguf, ensure_projector
+from worker.replica_spec import ReplicaSpec
+
+
+def prepare(spec: ReplicaSpec, files: ModelFiles, progress: Progress) -> ModelFiles:
+    args = LlamaCppArgs.model_validate(spec.engine_args)
+    path, projector = ensure_gguf(files, args.quantization, progress), None
+    if args.mmproj != "none":
+        projector = fetch_projector(files, spec.revision, args.mmproj, progress)
+        projector = projector or ensure_projector(files, args.quantization, progress)
+    return ModelFiles(files.source, path, projector)
+
+
+async def load(spec: ReplicaSpec, files: ModelFiles) -> Engine:
+    return await asyncio.to_thread(_load, spec, files)
+
+
+def _load(spec: ReplicaSpec, files: ModelFiles) -> Engine:
+    # The command line only prepares files, and would wait for the library to load.
+    from worker.llamacpp.embedding import LlamaCppEmbeddingEngine
+    from worker.llamacpp.engine import LlamaCppEngine
+    from worker.llamacpp.loading.planning import Mmproj
+
+    args, path = LlamaCppArgs.model_validate(spec.engine_args), files.path
+    if embedder := embedder_of_gguf(read_header(path)):
+        return LlamaCppEmbeddingEngine(
+            path,
+            embedder,
+            context_length=spec.context_length,
+            max_sequences=spec.sequence_limit,
+            threads=spec.threads,
+            step_tokens=args.step_tokens,
+        )
+    return LlamaCppEngine(
+        path,
+        context_length=spec.context_length,
+        max_sequences=spec.sequence_limit,
+        threads=spec.threads,
+        kv_tokens=args.kv_tokens,
+        step_tokens=args.step_tokens,
+        drafts=args.drafts,
+        mmproj=Mmproj(files.projector, args.max_image_side) if files.projector else None,
+        max_adapters=spec.max_adapters,
+    )

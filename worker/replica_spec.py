@@ -1,0 +1,72 @@
+"""A pool's settings, as one replica needs them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from cluster.config.engines import ENGINES, EngineBackend
+from cluster.config.schema import ModelConfig, PoolConfig
+from cluster.errors import ConfigError
+from worker.supervision import CoalescePolicy
+from worker.vllm.lora_capacity import LoraCapacity
+
+
+@dataclass(frozen=True, slots=True)
+class ReplicaSpec:
+    """All that a replica is built from. A pool restarts when this changes, and only then."""
+
+    pool: str
+    weights_id: str
+    engine: str
+    source: str
+    revision: str | None
+    trust_remote_code: bool
+    context_length: int | None
+    max_sequences: int | None
+    threads: int
+    gpus: int
+    accelerator: str | None
+    engine_args: dict[str, Any]
+    max_adapters: int = 0
+    lora: LoraCapacity | None = None  # For vLLM, settled when the configuration is applied.
+
+    @classmethod
+    def of(cls, model: ModelConfig, pool: PoolConfig) -> "ReplicaSpec":
+        if pool.engine == "auto":
+            raise ConfigError(f"A pool of {model.name} has no engine yet: resolve it first.")
+        engine = ENGINES[pool.engine]
+        no_adapters = engine.reserves_for_adapters and model.adapters is None
+        return cls(
+            pool=pool.label,
+            weights_id=model.weights_id,
+            engine=pool.engine,
+            source=pool.source or model.source,
+            revision=pool.revision if pool.source else model.revision,
+            trust_remote_code=model.trust_remote_code,
+            context_length=model.context_length,
+            max_sequences=pool.max_sequences or engine.default_sequences,
+            threads=pool.threads or 1,
+            gpus=int(engine.uses_gpus) if pool.gpus is None else pool.gpus,
+            accelerator=pool.accelerator,
+            engine_args=dict(sorted(pool.engine_args.items())),
+            max_adapters=0 if no_adapters else pool.max_adapters,
+        )
+
+    @property
+    def backend(self) -> EngineBackend:
+        return ENGINES[self.engine]
+
+    @property
+    def sequence_limit(self) -> int:
+        """The most that a replica may run at once. Its `EngineInfo` has the real number."""
+        return self.max_sequences or self.backend.most_chosen_sequences
+
+    @property
+    def coalescing(self) -> CoalescePolicy:
+        """On a CPU, messages are paid for with the cores that compute the tokens."""
+        if self.backend.uses_gpus:
+            return CoalescePolicy(4000)
+        return CoalescePolicy(50 * self.threads, 0.04)
+
+    def describe(self) -> str:
+        size = f"{self.gpus} GPU(s)" if self.backend.uses_gpus else f"{self.threads} thread(s)"
+        return f"{self.backend.title} with {size}"

@@ -1,0 +1,23 @@
+"""How a vLLM replica gets its files, and loads them."""
+
+from cluster.models.files import ModelFiles, Progress
+from cluster.protocol.engine import Engine
+from worker.replica_spec import ReplicaSpec
+from worker.vllm.engine import VllmEngine
+
+
+def prepare(spec: ReplicaSpec, files: ModelFiles, progress: Progress) -> ModelFiles:
+    return files  # vLLM reads a checkpoint as it was published.
+
+
+async def load(spec: ReplicaSpec, files: ModelFiles) -> Engine:
+    return await VllmEngine.start(
+        files,
+        context_length=spec.context_length,
+        max_sequences=spec.max_sequences,
+        gpus=spec.gpus,
+        trust_remote_code=spec.trust_remote_code,
+        engine_args=spec.engine_args,
+        max_adapters=spec.max_adapters,
+        lora=spec.lora,
+    )
