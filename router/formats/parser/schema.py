@@ -1,13 +1,12 @@
 """What a tool's schema says about an argument's type, for dialects that write no quotes."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import unquote
+
+from referencing import Registry, Resource
+from referencing.exceptions import Unresolvable
 
 ALL_TYPES = frozenset({"string", "number", "boolean", "null", "array", "object"})
-
-_INDEX = re.compile("0|[1-9][0-9]{0,9}")
 
 
 def type_of(value: Any) -> str:
@@ -27,15 +26,10 @@ def referent(root: Any, reference: Any) -> Any:
     """What a local `$ref` points to, or None."""
     if not isinstance(reference, str) or reference.partition("/")[0] != "#":
         return None
-    node = root
-    for step in unquote(reference).split("/")[1:]:
-        if isinstance(node, Mapping):
-            node = node.get(step.replace("~1", "/").replace("~0", "~"))
-        elif isinstance(node, list) and _INDEX.fullmatch(step) and int(step) < len(node):
-            node = node[int(step)]
-        else:
-            return None
-    return node
+    try:
+        return Registry().resolver_with_root(Resource.opaque(root)).lookup(reference).contents
+    except (Unresolvable, AttributeError, TypeError, ValueError):  # The schema is unvalidated.
+        return None
 
 
 class ArgumentTypes:

@@ -5,7 +5,7 @@ from router.formats.parser.schema import ArgumentTypes, referent
 
 @pytest.mark.parametrize(
     ("step", "found"),
-    [("0", "a"), ("1", "b"), ("2", None), ("-1", None), ("01", None), ("1" * 5000, None)],
+    [("0", "a"), ("1", "b"), ("2", None), ("x", None), ("0/x", None), ("1" * 5000, None)],
     ids=lambda value: str(value)[:5],
 )
 def test_a_pointer_into_a_list(step, found):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, ClassVar, Self
 
 import gguf
@@ -28,7 +29,6 @@ class UnsupportedError(Exception):
 @dataclass(frozen=True, slots=True)
 class Weight:
     source: str  # Its name in the checkpoint, less a leading "model.text_model." or the like.
-    name: str  # Its name in the GGUF.
     shape: tuple[int, ...]
     # transformers rotates the two halves of a head against each other, and llama.cpp's Llama
     # rotates neighbours. If set, this many heads have their rows interleaved to match.
@@ -36,9 +36,23 @@ class Weight:
     exact: bool = False  # llama.cpp takes it in float32 alone.
 
 
-def with_bias(source: str, name: str, *shape: int) -> Iterator[Weight]:
-    yield Weight(f"{source}.weight", f"{name}.weight", shape)
-    yield Weight(f"{source}.bias", f"{name}.bias", shape[:1])
+def with_bias(source: str, *shape: int) -> Iterator[Weight]:
+    yield Weight(f"{source}.weight", shape)
+    yield Weight(f"{source}.bias", shape[:1])
+
+
+def gguf_name(architecture: str, layers: int, source: str) -> str:
+    """llama.cpp's name for a tensor of a checkpoint."""
+    names, suffixes = _tensor_names(architecture, layers), (".weight", ".bias")
+    if name := names.get_name(f"model.{source}", suffixes) or names.get_name(source, suffixes):
+        return name
+    raise UnsupportedError(f"llama.cpp has no use for its tensor {source}")
+
+
+@cache
+def _tensor_names(architecture: str, layers: int) -> gguf.TensorNameMap:
+    by_name = {name: member for member, name in gguf.MODEL_ARCH_NAMES.items()}
+    return gguf.get_tensor_name_map(by_name[architecture], layers)
 
 
 def language_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -115,38 +129,34 @@ class Architecture(Transformer):
         writer.add_layer_norm_rms_eps(self.norm_epsilon)
 
     def weights(self) -> Iterator[Weight]:
-        yield Weight("embed_tokens.weight", "token_embd.weight", (self.vocabulary, self.width))
+        yield Weight("embed_tokens.weight", (self.vocabulary, self.width))
         for layer in range(self.layers):
-            yield from self._layer(f"layers.{layer}", f"blk.{layer}")
-        yield Weight("norm.weight", "output_norm.weight", (self.width,))
+            yield from self._layer(f"layers.{layer}")
+        yield Weight("norm.weight", (self.width,))
         if not self.tied:
-            yield Weight("lm_head.weight", "output.weight", (self.vocabulary, self.width))
+            yield Weight("lm_head.weight", (self.vocabulary, self.width))
 
-    def _layer(self, old: str, new: str) -> Iterator[Weight]:
+    def _layer(self, layer: str) -> Iterator[Weight]:
         width, inner = self.width, self.feed_forward
         queries, keys = self.heads * self.head_width, self.kv_heads * self.head_width
         q_heads, k_heads = (self.heads, self.kv_heads) if self.name == "llama" else (0, 0)
         qkv_bias = self.attention_bias or self.name == "qwen2"
-        for source, name, shape, bias, heads in (
-            ("self_attn.q_proj", "attn_q", (queries, width), qkv_bias, q_heads),
-            ("self_attn.k_proj", "attn_k", (keys, width), qkv_bias, k_heads),
-            ("self_attn.v_proj", "attn_v", (keys, width), qkv_bias, 0),
-            ("self_attn.o_proj", "attn_output", (width, queries), self.attention_bias, 0),
-            ("mlp.gate_proj", "ffn_gate", (inner, width), self.mlp_bias, 0),
-            ("mlp.up_proj", "ffn_up", (inner, width), self.mlp_bias, 0),
-            ("mlp.down_proj", "ffn_down", (width, inner), self.mlp_bias, 0),
+        for source, shape, bias, heads in (
+            ("self_attn.q_proj", (queries, width), qkv_bias, q_heads),
+            ("self_attn.k_proj", (keys, width), qkv_bias, k_heads),
+            ("self_attn.v_proj", (keys, width), qkv_bias, 0),
+            ("self_attn.o_proj", (width, queries), self.attention_bias, 0),
+            ("mlp.gate_proj", (inner, width), self.mlp_bias, 0),
+            ("mlp.up_proj", (inner, width), self.mlp_bias, 0),
+            ("mlp.down_proj", (width, inner), self.mlp_bias, 0),
         ):
-            yield Weight(f"{old}.{source}.weight", f"{new}.{name}.weight", shape, heads)
+            yield Weight(f"{layer}.{source}.weight", shape, heads)
             if bias:
-                yield Weight(f"{old}.{source}.bias", f"{new}.{name}.bias", shape[:1], heads)
-        norms = [
-            ("input_layernorm", "attn_norm", width),
-            ("post_attention_layernorm", "ffn_norm", width),
-        ]
-        if self.name == "qwen3":
-            norms += [(f"self_attn.{x}_norm", f"attn_{x}_norm", self.head_width) for x in "qk"]
-        for source, name, size in norms:
-            yield Weight(f"{old}.{source}.weight", f"{new}.{name}.weight", (size,))
+                yield Weight(f"{layer}.{source}.bias", shape[:1], heads)
+        for norm in "input_layernorm", "post_attention_layernorm":
+            yield Weight(f"{layer}.{norm}.weight", (width,))
+        for norm in ("q_norm", "k_norm") if self.name == "qwen3" else ():
+            yield Weight(f"{layer}.self_attn.{norm}.weight", (self.head_width,))
 
 
 def _check_supported(config: Mapping[str, Any]) -> None:

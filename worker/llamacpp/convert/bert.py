@@ -49,25 +49,20 @@ class Bert(Transformer):
 
     def weights(self) -> Iterator[Weight]:
         width, inner = self.width, self.feed_forward
-        for source, name, rows in (
-            ("word", "token_embd", self.vocabulary),
-            ("position", "position_embd", self.context),
-            ("token_type", "token_types", self.segments),
-        ):
-            old = f"embeddings.{source}_embeddings.weight"
-            yield Weight(old, f"{name}.weight", (rows, width), exact=source != "word")
-        yield from with_bias("embeddings.LayerNorm", "token_embd_norm", width)
+        tables = {"word": self.vocabulary, "position": self.context, "token_type": self.segments}
+        for kind, rows in tables.items():
+            source = f"embeddings.{kind}_embeddings.weight"
+            yield Weight(source, (rows, width), exact=kind != "word")
+        yield from with_bias("embeddings.LayerNorm", width)
         for layer in range(self.layers):
-            for source, name, shape in (
-                ("attention.self.query", "attn_q", (width, width)),
-                ("attention.self.key", "attn_k", (width, width)),
-                ("attention.self.value", "attn_v", (width, width)),
-                ("attention.output.dense", "attn_output", (width, width)),
-                ("attention.output.LayerNorm", "attn_output_norm", (width,)),
-                ("intermediate.dense", "ffn_up", (inner, width)),
-                ("output.dense", "ffn_down", (width, inner)),
-                ("output.LayerNorm", "layer_output_norm", (width,)),
+            for source, shape in (
+                ("attention.self.query", (width, width)),
+                ("attention.self.key", (width, width)),
+                ("attention.self.value", (width, width)),
+                ("attention.output.dense", (width, width)),
+                ("attention.output.LayerNorm", (width,)),
+                ("intermediate.dense", (inner, width)),
+                ("output.dense", (width, inner)),
+                ("output.LayerNorm", (width,)),
             ):
-                yield from with_bias(
-                    f"encoder.layer.{layer}.{source}", f"blk.{layer}.{name}", *shape
-                )
+                yield from with_bias(f"encoder.layer.{layer}.{source}", *shape)

@@ -19,19 +19,12 @@ from cluster.models.files import read_json
 from cluster.models.gguf_header import read_header
 from cluster.models.lora import CONFIG, WEIGHTS, fetch_adapter
 from cluster.protocol.engine import Adapter
-from worker.llamacpp.convert.architecture import UnsupportedError
+from worker.llamacpp.convert.architecture import UnsupportedError, gguf_name
 from worker.llamacpp.convert.cache import cache_folder, fill
 
-_TENSOR = re.compile(r"base_model\.model\.(.*\blayers\.(\d+)\.(\w+\.\w+))\.lora_([AB])\.weight")
-_MODULES = {
-    "self_attn.q_proj": "attn_q",
-    "self_attn.k_proj": "attn_k",
-    "self_attn.v_proj": "attn_v",
-    "self_attn.o_proj": "attn_output",
-    "mlp.gate_proj": "ffn_gate",
-    "mlp.up_proj": "ffn_up",
-    "mlp.down_proj": "ffn_down",
-}
+_TENSOR = re.compile(
+    r"base_model\.model\.(.*\b(layers\.\d+\.(?:self_attn|mlp)\.\w+_proj))\.lora_([AB])\.weight"
+)
 # Those whose projections are stored as transformers has them, but for Llama's rotary order.
 _ARCHITECTURES = ("llama", "qwen2", "qwen3", "gemma2", "gemma3")
 
@@ -82,18 +75,19 @@ def _tensors(
     tensors = {}
     for source, tensor in stored.items():
         match = _TENSOR.fullmatch(source)
-        if not match or match[3] not in _MODULES or "vision" in source:
+        if not match or "vision" in source:
             raise UnsupportedError(f"llama.cpp has no use for its tensor {source}")
         if tensor.dtype not in ("BF16", "F16", "F32") or len(tensor.shape) != 2:
             raise UnsupportedError(f"{source} is not a matrix of floats")
-        path, layer, module, half = match.groups()
+        path, module, half = match.groups()
+        name = gguf_name(architecture, header[f"{architecture}.block_count"], module)
         rows = np.asarray(tensor.mmap_bytes()).reshape(tensor.shape[0], -1)
         values = gguf.dequantize(rows, gguf.GGMLQuantizationType[tensor.dtype])
         if half == "B":
             # With no alpha in the file, llama.cpp scales nothing, and each module can have its own.
-            values = _in_rotary_order(values, _MODULES[module], header)
+            values = _in_rotary_order(values, name.rpartition(".")[2], header)
             values = values * _scale(config, path, rank=tensor.shape[1])
-        tensors[f"blk.{layer}.{_MODULES[module]}.weight.lora_{half.lower()}"] = np.array(values)
+        tensors[f"{name}.weight.lora_{half.lower()}"] = np.array(values)
     return tensors
 
 

@@ -77,24 +77,23 @@ class VisionTower:
 
     def weights(self) -> Iterator[Weight]:
         width, inner, patch = self.width, self.feed_forward, self.patch
-        for source, name, shape in (
-            ("patch_embedding.weight", "patch_embd.weight", (width, 3, patch, patch)),
-            ("patch_embedding.bias", "patch_embd.bias", (width,)),
-            ("position_embedding.weight", "position_embd.weight", (self._patches, width)),
+        for source, shape in (
+            ("patch_embedding.weight", (width, 3, patch, patch)),
+            ("patch_embedding.bias", (width,)),
+            ("position_embedding.weight", (self._patches, width)),
         ):
-            yield Weight(f"vision_model.embeddings.{source}", f"v.{name}", shape, exact=True)
-        for layer in range(self.layers):
-            old, new = f"vision_model.encoder.layers.{layer}", f"v.blk.{layer}"
-            yield from with_bias(f"{old}.layer_norm1", f"{new}.ln1", width)
+            yield Weight(f"vision_model.embeddings.{source}", shape, exact=True)
+        for number in range(self.layers):
+            layer = f"vision_model.encoder.layers.{number}"
+            yield from with_bias(f"{layer}.layer_norm1", width)
             for part in ("q", "k", "v", "out"):
-                source = f"{old}.self_attn.{part}_proj"
-                yield from with_bias(source, f"{new}.attn_{part}", width, width)
-            yield from with_bias(f"{old}.layer_norm2", f"{new}.ln2", width)
-            yield from with_bias(f"{old}.mlp.fc1", f"{new}.ffn_up", inner, width)
-            yield from with_bias(f"{old}.mlp.fc2", f"{new}.ffn_down", width, inner)
-        yield from with_bias("vision_model.post_layernorm", "v.post_ln", width)
+                yield from with_bias(f"{layer}.self_attn.{part}_proj", width, width)
+            yield from with_bias(f"{layer}.layer_norm2", width)
+            yield from with_bias(f"{layer}.mlp.fc1", inner, width)
+            yield from with_bias(f"{layer}.mlp.fc2", width, inner)
+        yield from with_bias("vision_model.post_layernorm", width)
         shape = (self.text_width, width * self.shuffle**2)
-        yield Weight("connector.modality_projection.proj.weight", "mm.model.fc.weight", shape)
+        yield Weight("connector.modality_projection.proj.weight", shape)
 
     @property
     def _patches(self) -> int:

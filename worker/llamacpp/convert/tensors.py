@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from cluster.errors import ModelError
-from worker.llamacpp.convert.architecture import Architecture, UnsupportedError, Weight
+from worker.llamacpp.convert.architecture import Architecture, UnsupportedError, Weight, gguf_name
 from worker.llamacpp.convert.bert import Bert
 from worker.llamacpp.convert.projector import VisionTower
 
@@ -59,8 +59,9 @@ def plan_tensors(
                 f"{weight.source} has the shape {source.shape}, not config.json's {weight.shape}"
             )
         kind = Type.F32 if weight.exact else _type_for(weight.shape, quantization)
+        name = gguf_name(model.name, model.layers, weight.source)
         encode = partial(_encode, source, weight, kind)
-        tensors.append(Tensor(weight.name, weight.shape, kind, encode))
+        tensors.append(Tensor(name, weight.shape, kind, encode))
     for name in stored:
         if not re.fullmatch(model.spare, name):
             raise UnsupportedError(f"llama.cpp has no use for its tensor {name}")
