@@ -1,4 +1,5 @@
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,18 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """CI lists the reasons for which it expects a skip, so that no test stops running unseen."""
+    report = yield
+    expected = os.environ.get("TOKENYARD_TEST_EXPECTED_SKIPS")
+    if expected and report.skipped:
+        *_, reason = report.longrepr
+        if not re.search(expected, reason):
+            report.outcome, report.longrepr = "failed", f"An unexpected skip. {reason}"
+    return report
 
 
 @pytest.fixture(scope="session")

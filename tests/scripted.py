@@ -4,7 +4,7 @@ import asyncio
 import struct
 from contextlib import aclosing
 
-from cluster.errors import EngineError
+from cluster.errors import EngineError, UnavailableError
 from cluster.protocol.engine import (
     Capability,
     EngineInfo,
@@ -17,7 +17,11 @@ from cluster.protocol.engine import (
 from cluster.protocol.replica import Origin, Replica
 from router.context.request import RequestContext
 from router.tenants.caller import Caller
+from worker.checks import check_generation
+from worker.stream import Stream
 from worker.supervision import CoalescePolicy, Supervised
+
+VOCABULARY_SIZE = 2**18
 
 
 def anyone():
@@ -30,7 +34,22 @@ def counting(request):
     return [1000 + position % 500 for position in range(request.max_tokens)]
 
 
+def _batch(request, position, token):
+    finish = None
+    if token in request.stop_ids:
+        finish = Finish.STOP
+    elif position + 1 == request.max_tokens:
+        finish = Finish.LENGTH
+    score = Logprobs(-0.5, ((token, -0.5),), 0.75 if request.confidence else None)
+    scores = () if request.logprobs is None else (score,)
+    scored = request.prompt_logprobs is not None and position == len(request.generated)
+    prompt = (Logprobs(-0.5),) * (len(request.prompt) - 1) if scored else ()
+    return TokenBatch((token,), scores, finish, prompt_logprobs=prompt)
+
+
 class ScriptedEngine:
+    """It keeps every promise of `test_contract.py` that does not depend on a model."""
+
     def __init__(
         self,
         script=counting,
@@ -47,32 +66,38 @@ class ScriptedEngine:
         self.steps = 0
         self.dies_after = None  # Steps.
         self.hangs_after = None
-        self.dead = False
+        self.dead = self.closed = False
         self.card = EngineInfo("scripted", context_length, vocabulary, capabilities)
 
     async def info(self):
         return self.card
 
     async def generate(self, request):
+        if self.closed:
+            raise UnavailableError("The scripted engine is closed.")
+        check_generation(request, self.card, VOCABULARY_SIZE)
         self.requests.append(request)
+        stream = Stream()
+        writer = asyncio.create_task(self._write(request, stream))
+        try:
+            while not (batch := await stream.read()).finish:
+                yield batch
+            yield batch
+        finally:
+            writer.cancel()
+
+    async def _write(self, request, stream):
         self.running += 1
         try:
             script = self.script(request)
             for position in range(len(request.generated), len(script)):
                 await self._step()
-                token, finish = script[position], None
-                if token in request.stop_ids:
-                    finish = Finish.STOP
-                elif position + 1 == request.max_tokens:
-                    finish = Finish.LENGTH
-                score = Logprobs(-0.5, ((token, -0.5),), 0.75 if request.confidence else None)
-                scores = () if request.logprobs is None else (score,)
-                scored = request.prompt_logprobs is not None and position == len(request.generated)
-                prompt = (Logprobs(-0.5),) * (len(request.prompt) - 1) if scored else ()
-                yield TokenBatch((token,), scores, finish, prompt_logprobs=prompt)
-                if finish:
+                stream.put(batch := _batch(request, position, script[position]))
+                if batch.finish:
                     return
-            yield TokenBatch((), finish=Finish.STOP)
+            stream.put(TokenBatch((), finish=Finish.STOP))
+        except Exception as error:
+            stream.put(error)
         finally:
             self.running -= 1
 
@@ -90,19 +115,21 @@ class ScriptedEngine:
         await asyncio.sleep(self.step_s)
         if self.steps == self.hangs_after:
             await asyncio.Event().wait()
+        if self.closed:
+            raise UnavailableError("The scripted engine is closed.")
         self.dead = self.dead or self.steps == self.dies_after
         await self.check_health()
         self.steps += 1
 
     def load(self):
-        return Load(self.steps, 0.0)
+        return Load(self.steps, self.running / 1024)
 
     async def check_health(self):
         if self.dead:
             raise EngineError("The scripted engine died.")
 
     async def close(self):
-        self.dead = True
+        self.dead = self.closed = True
 
 
 class LocalPool:

@@ -1,6 +1,9 @@
-"""The promises of `cluster/protocol/engine.py`, on both engines. Choose with -k.
+"""The promises of `cluster/protocol/engine.py`, on every engine. Choose with -k.
 
-transformers is the reference. Each engine starts once, so the test that closes it comes last.
+transformers is the reference. The router's tests rely on the scripted engine, so that one keeps
+the promises that depend on no model, which are marked `any_engine`.
+
+Each engine starts once, so the test that closes it comes last.
 """
 
 import asyncio
@@ -36,6 +39,7 @@ from cluster.protocol.media import Placed
 from cluster.protocol.vocabulary import fingerprint
 from tests.models import small_folder, small_gguf
 from tests.pictures import audio_media, drawing, image_media
+from tests.scripted import ScriptedEngine
 from tests.tiny_adapters import write_adapter
 from tests.worker import engines
 from tests.worker.engines import Answer, run
@@ -78,13 +82,24 @@ async def start_vllm():
     return await engines.start_vllm(small_folder(), **SIZES, max_lora_rank=8)
 
 
+async def start_scripted():
+    offered = frozenset({Capability.PROMPT_LOGPROBS, Capability.CONFIDENCE, Capability.LOGIT_BIAS})
+    return ScriptedEngine(context_length=CONTEXT, step_s=0.001, capabilities=offered)
+
+
 ENGINES = {"llamacpp": ("llama_cpp", start_llamacpp), "vllm": ("vllm", start_vllm)}
+any_engine = pytest.mark.any_engine
 
 
-@pytest_asyncio.fixture(scope="module", loop_scope="module", params=ENGINES)
+def pytest_generate_tests(metafunc):
+    scripted = ["scripted"] if metafunc.definition.get_closest_marker("any_engine") else []
+    metafunc.parametrize("engine", [*ENGINES, *scripted], indirect=True, scope="module")
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def engine(request):
-    package, start = ENGINES[request.param]
-    if find_spec(package) is None:
+    package, start = ENGINES.get(request.param, (None, start_scripted))
+    if package and find_spec(package) is None:
         pytest.skip(f"{package} is not installed")
     started = await start()
     yield started
@@ -181,11 +196,19 @@ async def test_any_id_can_stop_even_as_the_last_allowed(engine, ask, tokenizer, 
     assert (tokenizer.decode(answer.ids), answer.finish) == (" 6, 7", Finish.STOP)
 
 
+@any_engine
 async def test_a_sequence_can_fill_the_context(engine):
     answer = await run(
         engine, GenerateRequest("full", tuple(range(100, 100 + CONTEXT - 2)), 2, GREEDY)
     )
     assert answer.finish is Finish.LENGTH
+
+
+@any_engine
+async def test_a_stop_id_is_sent_and_ends_the_sequence(engine, ask):
+    whole = await run(engine, ask(STORY, 4))
+    stopped = await run(engine, ask(STORY, 4, stop_ids=frozenset({whole.ids[1]})))
+    assert (stopped.ids, stopped.finish) == (whole.ids[:2], Finish.STOP)
 
 
 # Sampling
@@ -273,6 +296,7 @@ async def test_prompt_logprobs_cover_a_cached_prompt_too(engine, ask, reference)
     assert_logprobs(answer.batches[0].prompt_logprobs, request.prompt[1:], logits, 2)
 
 
+@any_engine
 async def test_a_prompt_of_one_token_has_no_logprobs(engine):
     await needs(engine, Capability.PROMPT_LOGPROBS)
     answer = await run(engine, GenerateRequest("one", (1234,), 1, GREEDY, prompt_logprobs=1))
@@ -302,6 +326,7 @@ async def test_only_the_same_salt_shares_a_prefix(engine, ask):
     assert [count > 0 for count in cached] == [False, True, False, False]
 
 
+@any_engine
 async def test_load_follows_the_work(engine, ask):
     before = engine.load()
     async with aclosing(engine.generate(ask(STORY, 600))) as stream:
@@ -324,6 +349,7 @@ async def test_more_requests_than_sequences_keep_apart(engine, ask, reference):
             assert row[token] >= row.max() - TOLERANCE
 
 
+@any_engine
 async def test_a_slow_reader_gets_larger_batches(engine, ask):
     request = ask(COUNTING, 12, logprobs=1)
     async with aclosing(engine.generate(request)) as slow:
@@ -337,6 +363,7 @@ async def test_a_slow_reader_gets_larger_batches(engine, ask):
 
 
 @pytest.mark.parametrize("how", ["close", "cancel"])
+@any_engine
 async def test_leaving_frees_the_sequence(engine, ask, how):
     async def read_on(stream):
         async for _ in stream:
@@ -423,6 +450,14 @@ async def test_resuming_continues_the_same_answer(engine, ask, fields):
         assert (rest.ids, rest.finish) == (whole.ids[cut:], whole.finish)
         expected = [position.chosen for position in whole.logprobs[cut:]]
         assert [it.chosen for it in rest.logprobs] == pytest.approx(expected, abs=TOLERANCE)
+
+
+@any_engine
+async def test_resuming_sends_only_what_follows(engine, ask):
+    request = ask(COUNTING, 6, logprobs=0)
+    whole = await run(engine, request)
+    rest = await run(engine, replace(request, generated=whole.ids[:4]))
+    assert (rest.ids, rest.finish) == (whole.ids[4:], Finish.LENGTH)
 
 
 async def test_resuming_after_a_complete_grammar_only_finishes(engine, ask, tokenizer):
@@ -635,6 +670,7 @@ async def test_a_broken_adapter_fails_alone_until_mended(engine, ask, tokenizer,
     ],
     ids=["image", "audio", "mirostat", "attention"],
 )
+@any_engine
 async def test_what_an_engine_does_not_claim_is_refused(engine, ask, fields):
     request = ask(STORY, 1, **fields)
     if request.needs <= (await engine.info()).capabilities:
@@ -662,17 +698,20 @@ async def test_what_an_engine_does_not_claim_is_refused(engine, ask, fields):
     ],
     ids=lambda value: "-".join(value) if isinstance(value, dict) else value.__name__,
 )
-async def test_a_bad_request_fails_alone(engine, ask, tokenizer, fields, error):
+@any_engine
+async def test_a_bad_request_fails_alone(engine, ask, fields, error):
     good = ask(COUNTING, 3)
+    alone = await run(engine, good)
     answer, failure = await asyncio.gather(
         run(engine, good), run(engine, replace(good, id="bad", **fields)), return_exceptions=True
     )
     assert isinstance(failure, error)
     assert "\n" not in str(failure)
-    assert tokenizer.decode(answer.ids) == " 6,"
+    assert answer.ids == alone.ids
     await engine.check_health()
 
 
+@any_engine
 async def test_closing_ends_open_streams_with_an_error(engine, ask):
     plain = ask(STORY, 900)
     streams = [engine.generate(it) for it in (plain, replace(plain, logprobs=0, confidence=True))]
