@@ -11,8 +11,8 @@ from cluster.config.schema import Config, ModelConfig, PoolConfig
 from cluster.errors import ModelError
 from cluster.models.lora import fetch_adapter
 from cluster.protocol.engine import Adapter
+from worker.lora_capacity import RANKS, LoraCapacity
 from worker.replica_spec import ReplicaSpec
-from worker.vllm.lora_capacity import RANKS, LoraCapacity
 
 
 def lora_choices(config: Config, earlier: Mapping[str, Any]) -> dict[str, Any]:

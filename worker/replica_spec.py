@@ -6,8 +6,8 @@ from typing import Any
 from cluster.config.engines import ENGINES, EngineBackend
 from cluster.config.schema import ModelConfig, PoolConfig
 from cluster.errors import ConfigError
+from worker.lora_capacity import LoraCapacity
 from worker.supervision import CoalescePolicy
-from worker.vllm.lora_capacity import LoraCapacity
 
 
 @dataclass(frozen=True, slots=True)

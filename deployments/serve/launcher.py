@@ -47,7 +47,7 @@ def _apply(settings: dict[str, Any]) -> None:
     with rollout.recording_failure(hardware):
         given = anchored(validated(settings, Config, "config"), Path.cwd())
         check_config(given)
-        check_exposure(given, runtime.listener()[0], before.config if before else None)
+        check_exposure(given, ray_internals.listener()[0], before.config if before else None)
         resolver = Resolver(hardware, before.choices if before else {})
         config = resolver.resolve(_with_store(given))
         if before and before.rejected == rollout.digest(config):

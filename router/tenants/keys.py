@@ -10,7 +10,7 @@ from cluster.config.fields import Amount, Name, Names, Section
 
 
 class Key(Section):
-    key: str | None = Field(None, min_length=1, repr=False)
+    key: str | None = Field(default=None, min_length=1, repr=False)
     sha256: Annotated[str, Field(pattern=r"^[0-9a-fA-F]{64}$")] | None = None
     tenant: Name
     models: Names | None = None  # None allows all.

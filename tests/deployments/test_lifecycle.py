@@ -58,8 +58,10 @@ def test_a_bare_gguf_serves_and_sigterm_to_every_process_lets_an_answer_finish(t
         assert not list(filter(alive, processes))
 
 
-def test_check_starts_a_model_and_passes_it():
-    result = run("check", SMALL_MODEL)
+def test_check_passes_a_model_from_a_folder_with_modules_named_as_ours(tmp_path):
+    for name in "cluster", "deployments", "router", "worker":
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('a module of the user')")
+    result = run("check", SMALL_MODEL, cwd=tmp_path)
     assert (result.returncode, result.stdout.count("pass")) == (0, 6), result.stdout + result.stderr
 
 

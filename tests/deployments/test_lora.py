@@ -8,7 +8,7 @@ from safetensors.numpy import save_file
 
 from cluster.config.schema import Config
 from deployments.lora import lora_choices, spec_with_lora
-from worker.vllm.lora_capacity import LoraCapacity
+from worker.lora_capacity import LoraCapacity
 
 ATTENTION = "model.layers.0.self_attn.q_proj.lora_A.weight"
 EXPERT = "model.layers.0.mlp.experts.7.up_proj.lora_A.weight"

@@ -21,12 +21,12 @@ from cluster.protocol.engine import Capability, GenerateRequest, Load, Sampling
 from cluster.protocol.grammar import BEST_EFFORT
 from tests.conftest import SMALL_MODEL
 from tests.models import small_folder
+from worker.lora_capacity import LoraCapacity
 from worker.replica_spec import ReplicaSpec
 from worker.vllm.capabilities import within
 from worker.vllm.engine import VllmEngine
 from worker.vllm.launch import explain_failure
 from worker.vllm.logs import handlers_kept_open
-from worker.vllm.lora_capacity import LoraCapacity
 from worker.vllm.masks import Masks, Rules
 from worker.vllm.sequence import MAX_LOGIT_BIAS, check_request
 from worker.vllm.settings import engine_arguments, lora_arguments, prepare_environment

@@ -16,9 +16,9 @@ from llguidance import LLMatcher, LLTokenizer
 import cluster
 import worker.vllm
 from cluster.protocol.engine import GenerateRequest
+from worker.lora_capacity import LoraCapacity
 from worker.vllm.borrowed import BORROWED, Borrowed, Hook
 from worker.vllm.launch import fitting_hooks
-from worker.vllm.lora_capacity import LoraCapacity
 from worker.vllm.sequence import ModelLimits, VllmSequence
 from worker.vllm.settings import engine_arguments
 from worker.vllm.source import Source

@@ -26,12 +26,12 @@ from cluster.protocol.inspection_limits import check_inspection
 from cluster.protocol.vocabulary import fingerprint
 from worker.adapters import SHUT_DOWN, Adapters
 from worker.checks import check_generation, check_pooling
+from worker.lora_capacity import LoraCapacity
 from worker.vllm import capabilities
 from worker.vllm.adapters import LoraLoader
 from worker.vllm.borrowed import Hook
 from worker.vllm.launch import Launched, launch, one_line
 from worker.vllm.logits_capture import LogitsCapture, can_capture, wants_capture
-from worker.vllm.lora_capacity import LoraCapacity
 from worker.vllm.media import Processor
 from worker.vllm.sequence import ModelLimits, VllmSequence, check_request, fitted
 from worker.vllm.settings import engine_arguments, lora_arguments, prepare_environment

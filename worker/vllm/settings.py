@@ -9,7 +9,7 @@ from typing import Any
 from cluster.errors import ConfigError
 from cluster.models.pooling import embedder_of_folder
 from cluster.protocol.engine import MAX_TOP_LOGPROBS
-from worker.vllm.lora_capacity import LoraCapacity
+from worker.lora_capacity import LoraCapacity
 
 _SAMPLING = "each request carries all of its sampling settings"
 _TEXT = "the router owns the tokenizer, grammars and reasoning"
