@@ -8,13 +8,14 @@ import httpx
 import pytest
 import yaml
 
-from cluster.config.schema import Config, Responses
+from cluster.config.schema import Config
 from cluster.config.yaml_file import validated
 from cluster.errors import ConfigError
 from deployments.environment import embedded
 from deployments.resolution import read_config
-from router.store.sqlite import default_path
-from router.store.store import Store
+from router.store.backend import Bytes
+from router.store.sqlite import SqliteBackend, default_path
+from router.store.tenant_responses import TenantResponses
 from tests.conftest import SMALL_MODEL
 from tests.serving import serving, wait_for
 
@@ -58,12 +59,12 @@ def test_responses_outlive_their_routers(tmp_path):
 
 
 async def stored(data_home, id):
-    store = Store()
-    config = Responses(store=str(data_home / "tokenyard" / "responses.sqlite3"))
+    backend = SqliteBackend(data_home / "tokenyard" / "responses.sqlite3")
+    await backend.open()
     try:
-        return await (await store.open(config, "default")).get(id)
+        return await TenantResponses(backend, "default", 60, Bytes(1, 1)).get(id)
     finally:
-        await store.close()
+        await backend.close()
 
 
 def test_the_store_is_never_in_the_temporary_home(tmp_path, monkeypatch):
