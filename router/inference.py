@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -9,6 +10,9 @@ from cluster.config.schema import Config
 from cluster.protocol.engine import EngineInfo
 from router.context.request import RequestContext
 from router.fleet.failover import Failover
+from router.inputs.attachments import AttachmentPolicy
+from router.inputs.processor import prompt_length
+from router.inputs.threads import in_thread
 from router.models.registry import ModelRegistry, Served
 from router.pipelines.abort import AbortableEngine, AbortHandle, InflightRequests
 from router.pipelines.embed import Input, Vectors, embed
@@ -19,6 +23,7 @@ from router.telemetry.request_log import options_of, present, spelled
 from router.telemetry.request_metrics import RequestMetrics
 from router.tenants.keyring import Keyring
 from router.tenants.rates import Rates
+from router.types.conversation import Conversation
 from router.types.request import Task
 
 Result = TypeVar("Result")
@@ -47,6 +52,7 @@ class Inference:
     ) -> AbstractAsyncContextManager[RequestGroup]:
         """A key's rate refuses a request here. Other refusals come when the block is entered."""
         context.authenticated = context.caller.salted(task.cache_salt)
+        context.omitted.update(task.omitted)
         metrics = self._begin(context, served, options_of(task))
         served.model.check_generates()
         abort = abort or AbortHandle()
@@ -54,17 +60,36 @@ class Inference:
         start = generate(context, metrics, served.model, engine, task, self._media)
         return self._abortable(context, abort, start)
 
+    async def conversation(
+        self, context: RequestContext, served: Served, task: Task
+    ) -> Conversation:
+        """A chat as its prompt will have it, as far as that is known without a replica."""
+        policy = AttachmentPolicy(context, served.model, self._media)
+        return await policy.applied_to(task.conversation)
+
+    async def prompt_length(self, context: RequestContext, served: Served, task: Task) -> int:
+        """Only a replica knows how many tokens media takes."""
+        conversation = await self.conversation(context, served, task)
+        if not conversation.attachments:
+            count = partial(prompt_length, served.model, conversation, task.tool_choice)
+            return await in_thread([conversation], count)
+        async with self.generate(context, served, replace(task, max_tokens=0)) as generation:
+            async for _ in generation:
+                pass
+            return generation.usage.prompt
+
     async def embed(
         self,
         context: RequestContext,
         served: Served,
         inputs: Sequence[Input],
         dimensions: int | None,
+        truncate_to: int | None,
     ) -> Vectors:
         options = present({"inputs": len(inputs), "dimensions": dimensions})
         metrics = self._begin(context, served, options)
         engine = self._admit(context, served, metrics)
-        work = partial(embed, context, served.model, engine, inputs, dimensions)
+        work = partial(embed, context, served.model, engine, inputs, dimensions, truncate_to)
         vectors = await self._unless_revoked(context, work)
         context.unfinished = False
         metrics.answered()

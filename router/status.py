@@ -110,5 +110,6 @@ def _pool(entry: Entry, pool: PoolConfig, group: Group | None) -> dict[str, Any]
         "max": pool.replicas.max,
         "context_length": balancer and balancer.info and balancer.info.context_length,
         "quantization": (balancer and balancer.info and balancer.info.quantization) or None,
+        "last_loss": balancer and balancer.pool.last_loss,
         "last_scaling": group and group.last_scaling,
     }

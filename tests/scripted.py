@@ -138,7 +138,7 @@ class LocalPool:
     def __init__(self, name="pool", weights_id="weights", slots=4, stall_timeout_s=60):
         self.name = name
         self.replicas = ()
-        self.failure = None
+        self.failure = self.last_loss = None
         self.wakes = 0
         self.engines = {}
         self._weights_id, self._slots, self._stall_timeout_s = weights_id, slots, stall_timeout_s

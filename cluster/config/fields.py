@@ -30,6 +30,11 @@ def _printable(name: str) -> str:
     return name
 
 
+def _alias(alias: str) -> str:
+    _printable(alias.replace("*", "") or alias.replace("*", "_"))
+    return alias
+
+
 def _host(entry: str) -> str:
     if not re.fullmatch(r"(\*\.)?[^*/\s]+", entry):
         raise ValueError(f"{entry!r} is not a host: write host, host:port or *.domain, with no URL")
@@ -49,6 +54,7 @@ def as_list(value: Any) -> Any:
 
 Name = Annotated[str, AfterValidator(_printable)]
 Names = Annotated[tuple[Name, ...], BeforeValidator(as_list)]
+Aliases = Annotated[tuple[Annotated[str, AfterValidator(_alias)], ...], BeforeValidator(as_list)]
 Host = Annotated[str, AfterValidator(_host)]
 Origin = Annotated[str, AfterValidator(_origin)]
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]

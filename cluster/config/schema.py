@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
@@ -14,12 +15,12 @@ from pydantic import (
 
 from cluster.config.engines import ENGINES, EngineChoice, default_engine
 from cluster.config.fields import (
+    Aliases,
     Amount,
     Count,
     CountOrZero,
     Host,
     Name,
-    Names,
     Origin,
     Seconds,
     Section,
@@ -107,7 +108,7 @@ class ModelConfig(Section):
     source: Annotated[str, Field(min_length=1)]
     revision: str | None = None
     trust_remote_code: bool = False
-    aliases: Names = ()
+    aliases: Aliases = ()
     context_length: Count | None = None
     chat_format: str = "auto"
     tool_parser: str = "auto"
@@ -118,6 +119,7 @@ class ModelConfig(Section):
     media_placement: str = "auto"
     max_images: Count | None = None
     matryoshka: bool = False  # Trained for `dimensions`, though its files do not say so.
+    truncate_inputs: bool = False  # Embeds the start of an input that is too long.
     # vLLM makes room for adapters when it starts, and does if this is set, even to nothing.
     adapters: dict[Name, AdapterConfig] | None = None
     pools: Annotated[tuple[PoolConfig, ...], Field(min_length=1)] = (PoolConfig(),)
@@ -139,7 +141,7 @@ class ModelConfig(Section):
 
 
 class Limits(Section):
-    max_body_bytes: Count = 8 * 1024 * 1024
+    max_body_bytes: Count = 48 * 1024 * 1024
     max_request_memory_bytes: Count = 1024**3  # For all of a router's bodies and prompts.
     max_queue: CountOrZero | None = None  # Unset, it follows the model's slots.
     queue_timeout_s: Amount = 60
@@ -155,7 +157,8 @@ class MediaConfig(Section):
     allowed_hosts: Annotated[tuple[Host, ...], BeforeValidator(as_list)] = ()
     max_items: Count = 16
     max_bytes: Count = 32 * 1024 * 1024  # Of one file.
-    max_pixels: Count = 50_000_000  # Of one image or frame.
+    max_pixels: Count = 68_000_000  # Of one image or frame, as it is decoded.
+    max_pages: Count = 1000  # Of one PDF.
     max_seconds: Amount = 600
     max_frames: Count = 64
 
@@ -231,6 +234,14 @@ class Config(Section):
         if self.routers and self.routers.min < 1:
             raise ValueError("routers.min is 0, but only a running router can take a request")
         return self
+
+
+def matching(name: str, names: Collection[str]) -> str | None:
+    """The name itself if it is among them, or else the longest alias whose wildcards cover it."""
+    if name in names:
+        return name
+    covering = (alias for alias in names if "*" in alias and fnmatchcase(name, alias))
+    return max(covering, key=len, default=None)
 
 
 def _repeated(names: Iterable[str]) -> list[str]:

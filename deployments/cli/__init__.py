@@ -1,10 +1,13 @@
 """The `tokenyard` command. Each command imports what it needs when it runs."""
 
+import io
 import sys
+from typing import Annotated
 
 import typer
 
 from cluster.errors import TokenyardError
+from cluster.version import VERSION
 from deployments.bench.command import bench
 from deployments.cli.check import check
 from deployments.cli.offline import parse, plan, render, validate
@@ -21,7 +24,24 @@ for command in serve, validate, render, parse, check, status, plan, bench:
     app.command()(command)
 
 
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"tokenyard {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         app()
     except TokenyardError as error:

@@ -1,13 +1,16 @@
 """The commands that need no running server: `validate`, `plan`, `render` and `parse`."""
 
+import asyncio
 import json
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from cluster.errors import ConfigError, RequestError
+from cluster.errors import ConfigError, RequestError, TokenyardError
 
 
 def validate(file: Annotated[Path, typer.Argument(metavar="CONFIG.yaml")]) -> None:
@@ -44,21 +47,29 @@ def render(
     ids: Annotated[bool, typer.Option("--ids", help="Print token ids in place of text.")] = False,
 ) -> None:
     """Print the prompt that a chat request becomes."""
+    from cluster.config.schema import matching
     from deployments.cli.target import config_of
     from router.api.common.body import parse_body
     from router.api.common.chat_request import ChatRequest
+    from router.context.request import RequestContext
     from router.inputs import processor
+    from router.inputs.attachments import AttachmentPolicy
     from router.models.model import Model
+    from router.tenants.caller import Caller
 
-    body = parse_body(_read(request), ChatRequest)
-    models = config_of(model, chat_format=chat_format, tool_parser=tool_parser).models
-    named = [m for m in models if len(models) == 1 or body.model in m.names]
-    if not named:
-        raise RequestError(
-            f"The request's model must be one of {', '.join(m.name for m in models)}."
-        )
-    loaded = Model.load(named[0])
-    prompt = processor.encode(loaded, body.conversation(), body.task().tool_choice)
+    with _blaming(_name(request)):
+        body = parse_body(_read(request), ChatRequest, "The request")
+        task = body.task()
+    config = config_of(model, chat_format=chat_format, tool_parser=tool_parser)
+    routes = {name: each for each in config.models for name in each.names}
+    name = config.models[0].name if len(config.models) == 1 else matching(body.model or "", routes)
+    with _blaming(_name(request)):
+        if name is None:
+            raise RequestError(f"model must be one of {', '.join(m.name for m in config.models)}.")
+        loaded = Model.load(routes[name])
+        policy = AttachmentPolicy(RequestContext(Caller()), loaded, config.media)
+        conversation = asyncio.run(policy.applied_to(task.conversation))
+        prompt = processor.encode(loaded, conversation, task.tool_choice)
     if ids:
         print(json.dumps(prompt.ids))
     else:
@@ -74,14 +85,28 @@ def parse(
 
     for number, line in enumerate(_read(file).splitlines(), start=1):
         if line.strip():
-            try:
+            with _blaming(f"{_name(file)}, line {number}", TokenyardError):
                 print(json.dumps(parse_line(line, chunk), ensure_ascii=False))
-            except (ConfigError, RequestError) as error:
-                raise ConfigError(f"{file}, line {number}: {error}") from None
+
+
+@contextmanager
+def _blaming(place: str, errors: type[TokenyardError] = RequestError) -> Iterator[None]:
+    try:
+        yield
+    except errors as error:
+        raise ConfigError(f"{place}: {error}") from None
+
+
+def _name(path: Path) -> str:
+    return "Standard input" if str(path) == "-" else str(path)
 
 
 def _read(path: Path) -> bytes:
+    """In UTF-8, whichever of JSON's encodings the file has."""
     try:
-        return sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
+        content = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
+        return content.decode(json.detect_encoding(content)).encode()
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{_name(path)}: {error.reason}. Save it as UTF-8.") from None
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from router.api.common.body import Body, parse_body
-from router.api.common.chat_request import FunctionTool
+from router.api.common.chat_tools import FunctionTool
 from router.formats.events import Call, Content, Reasoning
 from router.formats.parser import Parser, dialect_named
 from router.types.response import text_of
@@ -18,8 +18,8 @@ class Line(Body):
 
 
 def parse_line(data: bytes, chunk: int | None) -> dict[str, Any]:
-    line = parse_body(data, Line)
-    tools = [tool.function.tool() for tool in line.tools]
+    line = parse_body(data, Line, "The line")
+    tools = [tool.tool() for tool in line.tools]
     parser = Parser(dialect_named(line.dialect), tools, reasoning_open=line.reasoning_open)
     step = chunk or len(line.output) or 1
     events = []

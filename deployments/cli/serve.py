@@ -25,6 +25,10 @@ def serve(
         ),
     ],
     name: Annotated[str | None, typer.Option(help="The model's name in the API.")] = None,
+    alias: Annotated[
+        list[str] | None,
+        typer.Option(help="Another name for it, such as 'claude-*'. May be repeated."),
+    ] = None,
     engine: Annotated[
         EngineChoice | None,
         typer.Option(help="auto, the default, takes vLLM where there is a GPU."),
@@ -88,6 +92,7 @@ def serve(
         target,
         routers,
         name=name,
+        aliases=alias or None,
         engine=engine,
         replicas=replicas,
         threads=threads,

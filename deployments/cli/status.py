@@ -8,6 +8,8 @@ import typer
 
 from deployments.cli.client import ApiKey, Client
 
+_REMARKS = {"error": "failed", "note": "waits", "last_scaling": "last scaled", "last_loss": "lost"}
+
 
 def status(
     url: Annotated[str, typer.Argument()] = "http://127.0.0.1:8000",
@@ -42,8 +44,8 @@ def _print_report(report: dict[str, Any]) -> None:
     )
     print(f"{len(report['routers'])} router(s). Queues are those of {report['router']}.")
     for model, pool in pools:
-        for label, key in ("failed", "error"), ("waits", "note"), ("last scaled", "last_scaling"):
-            if pool[key]:
+        for key, label in _REMARKS.items():
+            if pool.get(key):
                 print(f"{model} ({pool['name']}) {label}: {pool[key]}")
     for problem in report["problems"]:
         print(problem)

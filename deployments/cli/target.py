@@ -22,7 +22,7 @@ def config_of(target: str, routers: int | None = None, **flags: Any) -> Config:
     flags = {name: value for name, value in flags.items() if value is not None}
     if is_config_file(target):
         for name in flags:
-            flag = "--" + name.replace("_", "-")
+            flag = "--alias" if name == "aliases" else "--" + name.replace("_", "-")
             key = f"engine_args.{name}" if name == "quantization" else name
             raise ConfigError(f"{flag} applies to a single model: set {key} in {target} instead.")
         config = read_config(Path(target))

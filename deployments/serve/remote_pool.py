@@ -2,6 +2,8 @@
 
 import asyncio
 import contextvars
+import logging
+import time
 import weakref
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import suppress
@@ -24,6 +26,8 @@ from cluster.tracing import Trace
 from deployments import ray_internals
 from deployments.serve import names
 from deployments.serve.snapshot import read_applications, read_group
+
+logger = logging.getLogger(__name__)
 
 _WAKE_PATIENCE_S = 2.0
 _LOST = (RayError, RayServeException, AioRpcError)
@@ -52,6 +56,7 @@ def report_replicas(app: str, running: list[RunningReplica]) -> None:
 class RemotePool:
     def __init__(self, app: str) -> None:
         self.failure: str | None = None
+        self.last_loss: str | None = None
         self.app = app
         self._loop = asyncio.get_running_loop()
         self._watchers: list[weakref.WeakMethod[Callable[[], None]]] = []
@@ -91,12 +96,23 @@ class RemotePool:
             ray_internals.cancel(messages)
 
     def _update(self, replicas: list[Replica]) -> None:
+        if gone := {each.id for each in self.replicas} - {each.id for each in replicas}:
+            spawn(self._note_if_lost(sorted(gone), len(replicas)), f"check {self.app}")
         self.replicas = replicas
         if replicas:
             self.failure = None
         for watcher in self._watchers:
             if changed := watcher():
                 changed()
+
+    async def _note_if_lost(self, gone: list[str], left: int) -> None:
+        """Only the controller knows whether it meant them to go."""
+        when = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime())
+        with suppress(TimeoutError, KeyError, *_LOST):
+            group = read_group((await read_applications())[self.app])
+            if left < group.target and not group.updating:
+                self.last_loss = f"{', '.join(gone)} at {when}, which left {left} of {group.target}"
+                logger.warning("%s lost %s", self.app, self.last_loss)
 
     async def _call_wake(self) -> None:
         call = _detached(self._wake.remote)

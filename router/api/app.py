@@ -56,7 +56,7 @@ def build_app(service: Service, snapshot: Callable[[], Awaitable[ClusterSnapshot
     protocols = _protocols(service)
     for protocol in protocols:
         app.include_router(protocol.api)
-    app.include_router(console.routes(service.models))
+    app.include_router(console.routes(service.inference))
     refuse = partial(refusal, protocols)
 
     @app.get("/health")

@@ -1,12 +1,11 @@
-"""Estimates from a body's bytes alone how much memory its request will take."""
+"""Judges from a body's bytes alone whether it is too large, and how much memory it will take."""
 
 import json
 import re
 
 from cluster.errors import BodyTooLargeError
+from router.context.memory import TEXT_FACTOR
 
-# Bytes for each byte of text: in the body, parsed, quoted, rendered, and as ids.
-TEXT_FACTOR = 8
 # One emoji makes Python keep all of a string in four bytes a character.
 _WIDE_TEXT_FACTOR = 20
 # Bytes for each object, array, field and element, once validated.
@@ -15,6 +14,13 @@ _NEGLIGIBLE = 256 * 1024
 
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _WIDE = (b"\xf0", b"\xf1", b"\xf2", b"\xf3", b"\xf4", b"\\ud", b"\\uD")
+
+
+def check_length(length: int, limit: int) -> None:
+    if length > limit:
+        raise BodyTooLargeError(
+            f"The body is larger than this server's limit of {limit} bytes (limits.max_body_bytes)."
+        )
 
 
 def estimated_size(body: bytes, most: int) -> int:

@@ -9,7 +9,7 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from cluster.errors import BodyTooLargeError
+from router.api.body_size import check_length
 from router.api.scope import context_of
 
 
@@ -39,10 +39,10 @@ class Connection:
 
         async def bounded_receive() -> Message:
             nonlocal received
-            self._check_size(announced)
+            check_length(announced, self._max_body_bytes())
             message = await receive()
             received += len(message.get("body", b""))
-            self._check_size(received)
+            check_length(received, self._max_body_bytes())
             if not message.get("more_body"):
                 body_read.set()
             return message
@@ -73,10 +73,3 @@ class Connection:
             watching = group.create_task(await_disconnect())
             serving.add_done_callback(lambda _: watching.cancel())
         return None
-
-    def _check_size(self, size: int) -> None:
-        if size > (limit := self._max_body_bytes()):
-            raise BodyTooLargeError(
-                f"The body is larger than this server's limit of {limit} bytes "
-                "(limits.max_body_bytes)."
-            )

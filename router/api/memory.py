@@ -9,14 +9,16 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from cluster.config.schema import Limits
 from cluster.errors import OverloadedError, RequestError, UnavailableError
-from router.api.body_size import TEXT_FACTOR, estimated_size
+from router.api.body_size import check_length, estimated_size
+from router.api.compression import encoding_of, unpacked
 from router.api.scope import context_of
-from router.context.memory import MEMORY_FULL, SMALL_SHARE, Budget, MemoryLease
+from router.context.memory import MEMORY_FULL, SMALL_SHARE, TEXT_FACTOR, Budget, MemoryLease
 
 UNCOUNTED_BYTES = 64 * 1024  # Of each body, as a connection buffers that much anyway.
 SLOW_UPLOAD_S = 10.0  # An upload that has taken longer gives way when its room is needed.
@@ -50,7 +52,8 @@ class RequestMemory:
             if read:
                 return await receive()
             read = True
-            return await self._admitted(receive, lease)
+            encoding = encoding_of(Headers(scope=scope).get("content-encoding"))
+            return await self._admitted(receive, lease, encoding)
 
         try:
             return await self._app(scope, admitted_receive, send)
@@ -60,10 +63,14 @@ class RequestMemory:
         finally:
             lease.release()
 
-    async def _admitted(self, receive: Receive, lease: MemoryLease) -> Message:
+    async def _admitted(
+        self, receive: Receive, lease: MemoryLease, encoding: str | None
+    ) -> Message:
         upload = _Upload()
         try:
             message = await self._whole(receive, upload)
+            if encoding and message.get("body"):
+                message["body"] = await self._unpacked(message["body"], encoding, upload)
             size = estimated_size(message.get("body", b""), self._common.capacity())
             async with asyncio.timeout(self._limits().queue_timeout_s):
                 await lease.wait_for(size)
@@ -89,6 +96,14 @@ class RequestMemory:
         finally:
             upload.deadline = None
             body.clear()  # An error's traceback would keep it.
+
+    async def _unpacked(self, packed: bytes, encoding: str, upload: _Upload) -> bytes:
+        body = bytearray()
+        async for piece in unpacked(packed, encoding):
+            body += piece
+            check_length(len(body), self._limits().max_body_bytes)
+            self._count(upload, len(body) - UNCOUNTED_BYTES)
+        return bytes(body)
 
     def _count(self, upload: _Upload, size: int) -> None:
         if size <= 0:

@@ -6,6 +6,8 @@ from collections.abc import Callable
 
 from cluster.errors import OverloadedError
 
+# Bytes for each byte of text: in the body, parsed, quoted, rendered, and as ids.
+TEXT_FACTOR = 8
 SMALL_SHARE = 256  # A request is small if so many would fit in the whole limit.
 
 MEMORY_FULL = (

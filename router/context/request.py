@@ -41,6 +41,7 @@ class RequestContext:
     adapter: str | None = None
     options: dict[str, Any] | None = None  # Set for every request that needs an engine.
     streamed: bool = False
+    omitted: set[str] = field(default_factory=set)  # What the model did not get, by kind.
     origins: list[Origin] = field(default_factory=list)
 
     queue_s: float = 0.0

@@ -13,6 +13,7 @@ class Pool(Protocol):
     replicas: Sequence[Replica]
     # Why the pool cannot start, if it has given up.
     failure: str | None
+    last_loss: str | None  # Which replicas last went without being told to, and when.
 
     def watch(self, changed: Callable[[], None]) -> None:
         """Call the bound method `changed`, while its object lives, when the above change."""

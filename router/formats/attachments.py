@@ -14,10 +14,16 @@ from cluster.errors import RequestError
 from cluster.protocol.media import Kind
 from router.formats.placements import Placement
 from router.tokenizer.quoting import MARK, TokenFinder
-from router.types.conversation import Attachment, Message, Piece
+from router.types.conversation import Attachment, Message, Piece, apart
 
 # The configured limit comes after truncation, which renders. This bounds the work until then.
 MAX_ATTACHMENTS = 4096
+
+
+def check_count(attachments: Sequence[Attachment]) -> None:
+    if len(attachments) > MAX_ATTACHMENTS:
+        message = f"The conversation has more than {MAX_ATTACHMENTS} pieces of media."
+        raise RequestError(message, "messages")
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,9 +39,7 @@ class Carrier:
     """Serves one prompt: `marked` first, then `unmarked`, and `spots` once it is written."""
 
     def __init__(self, placement: Placement, attachments: Sequence[Attachment]) -> None:
-        if len(attachments) > MAX_ATTACHMENTS:
-            message = f"The conversation has more than {MAX_ATTACHMENTS} pieces of media."
-            raise RequestError(message, "messages")
+        check_count(attachments)
         self._placement = placement
         self._mark = secrets.token_hex(16)
         self._carried: list[Attachment] = []
@@ -55,7 +59,7 @@ class Carrier:
             pieces.sort(key=lambda p: order.index("text" if isinstance(p, str) else self._kind(p)))
         elif self._placement.text_last and sum(isinstance(p, str) for p in pieces) == 1:
             pieces.sort(key=lambda p: isinstance(p, str))
-        return message.holding(p if isinstance(p, str) else self._carry(p) for p in pieces)
+        return message.holding(p if isinstance(p, str) else self._carry(p) for p in apart(pieces))
 
     def quote(self, text: str) -> str:
         """Keeps a typed placeholder as text. Not every one is a control token."""

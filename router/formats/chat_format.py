@@ -1,7 +1,7 @@
 """A chat format, which turns a conversation into a prompt."""
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 from cluster.errors import RequestError
@@ -9,9 +9,12 @@ from router.formats.attachments import Carrier, Spot
 from router.formats.parser import Dialect
 from router.formats.placements import Placement
 from router.formats.quoting import Quote, quoted
-from router.formats.tool_prompt import with_tool_prompt
-from router.formats.turns import Abilities, arranged
+from router.formats.tool_prompt import PROMPT_TAGS, with_tool_prompt
+from router.formats.turns import Abilities, arranged, paragraphs, with_instructions
+from router.tokenizer.quoting import TokenFinder
 from router.types.conversation import Conversation
+
+_NO_MARKERS = TokenFinder(())
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +37,13 @@ class ChatFormat:
     with_tools: Writer
     placement: Placement | None = None  # None where nothing says where media would go.
     placement_reason: str = ""
+    tags: frozenset[str] = frozenset()  # Those that its template writes, such as `<tool_response>`.
+    markers: TokenFinder = _NO_MARKERS  # Finds the tags that are tokens of the model.
+
+    def for_tokens(self, added: Collection[str]) -> "ChatFormat":
+        """The format for a tokenizer with these added tokens."""
+        tags = self.tags | self.dialect.markers | PROMPT_TAGS
+        return replace(self, markers=TokenFinder(tag for tag in tags if tag in added))
 
     def render(self, conversation: Conversation, quote: Quote) -> str:
         """The prompt, with `quote` applied to all of the request's text and to none of ours."""
@@ -62,9 +72,21 @@ class ChatFormat:
         if self.dialect.name == "kimi-k2":
             # Its templates take any id, but the model copies the shape, which holds the name.
             abilities = replace(abilities, ids="numbered")
-        messages = arranged(conversation.messages, abilities, last_stays=conversation.continues)
-        conversation = quoted(replace(conversation, messages=messages), quote)
+        messages = arranged(conversation.messages, abilities)
+        if conversation.documents and not abilities.documents:
+            messages = with_instructions(messages, _listed(conversation), abilities)
+        conversation = quoted(replace(conversation, messages=messages), quote, self.markers)
         return with_tool_prompt(conversation, abilities, self.dialect.name)
+
+
+def _listed(conversation: Conversation) -> str:
+    """Its documents, for a format that has no place for them."""
+    return paragraphs(
+        *(
+            "\n".join([f"Document {number}", *(f"{key}: {text}" for key, text in fields.items())])
+            for number, fields in enumerate(conversation.documents, start=1)
+        )
+    )
 
 
 def _one_turn(conversation: Conversation, abilities: Abilities) -> Conversation:

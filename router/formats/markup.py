@@ -42,7 +42,8 @@ class PlainMarkup:
             first = messages.pop(0) if messages and messages[0].role == "user" else Message("user")
             messages.insert(0, first.holding([system, *first.pieces]))
         cue = self.assistant.partition("{}")[0] if self.cue is None else self.cue
-        return self.opening + "".join(map(self._turn, messages)) + cue
+        turns = "".join(map(self._turn, messages))
+        return self.opening + turns + (cue if conversation.generation_prompt else "")
 
     def _turn(self, message: Message) -> str:
         patterns = {"system": self.system or "", "user": self.user, "assistant": self.assistant}
@@ -86,7 +87,8 @@ class ToolMarkup:
         tools = conversation.tools
         messages = self._with_declarations(list(named_results(conversation.messages)), tools)
         turns = (self._turn(message, bool(tools)) for message in messages)
-        return "".join(turns) + (self.cue_with_tools if tools else self.cue)
+        cue = self.cue_with_tools if tools else self.cue
+        return "".join(turns) + (cue if conversation.generation_prompt else "")
 
     def _with_declarations(self, messages: list[Message], tools: Sequence[Tool]) -> list[Message]:
         declared = self.declare(tools) if tools or self.declares_no_tools else ""

@@ -20,6 +20,8 @@ _SCHEMA = {
 }
 _TOOL = Tool("zqtool", "zqpurpose", _SCHEMA)
 
+_DOCUMENT = {"title": "zqtitle", "text": "zqtext"}
+
 _SYSTEM = Message("system", "zqsystem")
 _USER = Message("user", "zquser")
 _ANSWER = Message("assistant", "zqanswer")
@@ -101,6 +103,7 @@ def probe(template: ChatTemplate) -> tuple[ChatTemplate, Abilities]:
     abilities = Abilities(
         history=history,
         system=_system_place(trial, ending),
+        documents="zqtext" in trial.offering().prompt(_USER, documents=(_DOCUMENT,)),
         tools=tools,
         calls=calls,
         results=results,
@@ -176,8 +179,19 @@ def _system_place(trial: _Trial, ending: tuple[Message, ...]) -> SystemPlace:
         "zqsystem", _SYSTEM, _USER, *ending
     ):
         return "first, if the user is last"
-    several = (_SYSTEM, Message("system", "zqmore"), _USER, _ANSWER, Message("system", "zqlater"))
-    return "anywhere" if trial.shows("zqsystem zqmore zqlater", *several, _USER) else "first"
+    return "anywhere" if _keeps_later_systems(trial, ending) else "first"
+
+
+def _keeps_later_systems(trial: _Trial, ending: tuple[Message, ...]) -> bool:
+    """Many templates move them to the front, which changes the prompt's start with each one."""
+    earlier = (_SYSTEM, Message("system", "zqmore"), _USER, *ending)
+    later = Message("system", "zqlater")
+    for chat in (*earlier, later), (*earlier, later, _ANSWER, _USER, _ANSWER, later, _USER):
+        start, found, _ = trial.prompt(*chat).partition("zqlater")
+        words = ("zqsystem", "zqmore", "zquser", ending[-1].content)
+        if not (found and all(word in start for word in words)):
+            return False
+    return True
 
 
 def _learn_reasoning(trial: _Trial, abilities: Abilities) -> None:

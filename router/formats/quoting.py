@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from router.tokenizer.quoting import MARK, TokenFinder
 from router.types.conversation import Conversation, Message, Tool, ToolCall
 
 Quote = Callable[[str], str]
@@ -13,20 +14,32 @@ Quote = Callable[[str], str]
 _TAG_PUNCTUATION = re.compile("[<>|｜/:]")
 
 
-def quoted(conversation: Conversation, quote: Quote) -> Conversation:
-    """The conversation with its strings quoted, and every call's arguments a JSON object."""
+def quoted(conversation: Conversation, quote: Quote, markers: TokenFinder) -> Conversation:
+    """The conversation with its strings quoted, and every call's arguments a JSON object.
+
+    `markers` are tokens such as `</think>`, which no tokenizer flags. They stay text too, except in
+    the assistant's own words, where a client may prefill them or send them back.
+    """
+
+    def wholly(text: str) -> str:
+        return MARK.join(markers.cut(quote(text)))
+
     return replace(
         conversation,
-        messages=tuple(_message(message, quote) for message in conversation.messages),
-        tools=tuple(_tool(tool, quote) for tool in conversation.tools),
-        template_kwargs=_data(conversation.template_kwargs, quote),
+        messages=tuple(
+            _message(message, wholly, quote if message.role == "assistant" else wholly)
+            for message in conversation.messages
+        ),
+        tools=tuple(_tool(tool, wholly) for tool in conversation.tools),
+        template_kwargs=_data(conversation.template_kwargs, wholly),
+        documents=tuple(_data(conversation.documents, wholly)),
     )
 
 
-def _message(message: Message, quote: Quote) -> Message:
+def _message(message: Message, quote: Quote, quote_content: Quote) -> Message:
     return replace(
         message,
-        content=_data(message.content, quote),
+        content=_data(message.content, quote_content),
         name=message.name and _name(message.name, quote),
         reasoning=_data(message.reasoning, quote),
         tool_call_id=_data(message.tool_call_id, quote),

@@ -12,6 +12,7 @@ from router.formats.markup import PlainMarkup, ToolMarkup
 from router.formats.media_probe import probe_media
 from router.formats.named import NAMED_FORMATS
 from router.formats.parser import Dialect, dialect_named, identify
+from router.formats.parser.dialect import MARKER
 from router.formats.placements import (
     BY_MODEL_TYPE,
     FOR_ANY_PROJECTOR,
@@ -226,6 +227,7 @@ def _templated(
         with_tools=writers[tool_source],
         placement=placement,
         placement_reason=_CONFIGURED if wanted else "the template writes it",
+        tags=frozenset(MARKER.findall(plain_source + tool_source)),
     )
 
 

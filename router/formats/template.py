@@ -70,13 +70,13 @@ class ChatTemplate:
         if tools and self.shapes.tools == "on a message":
             messages.insert(0, {"role": "system", "content": "", "tools": tools})
         return {
-            "documents": None,
+            "documents": list(conversation.documents) or None,
             **self.shapes.thinking.get(conversation.thinking, {}),
             **conversation.template_kwargs,
             **self.special_tokens,
             "messages": messages,
             "tools": tools or (None if self.shapes.no_tools == "none" else []),
-            "add_generation_prompt": not conversation.continues,
+            "add_generation_prompt": conversation.generation_prompt and not conversation.continues,
         }
 
     def _entries(self, message: Message) -> Iterator[dict[str, Any]]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 from cluster.errors import RequestError
+from router.formats.parser.dialect import MARKER
 from router.formats.template import describe
 from router.formats.turns import Abilities, named_results, paragraphs, with_instructions
 from router.types.conversation import Conversation, Message, ToolCall
@@ -23,6 +24,7 @@ Otherwise, just answer."""
 
 _EXAMPLE = ToolCall("functions.tool_name:0", "tool_name", '{"parameter": "value"}')
 _RESULT = "The tool {name} returned:\n<tool_response>\n{content}\n</tool_response>"
+PROMPT_TAGS = frozenset(MARKER.findall(_INSTRUCTIONS + _RESULT))
 
 
 @dataclass(frozen=True, slots=True)

@@ -20,6 +20,7 @@ class Abilities:
 
     history: bool = True  # Without it, a conversation of several turns is refused.
     system: SystemPlace = "anywhere"
+    documents: bool = False
     tools: bool = True
     calls: bool = True
     results: bool = True
@@ -29,13 +30,10 @@ class Abilities:
     ids: IdShape = "any"
 
 
-def arranged(
-    messages: Sequence[Message], abilities: Abilities, *, last_stays: bool = False
-) -> tuple[Message, ...]:
+def arranged(messages: Sequence[Message], abilities: Abilities) -> tuple[Message, ...]:
     messages = list(_linked(messages, abilities.ids))
     if abilities.system != "anywhere":
-        keep_first, end = _takes_system(messages, abilities), len(messages) - last_stays
-        messages[:end] = _system_folded(messages[:end], keep_first=keep_first)
+        messages = _system_folded(messages, keep_first=_takes_system(messages, abilities))
     if not abilities.parallel_calls:
         messages = list(_one_call_a_turn(messages))
     if abilities.one_answer:
@@ -67,28 +65,31 @@ def _takes_system(messages: Sequence[Message], abilities: Abilities) -> bool:
 
 
 def _system_folded(messages: Sequence[Message], *, keep_first: bool) -> list[Message]:
-    """Moves each system message into the first user turn after it, or else the last one."""
+    """Joins system messages to the user's turn or the result beside them.
+
+    They stay in their place, so that the prompt of a growing conversation keeps its start. A user's
+    turn of their own would make many templates drop the reasoning before it.
+    """
     turns: list[Message] = []
-    waiting: list[str] = []
+    waiting = ""
     for is_system, run in groupby(messages, lambda message: message.role == "system"):
-        if is_system and keep_first and not turns:
-            turns.append(Message("system", paragraphs(*(message.content for message in run))))
-        elif is_system:
-            waiting += (message.content for message in run)
+        if not is_system:
+            first, *rest = run
+            if waiting and first.role == "assistant":
+                turns.append(Message("user", waiting))
+            elif waiting:
+                first = replace(first, content=paragraphs(waiting, first.content))
+            turns += first, *rest
+            waiting = ""
+            continue
+        text = paragraphs(*(message.content for message in run))
+        if keep_first and not turns:
+            turns.append(Message("system", text))
+        elif turns and turns[-1].role != "assistant":
+            turns[-1] = replace(turns[-1], content=paragraphs(turns[-1].content, text))
         else:
-            for message in run:
-                if message.role == "user" and waiting:
-                    message = replace(message, content=paragraphs(*waiting, message.content))
-                    waiting = []
-                turns.append(message)
-    if not waiting:
-        return turns
-    last = max((at for at, turn in enumerate(turns) if turn.role == "user"), default=None)
-    if last is None or turns[-1].role == "assistant":
-        turns.append(Message("user", paragraphs(*waiting)))
-    else:
-        turns[last] = replace(turns[last], content=paragraphs(turns[last].content, *waiting))
-    return turns
+            waiting = text
+    return [*turns, Message("user", waiting)] if waiting or not turns else turns
 
 
 def _linked(messages: Sequence[Message], shape: IdShape) -> Iterator[Message]:

@@ -25,6 +25,7 @@ from router.grammar.lark import (
     regex,
 )
 from router.grammar.schemas import is_valid
+from router.grammar.text_format import with_text_format
 from router.tokenizer import Tokenizer
 from router.types.conversation import Constraint, Tool, ToolChoice
 
@@ -120,7 +121,7 @@ class _Turn:
         for tool in tools:
             with _blaming(f"The tool {tool.name!r}", "tools"):
                 if tool.strict:
-                    calls.add(tool)
+                    calls.add(with_text_format(tool))
                 elif not loose_schemas and (not required or is_valid(tool.parameters or {})):
                     calls.add_loosely(tool.name, {})
                 elif not (required and _added_whole(calls, tool)):

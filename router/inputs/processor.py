@@ -1,5 +1,6 @@
 """Turns a prompt into ids, with the rules by which its answer is written and read."""
 
+import re
 import secrets
 import zlib
 from collections.abc import Callable
@@ -13,10 +14,11 @@ from router.grammar import build_grammar
 from router.models.model import Model
 from router.outputs.processor import Parsing
 from router.tokenizer import Tokenizer, TooManyTokensError
-from router.types.conversation import Conversation, ToolChoice
+from router.types.conversation import Conversation, Message, ToolChoice
 from router.types.request import Prompt, Task
 
 _OPENING_TOKENS = 64
+_BILLING = re.compile(r"x-anthropic-billing-header:( *[\w.-]+=[^;\n]*;?)*\s*")
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,9 +62,12 @@ def prepare(model: Model, task: Task, prompt: Prompt, callers_salt: str | None =
     hidden = prepared.hidden_ids | prepared.stop_ids
     if task.ignore_eos:
         prepared = replace(prepared, stop_ids=frozenset(), stop_strings=())
+    check_ids(model, task.stop_ids, "stop_token_ids")
+    stop_ids = prepared.stop_ids.union(task.stop_ids)
     return replace(
         prepared,
-        hidden_ids=hidden if task.skip_special_tokens else prepared.stop_ids,
+        stop_ids=stop_ids,
+        hidden_ids=hidden | stop_ids if task.skip_special_tokens else stop_ids,
         # Nothing is cached under a new salt, and no later request will find what this one leaves.
         cache_salt="" if task.cache_prompt else secrets.token_hex(16),
     )
@@ -94,10 +99,19 @@ def too_long(context_length: int, count: int | str, param: str) -> ContextLength
 
 
 def render(model: Model, conversation: Conversation, choice: ToolChoice) -> Rendered:
-    if choice.mode == "none":
-        # A model that is shown tools will call them, and the call would come back as content.
-        conversation = replace(conversation, tools=())
+    # With "none", a model that is shown tools would call them, and the call come back as content.
+    tools = tuple(tool for tool in conversation.tools if tool.listed and choice.mode != "none")
+    conversation = replace(conversation, tools=tools, messages=_without_billing(conversation))
     return Rendered(*model.chat_format.render_with_media(conversation, model.tokenizer.quote))
+
+
+def _without_billing(conversation: Conversation) -> tuple[Message, ...]:
+    """Claude Code's first line changes with every request, so no prefix would be reused."""
+    first, *rest = conversation.messages
+    if first.role != "system" or first.media or not (line := _BILLING.match(first.content)):
+        return conversation.messages
+    text = first.content[line.end() :]
+    return (replace(first, content=text), *rest) if text or not rest else tuple(rest)
 
 
 def encode(
@@ -200,6 +214,7 @@ def _prepare_chat(
 def _chat_grammar(
     model: Model, task: Task, conversation: Conversation, reasoning_open: bool, salt: str | None
 ) -> str | None:
+    mid_message = conversation.continues or not conversation.generation_prompt
     grammar = build_grammar(
         task.constraint,
         conversation.tools,
@@ -209,7 +224,7 @@ def _chat_grammar(
         reasoning_open=reasoning_open,
         tokenizer=model.tokenizer,
         # A grammar starts with its message, masks the end of a turn, and changes inspected scores.
-        only_if_asked=conversation.continues or task.ignore_eos or task.inspection is not None,
+        only_if_asked=mid_message or task.ignore_eos or task.inspection is not None,
         cache_salt=salt,
     )
     if grammar and conversation.continues:
@@ -261,7 +276,7 @@ def _continues_reasoning(model: Model, conversation: Conversation) -> bool:
 def _opening(conversation: Conversation) -> list[str]:
     """The messages through the user's first: later turns repeat them, other conversations don't."""
     opening: list[str] = []
-    for message in conversation.messages:
+    for message in _without_billing(conversation):
         opening += message.content, *(attachment.url for _, attachment in message.media)
         if message.role == "user":
             break

@@ -21,7 +21,6 @@ def shortened(
     prompt: Conversation,
     prepared: Prepared,
     context_length: int,
-    max_media: int,
 ) -> Prepared:
     """The most of the conversation that leaves room for an answer, or else the least of it.
 
@@ -35,13 +34,8 @@ def shortened(
             candidate = tokenized(model, task, candidate, limit)
         except ContextLengthError:
             return None
-        kinds = [spot.attachment.kind for spot in candidate.spots]
-        fits = (
-            len(candidate.ids) + sum(MEDIA_TOKENS[kind] for kind in kinds) <= limit
-            and len(kinds) <= max_media
-            and sum(map(model.takes_as_images, kinds)) <= (model.max_images or max_media)
-        )
-        return candidate if fits else None
+        media = sum(MEDIA_TOKENS[spot.attachment.kind] for spot in candidate.spots)
+        return candidate if len(candidate.ids) + media <= limit else None
 
     def starting_at(cut: int) -> Prepared:
         rest = replace(prompt, messages=kept(prompt.messages, cut))

@@ -13,6 +13,9 @@ from cluster.protocol.media import MAX_SENT_SIDE, Detail, Frame
 MAX_SENT_PIXELS = MAX_SENT_SIDE**2
 _LOW_DETAIL_SIDE = 512  # As in OpenAI's API.
 
+# Pillow refuses twice this, which a phone's 200-megapixel JPEG must stay under.
+Image.MAX_IMAGE_PIXELS = 105_000_000
+
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 # By EXIF orientation. Pillow's `exif_transpose` also rewrites other tags, and fails on odd ones.
 _TO_UPRIGHT = {
@@ -30,9 +33,9 @@ def decode_image(file: bytes, limits: MediaConfig, detail: Detail = "auto") -> F
     """Of an animation, the first frame."""
     try:
         image: Image.Image = Image.open(io.BytesIO(file), formats=_FORMATS)
-        check_pixels(*image.size, limits)
         size = _sent_size(*image.size, detail)
-        image.draft(None, size)  # A JPEG decodes faster small.
+        image.draft(None, size)  # A JPEG decodes small, so the limit is on what is decoded.
+        check_pixels(*image.size, limits)
         turn = _TO_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
         image = _in_rgb(image)
     except UnidentifiedImageError:

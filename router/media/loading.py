@@ -2,36 +2,34 @@
 
 import asyncio
 import hashlib
-from collections import Counter
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from cluster.config.schema import MediaConfig
 from cluster.errors import RequestError
-from cluster.protocol.engine import Capability, EngineInfo
-from cluster.protocol.media import Frame, Media, Placed, modality_of
+from cluster.protocol.media import Frame, Media, Placed
 from router.inputs.processor import Prepared
 from router.media.images import decode_image
 from router.media.recordings import decode_audio, decode_video
-from router.media.sources import download, is_data_url, unpack
+from router.media.sources import DECODERS, content_of
 from router.models.model import Model
 from router.types.conversation import Attachment
 
-# Of one request, decoded. It travels to a replica in one message, which can hold twice this.
-MAX_DECODED_BYTES = 128 * 1024 * 1024
-
-# Threads of their own, so that long videos keep no request of text from being tokenized.
-_DECODERS = ThreadPoolExecutor(4, thread_name_prefix="media")
+# Of one request, decoded. It travels to a replica in one message, which can hold 256 MiB.
+MAX_DECODED_BYTES = 192 * 1024 * 1024
 
 
-async def with_media(
-    model: Model, prompt: Prepared, info: EngineInfo, limits: MediaConfig
-) -> Prepared:
+class UnreadableMediaError(Exception):
+    """Optional attachments failed to load. The prompt must be written again without them."""
+
+    def __init__(self, reasons: dict[Attachment, str]) -> None:
+        self.reasons = reasons
+
+
+async def with_media(model: Model, prompt: Prepared, limits: MediaConfig) -> Prepared:
     attachments = [spot.attachment for spot in prompt.spots]
     if not attachments:
         return prompt
-    _check_senses(model, attachments, info)
     if len(attachments) > limits.max_items:
         raise RequestError(
             f"The conversation has {len(attachments)} pieces of media, past the limit of "
@@ -40,30 +38,27 @@ async def with_media(
         )
     _check_images(model, sum(model.takes_as_images(item.kind) for item in attachments))
 
-    placed, room = [], MAX_DECODED_BYTES
-    numbers: Counter[str] = Counter()
-    for spot in prompt.spots:
-        kind = spot.attachment.kind
-        numbers[kind] += 1
+    placed: list[Placed] = []
+    room = MAX_DECODED_BYTES
+    unreadable: dict[Attachment, str] = {}
+    # The latest first, as those matter most if there is no room for all.
+    for position, spot in reversed(list(enumerate(prompt.spots, start=1))):
         try:
             media = await _load(spot.attachment, limits, room)
         except RequestError as error:
-            raise RequestError(f"{kind.title()} {numbers[kind]} {error}", prompt.param) from None
+            if spot.attachment.optional:
+                unreadable[spot.attachment] = f"it {error}"
+                continue
+            kind = spot.attachment.kind
+            number = sum(each.kind == kind for each in attachments[:position])
+            raise RequestError(f"{kind.title()} {number} {error}", prompt.param) from None
         room -= len(media.samples) + sum(len(frame.rgb) for frame in media.frames)
-        placed.append(Placed(media, spot.start, spot.end))
+        placed.insert(0, Placed(media, spot.start, spot.end))
+    if unreadable:
+        raise UnreadableMediaError(unreadable)
     loaded = (item.media for item in placed)
     _check_images(model, sum(len(m.frames) for m in loaded if model.takes_as_images(m.kind)))
     return replace(prompt, media=tuple(placed))
-
-
-def _check_senses(model: Model, attachments: list[Attachment], info: EngineInfo) -> None:
-    # If its files say that it takes media, a pool that has not run yet may be the one that does.
-    if model.metadata.takes_media:
-        return
-    for attachment in attachments:
-        if Capability(modality_of(attachment.kind)) not in info.capabilities:
-            hint = " A GGUF needs its mmproj file." if model.metadata.takes_media is None else ""
-            raise RequestError(f"{model.config.name} takes no {attachment.kind}.{hint}", "messages")
 
 
 def _check_images(model: Model, count: int) -> None:
@@ -77,14 +72,9 @@ def _check_images(model: Model, count: int) -> None:
 
 
 async def _load(attachment: Attachment, limits: MediaConfig, room: int) -> Media:
+    file = await content_of(attachment.url, limits)
     run = asyncio.get_running_loop().run_in_executor
-    if is_data_url(attachment.url):
-        file = await run(_DECODERS, unpack, attachment.url, limits)
-    else:
-        file = await download(attachment.url, limits)
-    if not file:
-        raise RequestError("is empty.")
-    return await run(_DECODERS, _decode, attachment, file, limits, room)
+    return await run(DECODERS, _decode, attachment, file, limits, room)
 
 
 def _decode(attachment: Attachment, file: bytes, limits: MediaConfig, room: int) -> Media:

@@ -4,6 +4,7 @@ import asyncio
 import binascii
 import re
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import unquote_to_bytes
 
 import aiohttp
@@ -15,6 +16,9 @@ from cluster.errors import RequestError
 FETCH_TIMEOUT_S = 30
 MAX_REDIRECTS = 5
 
+# Threads of their own, so that long videos keep no request of text from being tokenized.
+DECODERS = ThreadPoolExecutor(4, thread_name_prefix="media")
+
 _DATA_URL = re.compile(r"\s*data:([^,]{0,256}),", re.IGNORECASE)
 _REDIRECTS = {301, 302, 303, 307, 308}
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
@@ -23,6 +27,16 @@ _HEADERS = {"User-Agent": "tokenyard", "Accept-Encoding": "identity"}
 
 def is_data_url(url: str) -> bool:
     return bool(_DATA_URL.match(url))
+
+
+async def content_of(url: str, limits: MediaConfig) -> bytes:
+    if is_data_url(url):
+        file = await asyncio.get_running_loop().run_in_executor(DECODERS, unpack, url, limits)
+    else:
+        file = await download(url, limits)
+    if not file:
+        raise RequestError("is empty.")
+    return file
 
 
 def unpack(url: str, limits: MediaConfig) -> bytes:

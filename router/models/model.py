@@ -36,7 +36,7 @@ class Model:
                 config.tool_parser,
                 config.media_placement,
                 adds_bos=adds_bos,
-            )
+            ).for_tokens(tokenizer.added)
         except NoFormatError:
             chat_format = None
         return cls(config, tokenizer, metadata, chat_format)

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from cluster.background import spawn
-from cluster.config.schema import Config, ModelConfig
+from cluster.config.schema import Config, ModelConfig, matching
 from cluster.errors import (
     ForbiddenError,
     RequestError,
@@ -79,16 +79,25 @@ class ModelRegistry:
             self.entries[model.name] = entry
 
     def names(self, key: Key) -> list[str]:
-        return [name for name in self._routes if self._allows(key, name)]
+        return [name for name in self._routes if "*" not in name and self._allows(key, name)]
 
     def resolve(self, name: str, key: Key) -> Entry:
-        if name not in self._routes:
+        weights = self._weights(name, key)
+        return self.entries[random.choices(list(weights), list(weights.values()))[0]]
+
+    def candidates(self, name: str, key: Key) -> list[Entry]:
+        """The models that a name may lead to: one, unless it is a split's."""
+        return [self.entries[model] for model, weight in self._weights(name, key).items() if weight]
+
+    def _weights(self, name: str, key: Key) -> dict[str, float]:
+        if (route := matching(name, self._routes)) is None:
             message = f"There is no model {name[:200]!r}. There is: {self._list(key)}."
             raise UnknownModelError(message, "model")
-        if not self._allows(key, name):
-            raise ForbiddenError(f"This API key may not use {name}. It may use: {self._list(key)}.")
-        weights = self._routes[name]
-        return self.entries[random.choices(list(weights), list(weights.values()))[0]]
+        if not self._allows(key, route):
+            raise ForbiddenError(
+                f"This API key may not use {route}. It may use: {self._list(key)}."
+            )
+        return self._routes[route]
 
     async def open(
         self, context: RequestContext, name: str | None, adapter: str | None = None
@@ -114,6 +123,8 @@ class ModelRegistry:
     def _meant(self, name: str | None, key: Key) -> str:
         if name and (name != _NO_NAME or name in self._routes):
             return name
+        if not self.names(key):
+            raise ForbiddenError("This API key may use no model.")
         if len(self.entries) > 1:
             raise RequestError(f"model is required: one of {self._list(key)}.", "model")
         return next(iter(self.entries))

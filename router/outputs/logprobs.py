@@ -52,8 +52,14 @@ class LogprobsProcessor:
 
     def next_token(self, token: int, logprobs: Logprobs | None, text: str) -> Token:
         """The token whose text comes next. An echoed prompt's need not wait."""
-        spell, offset = self._spell, self._offset
+        offset = self._offset
         self._offset += len(text)
+        return self.token(token, logprobs, offset, text)
+
+    def token(
+        self, token: int, logprobs: Logprobs | None, offset: int = 0, text: str = ""
+    ) -> Token:
+        spell = self._spell
         if logprobs is None:
             return Token(token, spell(token), None, (), offset, text)
         alternatives = tuple(Token(other, spell(other), logprob) for other, logprob in logprobs.top)

@@ -1,7 +1,7 @@
 """Turns one sequence's token ids into an answer: detokenize, find stops, parse."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cluster.protocol.engine import Finish, TokenBatch
 from router.formats.events import Call, Content, Parsed
@@ -35,9 +35,11 @@ class OutputProcessor:
         parsing: Parsing | None,
         ends_of_turn: Sequence[str] = (),
         echo: Sequence[int] = (),
+        scored: Sequence[int] = (),
         prompt_only: bool = False,
         every_token: bool = False,
     ) -> None:
+        """`echo` is the prompt if it starts the answer, `scored` if its logprobs come apart."""
         self.choice = choice
         starts_text = not parsing.continues if parsing else bool(echo)
         self._detokenizer = Detokenizer(tokenizer, starts_text=starts_text)
@@ -46,6 +48,7 @@ class OutputProcessor:
         self._clients_stops = stops
         self._parsing = parsing
         self._echo = echo
+        self._scored = scored
         self._prompt_only = prompt_only
         self._scores = LogprobsProcessor(tokenizer, every_token=every_token)
         self._released = 0  # Characters.
@@ -67,6 +70,13 @@ class OutputProcessor:
 
     def read(self, batch: TokenBatch) -> Delta:
         """The delta has a finish reason if the sequence ended, or if a stop string ended it."""
+        if not self._scored:
+            return self._read(batch)
+        prompt, self._scored = self._scored, ()
+        scores = (None, *batch.prompt_logprobs)
+        return replace(self._read(batch), prompt=list(map(self._scores.token, prompt, scores)))
+
+    def _read(self, batch: TokenBatch) -> Delta:
         parts, tokens = self._echoed(batch) if self._echo else ([], [])
         if self._prompt_only:
             return Delta(self.choice, parts, tokens, "length")

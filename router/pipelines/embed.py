@@ -39,17 +39,25 @@ async def embed(
     engine: Failover,
     inputs: Sequence[Input],
     dimensions: int | None,
+    truncate_to: int | None,
 ) -> Vectors:
-    """Every input is checked before any is computed."""
+    """Every input is checked before any is computed. A `truncate_to` of -1 is the context."""
     embedder = model.embedder
     _check_dimensions(model, dimensions)
     if any(not isinstance(given, str) for given in inputs):
         await in_thread(inputs, lambda: _check_given_ids(model, inputs))
     limit = (await engine.ready()).context_length
     limit = min(limit, embedder.length or limit)
-    encoded = await in_thread(
-        inputs, lambda: [_encode(model, given, name, limit) for name, given in _named(inputs)]
+    cuts = truncate_to is not None or model.config.truncate_inputs
+    if truncate_to is not None and 0 < truncate_to < limit:
+        limit = truncate_to
+    read = _start_of if cuts else _whole
+    found = await in_thread(
+        inputs, lambda: [read(model, given, name, limit) for name, given in _named(inputs)]
     )
+    if any(len(ids) > limit for ids in found):
+        context.omitted.add("input_tokens")
+    encoded = [_cut(model, ids, limit) for ids in found]
     outputs = await _run(context, engine, list(_packs(encoded)))
     return await asyncio.to_thread(_finish, outputs, embedder, dimensions)
 
@@ -103,28 +111,50 @@ def _check_given_ids(model: Model, inputs: Sequence[Input]) -> None:
         check_ids(model, ids, "input")
 
 
-def _encode(model: Model, given: Input, name: str, limit: int) -> Sequence[int]:
+def _whole(model: Model, given: Input, name: str, limit: int) -> Sequence[int]:
+    try:
+        ids = _encode(model, given, name, limit)
+    except TooManyTokensError:
+        raise _too_long(limit, name, "more than that") from None
+    if len(ids) > limit:
+        raise _too_long(limit, name, len(ids))
+    return ids
+
+
+def _start_of(model: Model, given: Input, name: str, limit: int) -> Sequence[int]:
+    """Of a long input, enough to lie well past the limit, so that no token before it changes."""
+    length = 16 * limit
+    while len(ids := _encode(model, given[:length], name, None)) < 2 * limit and length < len(
+        given
+    ):
+        length *= 2
+    return ids
+
+
+def _cut(model: Model, ids: Sequence[int], limit: int) -> Sequence[int]:
+    """The tokens that end an input stay, as many models pool on the last."""
+    last = model.tokenizer.trailing_ids
+    return ids if len(ids) <= limit else [*ids[: max(limit - len(last), 0)], *last][:limit]
+
+
+def _encode(model: Model, given: Input, name: str, limit: int | None) -> Sequence[int]:
     ids: Sequence[int]
     if isinstance(given, str):
         text = model.embedder.prefix + given
-        text = text.lower() if model.embedder.lowercase else text
-        try:
-            ids = model.tokenizer.encode_input(text, limit)
-        except TooManyTokensError:
-            raise _too_long(limit, name, "more than that") from None
+        ids = model.tokenizer.encode_input(
+            text.lower() if model.embedder.lowercase else text, limit
+        )
     else:
         ids = given
     if not ids:
         raise RequestError(f"There is no token in {name}.", "input")
-    if len(ids) > limit:
-        raise _too_long(limit, name, len(ids))
     return ids
 
 
 def _too_long(limit: int, name: str, count: int | str) -> ContextLengthError:
     return ContextLengthError(
         f"This model's maximum context length is {limit} tokens, and {name} has {count}. "
-        "Shorten or split it.",
+        "Split it, or send truncate_prompt_tokens: -1 to embed its start.",
         "input",
     )
 

@@ -3,16 +3,18 @@
 import secrets
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from typing import Any
 
 from cluster.config.schema import MediaConfig
 from cluster.protocol.engine import Capability, EngineInfo, GenerateRequest, Sampling
 from router.context.request import RequestContext
+from router.inputs.attachments import AttachmentPolicy
 from router.inputs.inspection import fitted
 from router.inputs.processor import Prepared, check_ids, prepare, tokenized, too_long
 from router.inputs.threads import in_thread
 from router.inputs.truncation import shortened
-from router.media.loading import with_media
+from router.media.loading import UnreadableMediaError, with_media
 from router.models.model import Model
 from router.outputs.processor import OutputProcessor
 from router.pipelines.abort import AbortableEngine
@@ -35,22 +37,7 @@ async def generate(
 
     The block is entered at the first token, so a refusal comes before any of a reply is sent.
     """
-    cache_salt = context.caller.cache_salt
-    # Rendering and tokenizing a long prompt must not stall the router's other streams.
-    prompts = await in_thread(
-        task.prompts, lambda: [prepare(model, task, p, cache_salt) for p in task.prompts]
-    )
-    check_ids(model, tuple(task.logit_bias), "logit_bias")
-
-    info = await engine.ready()
-    prompts = await in_thread(
-        task.prompts,
-        lambda: [
-            _fitting(model, task, given, prompt, info.context_length, media.max_items)
-            for given, prompt in zip(task.prompts, prompts, strict=True)
-        ],
-    )
-    prompts = [await with_media(model, prompt, info, media) for prompt in prompts]
+    prompts, info = await _prompts(context, model, engine, task, media)
 
     siblings = task.best_of or task.n
     sequences = [
@@ -75,11 +62,49 @@ async def generate(
             group.sum_up(model.tokenizer)
 
 
+async def _prompts(
+    context: RequestContext, model: Model, engine: AbortableEngine, task: Task, media: MediaConfig
+) -> tuple[list[Prepared], EngineInfo]:
+    if not (isinstance(chat := task.prompts[0], Conversation) and chat.attachments):
+        return await _tokenized(context, model, engine, task)
+    # Only a replica knows whether a GGUF has its projector.
+    unsure = model.chat_format.placement and not model.metadata.takes_media
+    policy = AttachmentPolicy(context, model, media, await engine.ready() if unsure else None)
+    chat = await policy.applied_to(chat)
+    while True:
+        (prompt,), info = await _tokenized(context, model, engine, replace(task, prompts=(chat,)))
+        try:
+            return [await with_media(model, prompt, media)], info
+        except UnreadableMediaError as error:
+            chat = policy.without(chat, error.reasons)
+
+
+async def _tokenized(
+    context: RequestContext, model: Model, engine: AbortableEngine, task: Task
+) -> tuple[list[Prepared], EngineInfo]:
+    """What can be refused without a replica is refused before one is woken."""
+    cache_salt = context.caller.cache_salt
+    # Rendering and tokenizing a long prompt must not stall the router's other streams.
+    prompts = await in_thread(
+        task.prompts, lambda: [prepare(model, task, p, cache_salt) for p in task.prompts]
+    )
+    check_ids(model, tuple(task.logit_bias), "logit_bias")
+    info = await engine.ready()
+    fitting = await in_thread(
+        task.prompts,
+        lambda: [
+            _fitting(model, task, given, prompt, info.context_length)
+            for given, prompt in zip(task.prompts, prompts, strict=True)
+        ],
+    )
+    return fitting, info
+
+
 def _fitting(
-    model: Model, task: Task, given: Prompt, prompt: Prepared, context_length: int, max_media: int
+    model: Model, task: Task, given: Prompt, prompt: Prepared, context_length: int
 ) -> Prepared:
     if task.truncate_turns and isinstance(given, Conversation):
-        prompt = shortened(model, task, given, prompt, context_length, max_media)
+        prompt = shortened(model, task, given, prompt, context_length)
     else:
         prompt = tokenized(model, task, prompt, context_length)
     if len(prompt.ids) >= context_length:
@@ -96,6 +121,7 @@ def _request(
     if Capability.MIN_P not in info.capabilities:
         settings.pop("min_p", None)  # No request is refused for what its client did not ask.
     settings |= task.sampling
+    echoed = task.logprobs if task.echo else None
     request = GenerateRequest(
         id=secrets.token_hex(12),
         prompt=prompt.ids,
@@ -104,7 +130,7 @@ def _request(
         sampling=Sampling(seed=seed, logit_bias=task.logit_bias, **settings),
         stop_ids=prompt.stop_ids,
         logprobs=(task.logprobs or 0) if task.best_of else task.logprobs,
-        prompt_logprobs=task.logprobs if task.echo else None,
+        prompt_logprobs=echoed if task.prompt_logprobs is None else task.prompt_logprobs,
         grammar=prompt.grammar,
         cache_salt=prompt.cache_salt,
         media=prompt.media,
@@ -123,6 +149,7 @@ def _processor(model: Model, task: Task, prompt: Prepared, choice: int) -> Outpu
         ends_of_turn=prompt.stop_strings,
         parsing=prompt.parsing(),
         echo=prompt.ids if task.echo else (),
+        scored=() if task.prompt_logprobs is None else prompt.ids,
         prompt_only=task.max_tokens == 0,
         every_token=task.every_token,
     )

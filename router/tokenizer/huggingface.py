@@ -14,6 +14,7 @@ from router.tokenizer.base import BaseTokenizer
 from router.tokenizer.quoting import MARK, QUOTING, TokenFinder, unquote
 
 _BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+_TAG = re.compile(r"[<\[◁]\S+[>\]▷]")  # A chat format may quote such a token, flagged or not.
 
 # Byte-level BPE spells a visible Latin-1 byte as itself, and the others from U+0100 on.
 _INVISIBLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
@@ -35,7 +36,9 @@ class HuggingFaceTokenizer(BaseTokenizer):
         decode = _piece_decoder(backend)
         pieces = {token: decode(text) for token, text in spellings.items()}
         literal = added if decode is _from_byte_level else controls
-        _drop_marks_after_matching(backend, list(controls.values()))
+        quotable = {i: t for i, t in added.items() if i in controls or _TAG.fullmatch(t.content)}
+        self._quotable = frozenset(quotable)
+        _drop_marks_after_matching(backend, list(quotable.values()))
         super().__init__(
             size=rows or max(spellings, default=-1) + 1,
             spellings=spellings,
@@ -59,7 +62,7 @@ class HuggingFaceTokenizer(BaseTokenizer):
         ids: list[int] = []
         for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
             # Some vocabularies also reach a control token by merging its letters.
-            if token in self.control_ids and MARK in prompt[start:end]:
+            if token in self._quotable and MARK in prompt[start:end]:
                 ids.extend(self._spell(unquote(prompt[start:end])))
             else:
                 ids.append(token)
@@ -78,9 +81,9 @@ class HuggingFaceTokenizer(BaseTokenizer):
 
 
 def _drop_marks_after_matching(
-    backend: tokenizers.Tokenizer, controls: list[tokenizers.AddedToken]
+    backend: tokenizers.Tokenizer, quotable: list[tokenizers.AddedToken]
 ) -> None:
-    """Control tokens are matched on the raw text. Then the normalizer deletes the marks."""
+    """These tokens are matched on the raw text. Then the normalizer deletes the marks."""
     backend.add_tokens(
         [
             tokenizers.AddedToken(
@@ -90,7 +93,7 @@ def _drop_marks_after_matching(
                 rstrip=token.rstrip,
                 normalized=False,
             )
-            for token in controls
+            for token in quotable
         ]
     )
     steps = [normalizers.Replace(tokenizers.Regex(QUOTING), ""), backend.normalizer]

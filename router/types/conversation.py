@@ -8,6 +8,7 @@ from cluster.protocol.media import Detail, Kind
 
 Role = Literal["system", "user", "assistant", "tool"]
 
+TEXT_INPUT = "input"  # The only argument of a tool that takes free text.
 VIDEO_FPS = 1.0
 VIDEO_PIXELS = 224 * 224
 
@@ -21,9 +22,34 @@ class Attachment:
     fps: float = VIDEO_FPS
     max_pixels: int = VIDEO_PIXELS  # Of each frame of a video.
     detail: Detail = "auto"  # Of an image.
+    optional: bool = False  # If it cannot be shown, a note takes its place and the request goes on.
+
+
+@dataclass(frozen=True, slots=True)
+class Document(Attachment):
+    """A PDF or a text file. Before a prompt is written it becomes text, and perhaps images."""
+
+    kind: Kind = "image"
+    url: str = field(default="", repr=False)
 
 
 Piece = str | Attachment
+
+
+def apart(pieces: Iterable[Piece]) -> list[Piece]:
+    """With a line break wherever two texts would run together, as 17 and 25 would into 1725."""
+    spaced: list[Piece] = []
+    for piece in filter(None, pieces):
+        last = spaced[-1] if spaced else None
+        touch = isinstance(last, str) and isinstance(piece, str)
+        if touch and not (str(last)[-1].isspace() or str(piece)[0].isspace()):
+            spaced.append("\n")
+        spaced.append(piece)
+    return spaced
+
+
+def joined(texts: Iterable[str]) -> str:
+    return "".join(map(str, apart(texts)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +90,10 @@ class Message:
                 media.append((length, piece))
         return replace(self, content="".join(texts), media=tuple(media))
 
+    def of_parts(self, parts: Iterable[Piece]) -> "Message":
+        """The message with a client's content parts, which stay apart."""
+        return self.holding(apart(parts))
+
 
 @dataclass(frozen=True, slots=True)
 class Tool:
@@ -71,6 +101,8 @@ class Tool:
     description: str | None = None
     parameters: Mapping[str, Any] | None = None  # A JSON schema.
     strict: bool = False
+    text_format: "Constraint | None" = None  # A pattern or a grammar for its argument TEXT_INPUT.
+    listed: bool = True  # If not, a later turn declares it, so that the prompt's start stays.
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +112,8 @@ class Conversation:
     thinking: bool | None = None  # None leaves it to the template.
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     continues: bool = False  # The answer goes on from the last message, which is the assistant's.
+    generation_prompt: bool = True  # Whether the prompt ends by opening the assistant's turn.
+    documents: tuple[Mapping[str, str], ...] = ()  # Retrieved passages, as templates take them.
 
     @property
     def attachments(self) -> list[Attachment]:

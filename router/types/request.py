@@ -22,8 +22,10 @@ class Task:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
     stop: tuple[str, ...] = ()
+    stop_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
     logprobs: int | None = None
+    prompt_logprobs: int | None = None  # Reported apart from the answer, unlike those of `echo`.
     every_token: bool = False  # Logprobs also for hidden tokens and those of a stop string.
     confidence: bool = False  # Beside each token's logprob, so `logprobs` must be set too.
     inspection: Inspection | None = None
@@ -38,3 +40,11 @@ class Task:
     constraint: Constraint | None = None
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
     stream_tool_arguments: bool | None = False  # None leaves it to the model's configuration.
+    omitted: tuple[str, ...] = ()  # What the request has and the model does not get, for a header.
+
+    @property
+    def conversation(self) -> Conversation:
+        """Of a chat, which has just one prompt."""
+        (prompt,) = self.prompts
+        assert isinstance(prompt, Conversation)
+        return prompt

@@ -1,6 +1,6 @@
 """What the pipeline gives back, whichever API will format it."""
 
-from collections.abc import AsyncIterable, Iterable
+from collections.abc import AsyncIterable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -42,6 +42,7 @@ class Delta:
     tokens: list[Token]  # When logprobs or an inspection were asked for.
     finish: FinishReason | None = None
     stop: str | None = None  # The client's stop string that ended the choice, if one did.
+    prompt: Sequence[Token] = ()  # On a choice's first, if the prompt's logprobs were asked for.
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +62,7 @@ class Choice:
     tokens: list[Token] = field(default_factory=list)
     finish: FinishReason | None = None
     stop: str | None = None
+    prompt: list[Token] = field(default_factory=list)
 
 
 async def collect(deltas: AsyncIterable[Delta]) -> list[Choice]:
@@ -69,6 +71,7 @@ async def collect(deltas: AsyncIterable[Delta]) -> list[Choice]:
         choice = choices.setdefault(delta.choice, Choice())
         choice.parts += delta.parts
         choice.tokens += delta.tokens
+        choice.prompt += delta.prompt
         choice.finish, choice.stop = delta.finish, delta.stop
     return [choices[index] for index in sorted(choices)]
 

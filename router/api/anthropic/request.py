@@ -1,34 +1,21 @@
 """A Messages request, and the task that it stands for."""
 
-from typing import Annotated, Any, Literal
+from dataclasses import replace
+from typing import Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from cluster.errors import RequestError
-from router.api.anthropic.turns import Texts, Turn, joined, messages_of
+from router.api.anthropic.blocks import Texts, Turn
+from router.api.anthropic.tools import Declared, ToolParam, Toolset
+from router.api.anthropic.turns import messages_of, omitted_from
 from router.api.common.body import Body
-from router.api.common.chat_request import MAX_TOOLS, ToolName, distinct_tools
+from router.api.common.chat_request import thinking_of
 from router.api.common.options import MAX_STOPS, CacheSalt, Probability, Stop, in_plain_terms
-from router.types.conversation import Constraint, Conversation, Message, Tool, ToolChoice
+from router.api.common.tools import MAX_TOOLS, Hosted, chosen_tools
+from router.api.common.unsupported import Harmless, RequestBody
+from router.types.conversation import Constraint, Conversation, Message, ToolChoice, joined
 from router.types.request import Task
-
-
-def _own_tool(tool: Any) -> Any:
-    if isinstance(tool, dict) and (kind := tool.get("type")) not in (None, "custom"):
-        raise ValueError(f"this server has no {kind!r:.60} tool: give a name and an input_schema")
-    return tool
-
-
-class ToolParam(Body):
-    type: Literal["custom"] = "custom"
-    name: ToolName
-    description: str | None = None
-    input_schema: dict[str, Any]
-    strict: bool = False
-    eager_input_streaming: bool | None = None
-
-    def tool(self) -> Tool:
-        return Tool(self.name, self.description, self.input_schema, self.strict)
 
 
 class ToolChoiceParam(Body):
@@ -52,53 +39,64 @@ class OutputConfig(Body):
     format: OutputFormat | None = None
 
 
-class CountTokensRequest(Body):
+class CountTokensRequest(RequestBody):
     """The fields that make the prompt."""
+
+    unsupported: ClassVar[Harmless] = {"container": ("", {}), "mcp_servers": ([],)}
 
     model: str | None = None
     messages: list[Turn] = Field(min_length=1)
     system: Texts = []
-    tools: list[Annotated[ToolParam, BeforeValidator(_own_tool)]] = Field([], max_length=MAX_TOOLS)
+    tools: list[Declared] = Field([], max_length=MAX_TOOLS)
     tool_choice: ToolChoiceParam = ToolChoiceParam(type="auto")
     # Off unless asked for: this API's clients expect their first block to be the answer.
     thinking: ThinkingConfig = ThinkingConfig(type="disabled")
     output_config: OutputConfig = OutputConfig()
+    chat_template_kwargs: dict[str, Any] = {}
     cache_salt: CacheSalt | None = None
 
-    def conversation(self) -> Conversation:
-        messages = list(messages_of(self.messages))
+    def task(self) -> Task:
+        conversation, choice = self._conversation(), self._choice()
+        chosen_tools(conversation.tools, choice)
+        hosted = (tool.type for tool in self.tools if isinstance(tool, Hosted))
+        return Task(
+            (conversation,),
+            tool_choice=choice,
+            cache_salt=self.cache_salt,
+            omitted=(*hosted, *omitted_from(self.messages)),
+        )
+
+    def _conversation(self) -> Conversation:
+        toolset = Toolset(self.tools)
+        messages = list(messages_of(self.messages, toolset))
         if len(messages) > 1 and messages[-1] == Message("assistant"):
             messages.pop()  # An empty prefill.
-        if system := joined(self.system):
+        if system := joined(block.text for block in self.system):
             messages.insert(0, Message("system", system))
         if messages[-1].tool_calls:
             raise RequestError(
                 "messages ends with a tool_use block. Add a user turn with its tool_result.",
                 "messages",
             )
-        thinks, effort = self.thinking.type != "disabled", self.output_config.effort
+        thinks = self.thinking.type != "disabled"
+        effort = self.output_config.effort if thinks else None
+        switched, kwargs = thinking_of(effort, self.chat_template_kwargs)
         return Conversation(
             tuple(messages),
-            distinct_tools(tool.tool() for tool in self.tools),
-            thinking=thinks,
-            template_kwargs={"reasoning_effort": effort} if thinks and effort else {},
+            toolset.tools,
+            thinking=thinks if switched is None else switched,
+            template_kwargs=kwargs,
             continues=messages[-1].role == "assistant",
         )
 
-    def choice(self) -> ToolChoice:
+    def _choice(self) -> ToolChoice:
         given = self.tool_choice
         parallel = not given.disable_parallel_tool_use
         if given.type == "auto" or given.type == "none":
             return ToolChoice(given.type, None, parallel)
-        if not self.tools:
-            message = "tool_choice asks for a call, but the request has no tools."
-            raise RequestError(message, "tool_choice")
-        if given.type == "any":
-            return ToolChoice("required", None, parallel)
-        if given.name not in {tool.name for tool in self.tools}:
-            message = f"tool_choice.name must be one of the tools, and {given.name!r:.130} is not."
-            raise RequestError(message, "tool_choice.name")
-        return ToolChoice("required", given.name, parallel)
+        if given.type == "tool" and given.name is None:
+            raise RequestError("tool_choice.name is required.", "tool_choice.name")
+        return ToolChoice("required", given.name if given.type == "tool" else None, parallel)
 
 
 class MessagesRequest(CountTokensRequest):
@@ -109,22 +107,15 @@ class MessagesRequest(CountTokensRequest):
     top_p: Probability | None = None
     top_k: int | None = Field(None, ge=0, le=2**31 - 1)
     output_format: OutputFormat | None = None  # The older place of output_config.format.
-    container: Any = None
-    mcp_servers: Any = None
 
     def task(self) -> Task:
-        for name in "container", "mcp_servers":
-            if getattr(self, name):
-                raise RequestError(f"{name} is not supported by this server. Leave it out.", name)
         sampling = self.model_dump(include={"temperature", "top_p", "top_k"}, exclude_none=True)
-        return Task(
-            (self.conversation(),),
+        return replace(
+            super().task(),
             max_tokens=self.max_tokens,
             sampling=in_plain_terms(sampling),
             stop=tuple(self.stop_sequences),
-            cache_salt=self.cache_salt,
             constraint=self._constraint(),
-            tool_choice=self.choice(),
             stream_tool_arguments=self.stream and self._eager(),
         )
 
@@ -137,5 +128,5 @@ class MessagesRequest(CountTokensRequest):
 
     def _eager(self) -> bool | None:
         """The parser streams the arguments of every tool or of none."""
-        wishes = {tool.eager_input_streaming for tool in self.tools} - {None}
+        wishes = {t.eager_input_streaming for t in self.tools if isinstance(t, ToolParam)} - {None}
         return all(wishes) if wishes else None

@@ -1,7 +1,6 @@
 """The routes under /v1/messages."""
 
 import asyncio
-from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
@@ -14,9 +13,6 @@ from router.api.openapi import documented
 from router.api.scope import context_of
 from router.context.request import RequestContext
 from router.inference import Inference
-from router.inputs.processor import prompt_length
-from router.inputs.threads import in_thread
-from router.types.request import Task
 
 
 def routes(inference: Inference) -> APIRouter:
@@ -51,12 +47,4 @@ async def _input_tokens(
     inference: Inference, context: RequestContext, body: CountTokensRequest
 ) -> int:
     served = await inference.models.open(context, body.model)
-    conversation, choice = await asyncio.to_thread(body.conversation), body.choice()
-    if not conversation.attachments:
-        count = partial(prompt_length, served.model, conversation, choice)
-        return await in_thread([conversation], count)
-    task = Task((conversation,), max_tokens=0, tool_choice=choice, cache_salt=body.cache_salt)
-    async with inference.generate(context, served, task) as generation:
-        async for _ in generation:
-            pass
-        return generation.usage.prompt
+    return await inference.prompt_length(context, served, await asyncio.to_thread(body.task))

@@ -1,9 +1,18 @@
 """Reads a request's body as JSON, whatever content type it was sent with."""
 
 import json
+import re
+from collections.abc import Mapping
 from typing import Any, NoReturn, TypeVar
 
-from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    GetCoreSchemaHandler,
+    ValidationError,
+    model_validator,
+)
 from pydantic_core import CoreSchema
 
 from cluster.config.validation import complaint, location
@@ -44,28 +53,43 @@ class Body(BaseModel):
         return schema
 
 
+def by_type(kinds: Mapping[str, type[Body]], expected: str, default: str = "") -> BeforeValidator:
+    """Reads an object as the class of the first pattern that its `type` matches."""
+
+    def read(data: Any) -> Body:
+        if not isinstance(data, dict):
+            raise ValueError("expected keys with values")
+        kind = data.get("type") or default
+        for pattern, body in kinds.items():
+            if isinstance(kind, str) and re.fullmatch(pattern, kind, re.ASCII):
+                return body.model_validate(data)
+        raise ValueError(f"this server takes {expected}, not {kind!r:.60}")
+
+    return BeforeValidator(read)
+
+
 Schema = TypeVar("Schema", bound=BaseModel)
 
 
-def parse_body(body: bytes, schema: type[Schema]) -> Schema:
+def parse_body(body: bytes, schema: type[Schema], what: str = "The body") -> Schema:
     try:
         data = json.loads(body, parse_constant=_refuse_constant)
     except RecursionError:
-        _refuse_nesting()
+        _refuse_nesting(what)
     except ValueError as error:
-        raise RequestError(f"The body is not valid JSON: {error}.") from None
-    _check_values(data)
+        raise RequestError(f"{what} is not valid JSON: {error}.") from None
+    _check_values(data, what)
     try:
         return schema.model_validate(data)
     except ValidationError as error:
         first = error.errors()[0]
         message = complaint(first)
         raise RequestError(
-            message if first["loc"] else f"Body: {message}", location(first) or None
+            message if first["loc"] else f"{what}: {message}", location(first) or None
         ) from None
 
 
-def _check_values(data: Any) -> None:
+def _check_values(data: Any, what: str) -> None:
     level = [data]
     for _ in range(MAX_NESTING + 1):
         below: list[Any] = []
@@ -80,7 +104,7 @@ def _check_values(data: Any) -> None:
         if not below:
             return
         level = below
-    _refuse_nesting()
+    _refuse_nesting(what)
 
 
 def _check_characters(text: str) -> None:
@@ -93,8 +117,8 @@ def _check_characters(text: str) -> None:
         ) from None
 
 
-def _refuse_nesting() -> NoReturn:
-    raise RequestError(f"The body is nested more than {MAX_NESTING} levels deep.")
+def _refuse_nesting(what: str) -> NoReturn:
+    raise RequestError(f"{what} is nested more than {MAX_NESTING} levels deep.")
 
 
 def _refuse_constant(name: str) -> NoReturn:

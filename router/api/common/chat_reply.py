@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from router.api.common.chat_request import ChatRequest
-from router.api.common.reply import Json, logprob_of, text_of_token
+from router.api.common.reply import Json, logprob_of, prompt_logprobs, text_of_token
+from router.api.common.tools import text_of_arguments
 from router.formats.events import Arguments, Content, Reasoning
 from router.types.response import CallStart, Choice, Delta, FinishReason, Token, calls_of, text_of
 
@@ -18,7 +19,11 @@ class ChatFormatter:
         self._older_functions = bool(request.functions)
         self._with_logprobs = request.logprobs or request.confidence
         self._reasoning_field = reasoning_field
+        self._text_tools = request.text_tools
         self._begun: set[int] = set()
+
+    def beside(self, choices: list[Choice]) -> Json:
+        return prompt_logprobs(choices[0])
 
     def whole(self, choice: Choice) -> Json:
         content, calls = text_of(choice.parts, Content), calls_of(choice.parts)
@@ -26,7 +31,7 @@ class ChatFormatter:
         if reasoning := text_of(choice.parts, Reasoning):
             message[self._reasoning_field] = reasoning
         if calls:
-            message |= self._calls([_call(call) for call in calls])
+            message |= self._calls([self._call(call) for call in calls])
         return self._choice("message", message, choice.tokens, choice.finish)
 
     def chunks(self, delta: Delta) -> Iterator[Json]:
@@ -41,7 +46,7 @@ class ChatFormatter:
             changes.append({"content": content})
         for part in delta.parts:
             if isinstance(part, CallStart):
-                changes.append(self._calls([{"index": part.index, **_call(part)}]))
+                changes.append(self._calls([{"index": part.index, **self._call(part)}]))
             elif isinstance(part, Arguments):
                 more = {"index": part.index, "function": {"arguments": part.text}}
                 changes.append(self._calls([more]))
@@ -51,6 +56,13 @@ class ChatFormatter:
             yield self._choice("delta", change, None if position else delta.tokens)
         if delta.finish:
             yield self._choice("delta", {}, finish=delta.finish)
+
+    def _call(self, call: CallStart) -> Json:
+        if call.name in self._text_tools:
+            custom = {"name": call.name, "input": text_of_arguments(call.arguments)}
+            return {"id": call.id, "type": "custom", "custom": custom}
+        function = {"name": call.name, "arguments": call.arguments}
+        return {"id": call.id, "type": "function", "function": function}
 
     def _calls(self, calls: list[Json]) -> Json:
         if self._older_functions:
@@ -73,11 +85,6 @@ class ChatFormatter:
             "logprobs": logprobs,
             "finish_reason": "function_call" if older else finish,
         }
-
-
-def _call(call: CallStart) -> Json:
-    function = {"name": call.name, "arguments": call.arguments}
-    return {"id": call.id, "type": "function", "function": function}
 
 
 def _with_alternatives(token: Token) -> Json:

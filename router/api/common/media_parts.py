@@ -1,13 +1,14 @@
-"""The media parts of OpenAI's two APIs."""
+"""The media and file parts of OpenAI's two APIs."""
 
-from typing import Any, Literal
+from collections.abc import Iterable
+from typing import Any, Literal, Self
 
 from pydantic import Field, ValidationError, model_validator
 
 from cluster.config.validation import complaint
 from router.api.common.body import Body
 from router.media.sources import is_data_url
-from router.types.conversation import VIDEO_FPS, VIDEO_PIXELS, Attachment
+from router.types.conversation import VIDEO_FPS, VIDEO_PIXELS, Attachment, Document, Piece, apart
 
 MAX_FPS = 1000
 
@@ -17,6 +18,12 @@ _Detail = Literal["auto", "low", "high", "original"]
 def base64_url(data: str) -> str:
     """Where an API wants bare base64, clients often send a whole data URL."""
     return data if is_data_url(data) else f"data:;base64,{data}"
+
+
+def framed(content: Iterable[Piece], **labels: str | None) -> list[Piece]:
+    """A document's content, marked off from the words around it."""
+    heading = "".join(f"{label}: {text}\n" for label, text in labels.items() if text)
+    return apart([f"<document>\n{heading}", *content, "\n</document>"])
 
 
 class MediaUrl(Body):
@@ -110,7 +117,42 @@ class VideoUrlPart(FrameSampling):
         )
 
 
-MediaPart = ImageUrlPart | InputImagePart | InputAudioPart | AudioUrlPart | VideoUrlPart
+class File(Body):
+    filename: str | None = None
+    file_data: str | None = None
+    file_url: str | None = None
+
+    @model_validator(mode="after")
+    def _has_content(self) -> Self:
+        if not (self.file_data or self.file_url):
+            raise ValueError("this server keeps no files: send file_data in place of file_id")
+        return self
+
+    def pieces(self) -> list[Piece]:
+        url = base64_url(self.file_data) if self.file_data else self.file_url or ""
+        if url.startswith("data:image/"):
+            return [Attachment("image", url)]
+        return framed([Document(url=url)], name=self.filename)
+
+
+class InputFilePart(File):
+    type: Literal["input_file"]
+
+
+class FilePart(Body):
+    type: Literal["file"]
+    file: File
+
+
+MediaPart = (
+    ImageUrlPart
+    | InputImagePart
+    | InputAudioPart
+    | AudioUrlPart
+    | VideoUrlPart
+    | FilePart
+    | InputFilePart
+)
 
 _BY_TYPE: dict[str, type[MediaPart]] = {
     "image_url": ImageUrlPart,
@@ -118,14 +160,31 @@ _BY_TYPE: dict[str, type[MediaPart]] = {
     "input_audio": InputAudioPart,
     "audio_url": AudioUrlPart,
     "video_url": VideoUrlPart,
+    "file": FilePart,
+    "input_file": InputFilePart,
 }
 
 
 def media_part(part: dict[str, Any]) -> MediaPart:
     """For a validator, which has seen that the part has a type and is not text."""
     if (kind := part["type"]) not in _BY_TYPE:
-        raise ValueError(f"this server takes text, images, audio and video, not {kind!r:.60}")
+        raise ValueError(
+            f"this server takes text, images, audio, video and files, not {kind!r:.60}"
+        )
     try:
         return _BY_TYPE[kind].model_validate(part)
     except ValidationError as error:
         raise ValueError(complaint(error.errors()[0])) from None
+
+
+def pieces_of(parts: Iterable[str | MediaPart]) -> list[Piece]:
+    pieces: list[Piece] = []
+    for part in filter(None, parts):
+        match part:
+            case str():
+                pieces.append(part)
+            case FilePart(file=file) | (InputFilePart() as file):
+                pieces += file.pieces()
+            case _:
+                pieces.append(part.attachment())
+    return pieces

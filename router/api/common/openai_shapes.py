@@ -23,12 +23,22 @@ class CompletionUsage(TypedDict):
     completion_tokens_details: ReasoningTokens
 
 
+class PromptLogprob(TypedDict):
+    logprob: float
+    rank: int | None
+    decoded_token: str
+
+
+PromptLogprobs = list[dict[str, PromptLogprob] | None]
+
+
 class Envelope(TypedDict):
     id: str
     created: int
     model: str
     usage: NotRequired[CompletionUsage | None]
     dropped_messages: NotRequired[int]
+    replicas: NotRequired[list[str]]
 
 
 class CalledFunction(TypedDict):
@@ -36,13 +46,19 @@ class CalledFunction(TypedDict):
     arguments: str
 
 
+class CalledCustom(TypedDict):
+    name: str
+    input: str
+
+
 class ChatToolCall(TypedDict):
     """In a stream, a piece of the call at `index`."""
 
     index: NotRequired[int]
     id: NotRequired[str]
-    type: NotRequired[Literal["function"]]
-    function: CalledFunction
+    type: NotRequired[Literal["function", "custom"]]
+    function: NotRequired[CalledFunction]
+    custom: NotRequired[CalledCustom]
 
 
 class AssistantMessage(TypedDict, total=False):
@@ -87,6 +103,7 @@ class ChatChunkChoice(_ChatChoice):
 class ChatCompletion(Envelope):
     object: Literal["chat.completion"]
     choices: list[ChatChoice]
+    prompt_logprobs: NotRequired[PromptLogprobs]
 
 
 class ChatChunk(Envelope):
@@ -107,6 +124,7 @@ class TextChoice(TypedDict):
     index: int
     text: str
     logprobs: TextLogprobs | None
+    prompt_logprobs: NotRequired[PromptLogprobs]
     finish_reason: Literal["stop", "length"] | None
 
 
@@ -121,6 +139,9 @@ class ModelCard(TypedDict):
     created: int
     owned_by: str
     quantization: str | None
+    context_length: int | None
+    max_model_len: int | None  # The same, by vLLM's name.
+    tasks: list[str]
 
 
 class ModelList(TypedDict):

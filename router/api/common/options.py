@@ -1,11 +1,14 @@
 """The fields that chat completions and completions share."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from contextlib import suppress
+from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field, RootModel
 
 from cluster.errors import RequestError
+from cluster.protocol.engine import MAX_TOP_LOGPROBS
 from router.api.common.body import Body, parse_body
+from router.api.common.unsupported import RequestBody
 from router.types.conversation import Constraint
 from router.types.request import MAX_SEQUENCES, Prompt, Task
 
@@ -43,6 +46,19 @@ def _listed(value: Any) -> Any:
 
 _StopList = Annotated[list[Stop], Field(max_length=MAX_STOPS)]
 Stops = Annotated[_StopList, BeforeValidator(_listed, json_schema_input_type=Stop | _StopList)]
+
+
+def _parsed(schema: Any) -> Any:
+    """Several clients send a schema as text."""
+    if isinstance(schema, str):
+        with suppress(RequestError):
+            return parse_body(schema.encode(), RootModel[Any]).root
+    return schema
+
+
+JsonSchema = Annotated[
+    dict[str, Any], BeforeValidator(_parsed, json_schema_input_type=dict[str, Any] | str)
+]
 
 
 def in_plain_terms(sampling: dict[str, float]) -> dict[str, float]:
@@ -85,12 +101,7 @@ class ResponseFormat(Body):
         return {"type": "object"} if schema is None else schema
 
     def _schema_in_value(self, param: str) -> dict[str, Any]:
-        schema = self.value
-        if isinstance(schema, str):
-            try:
-                schema = parse_body(schema.encode(), RootModel[Any]).root
-            except RequestError:
-                schema = None
+        schema = _parsed(self.value)
         if isinstance(schema, dict) and self.type == "json_schema":
             schema = schema.get("schema", schema)
         if not isinstance(schema, dict):
@@ -101,28 +112,30 @@ class ResponseFormat(Body):
 class StructuredOutputs(Body):
     """vLLM's spelling of the constraints."""
 
-    json_: dict[str, Any] | None = Field(default=None, alias="json")
+    json_: JsonSchema | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None
     choice: list[str] | None = None
     grammar: str | None = None
     structural_tag: Any = None
+    whitespace_pattern: Any = None
+    disable_additional_properties: Any = None
 
 
 class StreamOptions(Body):
     include_usage: bool = False
 
 
-class Options(Body):
-    # Fields of the API that cannot be honoured, each with the values that ask for nothing.
-    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}
-
+class Options(RequestBody):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     stream_interval: int | None = Field(None, ge=1, le=MAX_STREAM_INTERVAL)
     n: int = Field(1, ge=1, le=MAX_SEQUENCES)
+    n_predict: int | None = Field(None, ge=-1)  # llama-server's limit, where -1 is none.
     stop: Stops = []
+    stop_token_ids: list[int] = Field([], max_length=1024)
+    prompt_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     seed: int | None = None
     ignore_eos: bool = False
     skip_special_tokens: bool = True
@@ -143,6 +156,7 @@ class Options(Body):
     watermark: bool | None = None
     repetition_penalty: Repetition | None = None
     repeat_penalty: Repetition | None = None  # llama.cpp's spelling.
+    repeat_last_n: int = -1
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=1024)
@@ -151,22 +165,36 @@ class Options(Body):
     regex: str | None = None
     choice: list[str] | None = None
     grammar: str | None = None
+    ebnf: str | None = None
+    json_schema: JsonSchema | None = None
+    guided_json: JsonSchema | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
 
     def _task(
-        self, prompts: tuple[Prompt, ...], logprobs: int | None = None, **specific: Any
+        self,
+        prompts: tuple[Prompt, ...],
+        logprobs: int | None = None,
+        max_tokens: int | None = None,
+        **specific: Any,
     ) -> Task:
-        for name, harmless in self.unsupported.items():
-            if getattr(self, name) not in (None, *harmless):
-                raise RequestError(f"{name} is not supported by this server. Leave it out.", name)
+        if self.stream and self.prompt_logprobs is not None:
+            raise RequestError("prompt_logprobs cannot be streamed.", "prompt_logprobs")
+        if self.n_predict is not None and self.n_predict >= 0:
+            max_tokens = self.n_predict
         if len(prompts) * self.n > MAX_SEQUENCES:
             raise RequestError(f"Prompts times n must not exceed {MAX_SEQUENCES}.", "n")
         return Task(
             prompts=prompts,
             n=self.n,
+            max_tokens=max_tokens,
             sampling=self._sampling(),
             logit_bias=self.logit_bias,
             seed=self.seed,
             stop=tuple(self.stop),
+            stop_ids=tuple(self.stop_token_ids),
+            prompt_logprobs=self.prompt_logprobs,
             ignore_eos=self.ignore_eos,
             skip_special_tokens=self.skip_special_tokens,
             cache_prompt=self.cache_prompt,
@@ -185,19 +213,29 @@ class Options(Body):
                 message = "repeat_penalty is another name for repetition_penalty. Send one."
                 raise RequestError(message, "repeat_penalty")
             sampling["repetition_penalty"] = self.repeat_penalty
+        if self.repeat_last_n != -1 and sampling.get("repetition_penalty", 1) != 1:
+            message = "repeat_last_n must be -1: the penalty applies to the whole sequence."
+            raise RequestError(message, "repeat_last_n")
         return in_plain_terms(sampling)
 
     def _constraint(self) -> Constraint | None:
         nested, prefix = self.structured_outputs, "structured_outputs"
-        if nested.structural_tag is not None:
-            param = f"{prefix}.structural_tag"
-            raise RequestError(f"{param} is not supported. Use a Lark grammar.", param)
+        for name in "structural_tag", "whitespace_pattern", "disable_additional_properties":
+            if getattr(nested, name) not in (None, False):
+                param = f"{prefix}.{name}"
+                raise RequestError(f"{param} is not supported. Use a schema or a grammar.", param)
         any_object = {"type": "object"} if nested.json_object else None
         offered = (
             self.response_format.constraint("response_format"),
             Constraint("regex", self.regex, "regex"),
             Constraint("choice", self.choice, "choice"),
-            Constraint("grammar", self.grammar, "grammar"),
+            Constraint("grammar", self.grammar or None, "grammar"),
+            Constraint("grammar", self.ebnf or None, "ebnf"),
+            Constraint("json_schema", self.json_schema, "json_schema"),
+            Constraint("json_schema", self.guided_json, "guided_json"),
+            Constraint("regex", self.guided_regex, "guided_regex"),
+            Constraint("choice", self.guided_choice, "guided_choice"),
+            Constraint("grammar", self.guided_grammar, "guided_grammar"),
             Constraint("json_schema", nested.json_, f"{prefix}.json"),
             Constraint("json_schema", any_object, f"{prefix}.json_object"),
             Constraint("regex", nested.regex, f"{prefix}.regex"),

@@ -23,6 +23,9 @@ class ResponseFormatter(Protocol):
 
     def whole(self, choice: Choice) -> Json: ...
 
+    def beside(self, choices: list[Choice]) -> Json:
+        """More fields for a whole reply."""
+
     def chunks(self, delta: Delta) -> Iterator[Json]: ...
 
 
@@ -32,7 +35,7 @@ async def whole_reply(generation: RequestGroup, formatter: ResponseFormatter, mo
     formatted = [
         {"index": index, **formatter.whole(choice)} for index, choice in enumerate(choices)
     ]
-    return {**head, "choices": formatted, "usage": _usage(generation.usage)}
+    return {**head, "choices": formatted, **formatter.beside(choices), **_summary(generation)}
 
 
 async def streamed_reply(
@@ -56,7 +59,7 @@ async def streamed_reply(
         yield event(describe(error)[1])
         return
     if include_usage:
-        yield event({**head, "choices": [], "usage": _usage(generation.usage)})
+        yield event({**head, "choices": [], **_summary(generation)})
     yield b"data: [DONE]\n\n"
 
 
@@ -67,6 +70,33 @@ def logprob_of(token: Token) -> float | None:
 
 def text_of_token(token: Token) -> str:
     return token.data.decode(errors="backslashreplace")
+
+
+def prompt_logprobs(choice: Choice | Delta) -> Json:
+    """In vLLM's shape. The prompt's own token has a rank only if it is among the alternatives."""
+
+    def by_id(token: Token) -> Json | None:
+        ranked = [(None, token), *enumerate(token.alternatives, start=1)]
+        entries = {
+            str(each.id): {
+                "logprob": logprob_of(each),
+                "rank": rank,
+                "decoded_token": text_of_token(each),
+            }
+            for rank, each in ranked
+        }
+        return None if token.logprob is None else entries
+
+    return {"prompt_logprobs": list(map(by_id, choice.prompt))} if choice.prompt else {}
+
+
+def _summary(generation: RequestGroup) -> Json:
+    """The headers name only the replica where an answer began."""
+    context = generation.context
+    moved = (
+        {"replicas": [origin.replica for origin in context.origins]} if context.failovers else {}
+    )
+    return {"usage": _usage(generation.usage), **moved}
 
 
 def _head(generation: RequestGroup, formatter: ResponseFormatter, kind: str, model: str) -> Json:

@@ -11,6 +11,8 @@ from router.api.common.sse import EventStream
 from router.context.request import RequestContext
 from router.pipelines.request_group import RequestGroup
 
+_MAX_OMISSIONS = 32
+
 
 async def respond(
     start: AbstractAsyncContextManager[RequestGroup],
@@ -32,8 +34,14 @@ def origin_headers(context: RequestContext) -> dict[str, str]:
     return {POOL_HEADER: origin.pool, REPLICA_HEADER: origin.replica} if origin else {}
 
 
+def omission_headers(context: RequestContext) -> dict[str, str]:
+    """The kinds of thing that the request has and the model did not get."""
+    kinds = sorted(context.omitted)[:_MAX_OMISSIONS]
+    return {"x-tokenyard-omitted": ", ".join(kinds)} if kinds else {}
+
+
 def reply_headers(generation: RequestGroup) -> dict[str, str]:
-    headers = origin_headers(generation.context)
+    headers = origin_headers(generation.context) | omission_headers(generation.context)
     if generation.dropped_messages:
         headers["x-tokenyard-dropped-messages"] = str(generation.dropped_messages)
     return headers

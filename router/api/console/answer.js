@@ -14,6 +14,7 @@ export class Answer {
   uncoloured; // Why the server would not give confidence, and with it token ids.
   #finish;
   #usage;
+  #replicas; // All that it ran on, if it failed over.
   #began = performance.now();
   #firstAfter;
   #strip = new TokenStrip((at) => inspectToken(this, at));
@@ -32,9 +33,9 @@ export class Answer {
   }
 
   take(chunks) {
-    for (const { model, choices, usage } of chunks) {
+    for (const { model, choices, usage, replicas } of chunks) {
       this.#firstAfter ??= this.#elapsed();
-      this.#usage = usage;
+      [this.#usage, this.#replicas] = [usage, replicas];
       // Another request under a split's name might go to another of its models.
       if (listsModel(model)) this.request.model = model;
       choices.forEach((choice) => this.#takeChoice(choice));
@@ -78,6 +79,13 @@ export class Answer {
     this.#notes.append(el("p.note", {}, text));
   }
 
+  /** The history gets what is on show, with the start of a call that the server still held back. */
+  stop() {
+    if (this.#said.hidden) this.content = this.#strip.node.textContent;
+    this.note("You stopped the answer here.");
+    if (!this.#rawCaption.hidden) this.note("Only the parts above the raw text are sent back.");
+  }
+
   end(replica) {
     const [usage, first] = [this.#usage, this.#firstAfter];
     this.node.removeAttribute("aria-busy");
@@ -87,7 +95,7 @@ export class Answer {
       usage && counted(usage.completion_tokens, "token"),
       first && `first in ${duration(first)}`,
       usage && `all in ${duration(this.#elapsed())}`,
-      replica,
+      this.#replicas?.join(", then ") ?? replica,
     );
     const coloured = this.tokens.some(({ confidence }) => typeof confidence === "number");
     const button = el("button.link", { onclick: () => revealPrompt(this.request) }, "Prompt");

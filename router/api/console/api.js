@@ -2,6 +2,9 @@
 
 export const KEY_ITEM = "tokenyard-key";
 
+// What a proxy answers while it has no server to go to.
+const NO_SERVER = [404, 502, 503, 504];
+
 /** Has a "refused" event, with the reason as its `detail`, when the server turns the key down. */
 export const keyEvents = new EventTarget();
 
@@ -28,8 +31,11 @@ export async function call(path, { body, signal } = {}) {
   if (reply.ok) return reply;
   // A proxy's refusal is not JSON.
   const fault = (await reply.json().catch(() => null))?.error;
-  const fallback = { message: `The server answered with status ${reply.status}.` };
-  throw refusal(fault?.message ? fault : fallback, reply.status);
+  if (fault?.message) throw refusal(fault, reply.status);
+  if (NO_SERVER.includes(reply.status)) {
+    throw refusal({ message: `The server is starting or is down (status ${reply.status}).` }, 503);
+  }
+  throw refusal({ message: `The server answered with status ${reply.status}.` }, reply.status);
 }
 
 export const callJson = async (path, options) => (await call(path, options)).json();

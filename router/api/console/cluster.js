@@ -20,13 +20,21 @@ export function showCluster({ problems, models, splits, replicas, routers }) {
 
 const stateBadge = (state) => el("span.state", { "data-state": state }, state);
 
+const poolState = ({ state, ready, target }) =>
+  state === "ready" && ready < target ? "degraded" : state;
+
+function modelState({ state, pools }) {
+  const ailing = pools.some((pool) => ["degraded", "failed"].includes(poolState(pool)));
+  return state === "ready" && ailing ? "degraded" : state;
+}
+
 function modelCard(model, replicas) {
   const { name, source, aliases, adapters, format, dialect } = model;
   const own = replicas.filter((replica) => replica.model === name);
   return el(
     "article.card",
     { "aria-label": name },
-    el("div.spread", {}, el("h2", {}, name), stateBadge(model.state)),
+    el("div.spread", {}, el("h2", {}, name), stateBadge(modelState(model))),
     hint(source),
     facts(
       aliases.length > 0 && `also ${aliases.join(", ")}`,
@@ -42,7 +50,7 @@ function poolBlock(pool, replicas) {
   return el(
     "div.pool",
     {},
-    el("div.spread", {}, el("h3", {}, pool.name), stateBadge(pool.state)),
+    el("div.spread", {}, el("h3", {}, pool.name), stateBadge(poolState(pool))),
     facts(
       pool.name !== pool.engine && pool.engine,
       `${pool.ready} of ${pool.target ?? pool.ready} ready`,
@@ -51,6 +59,7 @@ function poolBlock(pool, replicas) {
       pool.updating && "updating",
     ),
     pool.error && el("p.problem", {}, pool.error),
+    pool.last_loss && el("p.note", {}, `Lost ${pool.last_loss}.`),
     pool.note && hint(pool.note),
     pool.last_scaling && hint(pool.last_scaling),
     processList(replicas),

@@ -25,23 +25,26 @@ async function poll() {
     showPulse("ready", "connected");
   } catch (error) {
     if (error.status === 401) return;
-    showPulse("failed", error.message);
+    modelsDue = 0; // The server may come back with other models.
+    showPulse(error.status === 503 ? "starting" : "failed", error.message);
   }
   for (const id of OPERATIONS) byId(id).classList.toggle("stale", stale.has(id));
   clearTimeout(pollTimer); // Another poll may have ended meanwhile.
   if (!document.hidden) pollTimer = setTimeout(poll, POLL_MS);
 }
 
+/** Every key asks for the status, as its refusal too shows that the server and the key are alive. */
 async function refresh(stale, signal) {
   if (performance.now() >= modelsDue) {
     const { data } = await callJson("v1/models", { signal });
     modelsDue = performance.now() + MODELS_MS;
     showModels(data.map(({ id }) => id));
+    byId("no-model").hidden = data.length > 0;
     showGate(false);
   }
-  if (!byId("no-cluster").hidden) return;
   try {
     showCluster(await callJson("status", { signal }));
+    showOperations(true);
     stale.delete("cluster");
     chartMetrics(await (await call("metrics", { signal })).text());
     stale.delete("charts");
@@ -99,7 +102,7 @@ byId("gate").addEventListener("submit", (event) => {
   const key = byId("key").value.trim().replace(/^Bearer +/i, "");
   if (!/^[ -~]+$/.test(key)) return askForKey("A key has only ASCII letters, digits and signs.");
   sessionStorage.setItem(KEY_ITEM, key);
-  showOperations(true);
+  modelsDue = 0;
   poll();
 });
 

@@ -64,7 +64,7 @@ async function receive(answer, signal) {
     for await (const chunks of eventsOf(reply)) following(() => answer.take(chunks));
   } catch (error) {
     if (!signal.aborted) throw error;
-    answer.note("You stopped the answer here.");
+    answer.stop();
   } finally {
     following(() => answer.end(reply?.headers.get("x-tokenyard-replica")));
   }
@@ -152,7 +152,8 @@ draft.addEventListener("keydown", (event) => {
   if (event.key === "Escape") chat.running?.abort();
 });
 byId("composer").addEventListener("submit", sendDraft);
-byId("stop").addEventListener("click", () => chat.running?.abort());
+// Stop takes the place of Send, so the second click of a double click lands on it.
+byId("stop").addEventListener("click", ({ detail }) => detail < 2 && chat.running?.abort());
 byId("new-chat").addEventListener("click", startChat);
 byId("model").addEventListener("change", previewPrompt);
 byId("prompt").addEventListener("open", previewPrompt);

@@ -14,9 +14,11 @@ from router.api.common.respond import json_response
 from router.api.console.page import page, script
 from router.api.openapi import documented
 from router.api.scope import context_of
+from router.inference import Inference
 from router.inputs.processor import encode
-from router.models.registry import ModelRegistry, Served
+from router.models.registry import Served
 from router.tokenizer import TooManyTokensError
+from router.types.conversation import Conversation, ToolChoice
 
 MAX_RENDERED_TOKENS = 2**18
 
@@ -33,7 +35,7 @@ class Rendered(TypedDict):
     tokens: list[RenderedToken]
 
 
-def routes(models: ModelRegistry) -> APIRouter:
+def routes(inference: Inference) -> APIRouter:
     api = APIRouter()
 
     @api.get("/console", response_class=HTMLResponse)
@@ -50,20 +52,21 @@ def routes(models: ModelRegistry) -> APIRouter:
     async def render_prompt(request: Request) -> Response:
         """The prompt that a chat request becomes. No replica is asked or woken."""
         body = parse_body(await request.body(), ChatRequest)
-        served = await models.open(context_of(request), body.model)
-        return await asyncio.to_thread(lambda: json_response(_rendered(served, body)))
+        context, task = context_of(request), await asyncio.to_thread(body.task)
+        served = await inference.models.open(context, body.model)
+        chat, choice = await inference.conversation(context, served, task), task.tool_choice
+        return await asyncio.to_thread(lambda: json_response(_rendered(served, chat, choice)))
 
     return api
 
 
-def _rendered(served: Served, body: ChatRequest) -> Rendered:
+def _rendered(served: Served, conversation: Conversation, choice: ToolChoice) -> Rendered:
     tokenizer = served.model.tokenizer
     too_many = RequestError(
         f"The prompt has more than the {MAX_RENDERED_TOKENS} tokens that are listed.", "messages"
     )
     try:
-        choice = body.task().tool_choice
-        prompt = encode(served.model, body.conversation(), choice, MAX_RENDERED_TOKENS)
+        prompt = encode(served.model, conversation, choice, MAX_RENDERED_TOKENS)
     except TooManyTokensError:
         raise too_many from None
     ids = prompt.ids

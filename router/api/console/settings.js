@@ -32,6 +32,7 @@ export function chatRequest(messages) {
     max_tokens: givenNumber(settings.max_tokens),
     seed: givenNumber(settings.seed),
     tools: tools.length ? tools : undefined,
+    tool_choice: tools.length ? givenChoice(messages) : undefined,
     chat_template_kwargs: thinking ? { enable_thinking: thinking === "on" } : undefined,
   };
 }
@@ -45,11 +46,31 @@ function givenNumber(input) {
   return input.value === "" ? undefined : input.valueAsNumber;
 }
 
+/** After a result the model is free, as with a forced call it could never answer. */
+function givenChoice(messages) {
+  const choice = JSON.parse(settings.tool_choice.value);
+  return messages.at(-1)?.role === "tool" && choice !== "none" ? "auto" : choice;
+}
+
+function showChoices(tools) {
+  const names = tools.map((tool) => (tool.function ?? tool.custom)?.name).filter(Boolean);
+  const choices = [
+    ["Auto", "auto"],
+    ["Required", "required"],
+    ["None", "none"],
+    ...names.map((name) => [`Call ${name}`, { type: "function", function: { name } }]),
+  ];
+  const chosen = settings.tool_choice.value;
+  const option = (text, value) => new Option(text, value, false, value === chosen);
+  fill(settings.tool_choice, choices.map(([text, choice]) => option(text, JSON.stringify(choice))));
+}
+
 /** A list of tools or a single one, each with or without its `{type, function}` wrapper. */
 function givenTools() {
   try {
     const tools = [JSON.parse(settings.tools.value.trim() || "[]")].flat();
-    return tools.map((tool) => (tool?.function ? tool : { type: "function", function: tool }));
+    const wrapped = (tool) => tool?.function || tool?.custom;
+    return tools.map((tool) => (wrapped(tool) ? tool : { type: "function", function: tool }));
   } catch (error) {
     throw new Error(`The tools are not valid JSON: ${error.message}`);
   }
@@ -67,7 +88,17 @@ byId("example-tool").addEventListener("click", () => {
   try {
     const others = givenTools().filter((tool) => tool.function?.name !== EXAMPLE_TOOL.function.name);
     settings.tools.value = JSON.stringify([...others, EXAMPLE_TOOL], null, 2);
+    showChoices(givenTools());
   } catch (error) {
     fill(byId("composer-problem"), error.message);
   }
 });
+
+settings.tools.addEventListener("input", () => {
+  try {
+    showChoices(givenTools());
+  } catch {
+    // The choices stay as they are while the JSON is half typed.
+  }
+});
+showChoices([]);

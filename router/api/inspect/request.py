@@ -1,7 +1,7 @@
 """An inspection request: a chat's or a completion's fields, and what to show."""
 
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from pydantic import Field, StrictInt
 
@@ -9,6 +9,7 @@ from cluster.errors import RequestError
 from cluster.protocol.inspection import HiddenForm, Inspection, Output
 from router.api.common.chat_request import ChatMessage, ChatRequest
 from router.api.common.prompts import RawPrompt
+from router.api.common.unsupported import Harmless
 from router.inputs.truncation import ANSWER_TOKENS
 from router.types.request import Task
 
@@ -19,6 +20,12 @@ _Selection = Annotated[tuple[StrictInt, ...], Field(min_length=1, max_length=102
 
 
 class InspectRequest(ChatRequest):
+    unsupported: ClassVar[Harmless] = {
+        **ChatRequest.unsupported,
+        "prompt_logprobs": (),
+        "n_predict": (),
+    }
+
     prompt: RawPrompt | None = None
     messages: list[ChatMessage] = []
     outputs: list[Output] = []

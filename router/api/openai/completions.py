@@ -1,7 +1,7 @@
 """The text completion request and its reply."""
 
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from pydantic import Field
 
@@ -9,14 +9,15 @@ from cluster.errors import RequestError
 from cluster.protocol.engine import MAX_TOP_LOGPROBS
 from router.api.common.options import Options
 from router.api.common.prompts import RawPrompts
-from router.api.common.reply import Json, logprob_of, text_of_token
+from router.api.common.reply import Json, logprob_of, prompt_logprobs, text_of_token
+from router.api.common.unsupported import Harmless
 from router.formats.events import Content
 from router.types.request import MAX_SEQUENCES, Task
 from router.types.response import Choice, Delta, Token, text_of
 
 
 class CompletionRequest(Options):
-    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {"suffix": ("",)}
+    unsupported: ClassVar[Harmless] = {"add_special_tokens": (True,)}
 
     prompt: RawPrompts
     max_tokens: int = Field(16, ge=0)
@@ -24,15 +25,18 @@ class CompletionRequest(Options):
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     echo: bool = False
     best_of: int = Field(1, ge=1)
-    suffix: Any = None
+    truncate_prompt_tokens: int | None = Field(None, ge=1)
 
     def task(self) -> Task:
         return self._task(
             self.prompt,
             best_of=self._best_of(),
-            max_tokens=self.max_completion_tokens or self.max_tokens,
+            max_tokens=None
+            if self.n_predict == -1
+            else self.max_completion_tokens or self.max_tokens,
             logprobs=self.logprobs,
             echo=self.echo,
+            last_tokens=self.truncate_prompt_tokens,
         )
 
     def _best_of(self) -> int | None:
@@ -61,7 +65,11 @@ class CompletionFormatter:
             "text": text_of(choice.parts, Content),
             "logprobs": self._logprobs(choice.tokens) if self._with_logprobs else None,
             "finish_reason": choice.finish,
+            **prompt_logprobs(choice),
         }
+
+    def beside(self, choices: list[Choice]) -> Json:
+        return {}
 
     def chunks(self, delta: Delta) -> Iterator[Json]:
         if delta.parts or delta.tokens or delta.finish:

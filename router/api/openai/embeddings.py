@@ -2,17 +2,17 @@
 
 import asyncio
 import base64
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from fastapi import Response
 from pydantic import AfterValidator, Field
 from pydantic_core import to_json
 from typing_extensions import TypedDict
 
-from router.api.common.body import Body
 from router.api.common.options import CacheSalt
 from router.api.common.prompts import RawPrompts
-from router.api.common.respond import origin_headers
+from router.api.common.respond import omission_headers, origin_headers
+from router.api.common.unsupported import Harmless, RequestBody
 from router.context.request import RequestContext
 from router.inference import Inference
 from router.pipelines.embed import MAX_INPUTS, Input, Vectors
@@ -27,11 +27,20 @@ def _not_too_many(inputs: tuple[Input, ...]) -> tuple[Input, ...]:
     return inputs
 
 
-class EmbeddingRequest(Body):
+def _a_length(tokens: int) -> int:
+    if tokens < 1 and tokens != -1:
+        raise ValueError("expected a number of tokens, or -1 for the model's context")
+    return tokens
+
+
+class EmbeddingRequest(RequestBody):
+    unsupported: ClassVar[Harmless] = {"add_special_tokens": (True,), "truncation_side": ("right",)}
+
     model: str | None = None
     input: Annotated[RawPrompts, AfterValidator(_not_too_many)]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, ge=1, strict=True)
+    truncate_prompt_tokens: Annotated[int, AfterValidator(_a_length)] | None = None
     cache_salt: CacheSalt | None = None
 
 
@@ -60,10 +69,13 @@ async def create_embeddings(
     served = await inference.models.open(context, body.model)
     numbers = len(body.input) * served.model.embedder.width
     context.memory.add(numbers * _NUMBER_BYTES[body.encoding_format])
-    vectors = await inference.embed(context, served, body.input, body.dimensions)
+    vectors = await inference.embed(
+        context, served, body.input, body.dimensions, body.truncate_prompt_tokens
+    )
     # Writing out millions of numbers must not stall the router's streams.
     reply = await asyncio.to_thread(_reply, vectors, context.usage.prompt, served.name, body)
-    return Response(reply, headers=origin_headers(context), media_type="application/json")
+    headers = origin_headers(context) | omission_headers(context)
+    return Response(reply, headers=headers, media_type="application/json")
 
 
 def _reply(vectors: Vectors, tokens: int, model: str, body: EmbeddingRequest) -> bytes:

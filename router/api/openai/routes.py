@@ -10,10 +10,10 @@ from router.api.common.chat_request import ChatRequest
 from router.api.openai.completions import CompletionRequest
 from router.api.openai.embeddings import EmbeddingList, EmbeddingRequest, create_embeddings
 from router.api.openai.handlers import create_chat_completion, create_completion
+from router.api.openai.model_cards import model_card
 from router.api.openapi import documented
 from router.api.scope import context_of
 from router.inference import Inference
-from router.models.registry import ModelRegistry
 
 
 def routes(inference: Inference) -> APIRouter:
@@ -42,37 +42,18 @@ def routes(inference: Inference) -> APIRouter:
 
     @api.get("/models")
     async def list_models(request: Request) -> openai_shapes.ModelList:
-        names = inference.models.names(context_of(request).caller.key)
+        models, key = inference.models, context_of(request).caller.key
         return {
             "object": "list",
-            "data": [_card(inference.models, name, created) for name in names],
+            "data": [
+                model_card(name, models.candidates(name, key), created)
+                for name in models.names(key)
+            ],
         }
 
     @api.get("/models/{name:path}")
     async def retrieve_model(request: Request, name: str) -> openai_shapes.ModelCard:
-        inference.models.resolve(name, context_of(request).caller.key)
-        return _card(inference.models, name, created)
+        entries = inference.models.candidates(name, context_of(request).caller.key)
+        return model_card(name, entries, created)
 
     return api
-
-
-def _card(registry: ModelRegistry, name: str, created: int) -> openai_shapes.ModelCard:
-    return {
-        "id": name,
-        "object": "model",
-        "created": created,
-        "owned_by": "tokenyard",
-        "quantization": _quantization(registry, name),
-    }
-
-
-def _quantization(registry: ModelRegistry, name: str) -> str | None:
-    """Each type among the model's pools that have run. A split has none of its own."""
-    types = (
-        pool.info.quantization
-        for entry in registry.entries.values()
-        if entry.served and name in entry.config.names
-        for pool in entry.served.admission.pools.values()
-        if pool.info
-    )
-    return ", ".join(dict.fromkeys(filter(None, types))) or None

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from starlette.responses import Response
 
-from router.api.common.respond import json_response, respond
+from router.api.common.respond import json_response, omission_headers, respond
 from router.api.common.sse import EventStream, named_event
 from router.api.responses.background import Background, follow
 from router.api.responses.errors import failure
@@ -33,7 +33,8 @@ async def create(
     earlier, items = await _gather(store, context, body)
     task, abort = await asyncio.to_thread(body.task, earlier + items), AbortHandle()
     settings = body.settings(served.name, served.model.metadata.sampling_defaults)
-    output = Output(settings, with_events=body.stream)
+    tools = await asyncio.to_thread(body.offered, earlier + items)
+    output = Output(settings, tools, with_events=body.stream)
     async with AsyncExitStack() as reservation:
         if responses:
             await reservation.enter_async_context(responses.reserved(output.response, items))
@@ -43,12 +44,23 @@ async def create(
             work = await Background(context, responses, output, abort).start(start, items)
             store.stay_open_for(work)
             context.memory.keep_for(work)
+            headers = omission_headers(context)
             if body.stream:
-                return EventStream(follow(store, context, responses, queued), AsyncExitStack(), {})
-            return json_response(queued)
+                events = follow(store, context, responses, queued)
+                return EventStream(events, AsyncExitStack(), headers)
+            return json_response(queued, headers)
         reply = _Reply(output, abort, responses, items)
         start = _within(reservation.pop_all(), start)
         return await respond(start, reply.streamed if body.stream else reply.whole)
+
+
+async def count_input(
+    inference: Inference, store: ResponseStore, context: RequestContext, body: ResponseRequest
+) -> int:
+    served = await inference.models.open(context, body.model)
+    earlier, items = await _gather(store, context, body)
+    task = await asyncio.to_thread(body.task, earlier + items)
+    return await inference.prompt_length(context, served, task)
 
 
 @asynccontextmanager

@@ -3,14 +3,13 @@
 from collections.abc import Awaitable, Callable
 
 from cluster.errors import RequestError
-from router.api.body_size import TEXT_FACTOR
 from router.api.responses.errors import BrokenChainError
 from router.api.responses.output import ENDED, response_of_item
-from router.context.memory import MemoryLease
+from router.context.memory import TEXT_FACTOR, MemoryLease
 from router.store.tenant_responses import Json, TenantResponses, Turn
 
 MAX_CHAIN = 10_000
-MAX_HISTORY_BYTES = 32 * 1024 * 1024
+MAX_HISTORY_BYTES = 64 * 1024 * 1024
 
 _PREVIOUS = "previous_response_id"
 

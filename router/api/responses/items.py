@@ -1,16 +1,16 @@
-"""Input items: as a client sends them, as they are stored, and as a conversation."""
+"""Input items, as a client sends them and as they are stored."""
 
 import secrets
-from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, ConfigDict, Field
 
-from cluster.errors import RequestError
-from router.api.common.body import Body
+from router.api.common.body import Body, by_type
 from router.api.common.media_parts import MediaPart, media_part
+from router.api.common.tools import OPENAI_HOSTED, Hosted
+from router.api.responses.tools import Tools
 from router.store.tenant_responses import Json
-from router.types.conversation import Message, Piece, ToolCall
+from router.types.conversation import joined
 
 _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
 
@@ -73,14 +73,59 @@ class FunctionCallItem(Body):
     id: str | None = None
     call_id: str
     name: str
+    namespace: str | None = None
     arguments: str = ""
 
     def stored(self) -> Json:
         return _stored(self, "fc")
 
 
+class CustomCallItem(Body):
+    type: Literal["custom_tool_call"]
+    id: str | None = None
+    call_id: str
+    name: str
+    namespace: str | None = None
+    input: str = ""
+
+    def stored(self) -> Json:
+        return _stored(self, "ctc")
+
+
+class SearchCallItem(Body):
+    type: Literal["tool_search_call"]
+    id: str | None = None
+    call_id: str | None = None  # A search that a server ran has none.
+    execution: Literal["server", "client"] = "client"
+    arguments: Any = {}
+
+    def stored(self) -> Json:
+        return _stored(self, "tsc")
+
+
+class LoadedToolsItem(Body):
+    type: Literal["tool_search_output", "additional_tools"]
+    id: str | None = None
+    call_id: str | None = None
+    execution: str | None = None
+    role: str | None = None
+    tools: Tools = []
+
+    def stored(self) -> Json:
+        return _stored(self, "tso")
+
+
+class HostedItem(Hosted):
+    model_config = ConfigDict(extra="allow")
+
+    id: str | None = None
+
+    def stored(self) -> Json:
+        return _stored(self, "item")
+
+
 class FunctionOutputItem(Body):
-    type: Literal["function_call_output"]
+    type: Literal["function_call_output", "custom_tool_call_output"]
     id: str | None = None
     call_id: str
     output: Parts = []
@@ -88,7 +133,7 @@ class FunctionOutputItem(Body):
     def stored(self) -> Json:
         texts = [part for part in self.output if isinstance(part, str)]
         if len(texts) == len(self.output):
-            return _stored(self, "fco", output="".join(texts))
+            return _stored(self, "fco", output=joined(texts))
         return _stored(self, "fco", output=_stored_parts(self.output, {"type": "input_text"}))
 
 
@@ -99,13 +144,12 @@ class ReasoningItem(Body):
     summary: Texts = []
     encrypted_content: str = Field("", exclude=True)
 
+    @property
+    def is_unreadable(self) -> bool:
+        """It has only another server's cipher text."""
+        return bool(self.encrypted_content) and not (self.content or self.summary)
+
     def stored(self) -> Json:
-        if self.encrypted_content and not (self.content or self.summary):
-            raise RequestError(
-                "A reasoning item has only encrypted_content, which is another server's. "
-                "Leave the item out.",
-                "input",
-            )
         return _stored(
             self,
             "rs",
@@ -121,7 +165,29 @@ class ItemReference(Body):
     id: str
 
 
-Item = MessageItem | FunctionCallItem | FunctionOutputItem | ReasoningItem | ItemReference
+Item = (
+    MessageItem
+    | FunctionCallItem
+    | CustomCallItem
+    | SearchCallItem
+    | FunctionOutputItem
+    | LoadedToolsItem
+    | ReasoningItem
+    | ItemReference
+    | HostedItem
+)
+
+_BY_TYPE: dict[str, type[Body]] = {
+    "message": MessageItem,
+    "function_call": FunctionCallItem,
+    "custom_tool_call": CustomCallItem,
+    "tool_search_call": SearchCallItem,
+    "(function|custom_tool)_call_output": FunctionOutputItem,
+    "tool_search_output|additional_tools": LoadedToolsItem,
+    "reasoning": ReasoningItem,
+    "item_reference": ItemReference,
+    OPENAI_HOSTED: HostedItem,
+}
 
 
 def _typed(items: Any) -> Any:
@@ -139,15 +205,15 @@ def _typed(items: Any) -> Any:
 
 
 Items = Annotated[
-    list[Annotated[Item, Field(discriminator="type")]],
+    list[Annotated[Item, by_type(_BY_TYPE, "messages, reasoning, calls and their outputs")]],
     BeforeValidator(_typed, json_schema_input_type=str | list[Item]),
 ]
 
 
 def _stored(item: Body, prefix: str, **parts: Any) -> Json:
-    fields = item.model_dump() | parts
+    fields = item.model_dump(exclude_none=True) | parts
     return fields | {
-        "id": fields["id"] or f"{prefix}_{secrets.token_hex(12)}",
+        "id": fields.get("id") or f"{prefix}_{secrets.token_hex(12)}",
         "status": "completed",
     }
 
@@ -157,62 +223,3 @@ def _stored_parts(parts: list[str | MediaPart], text_part: Json) -> list[Json]:
         text_part | {"text": part} if isinstance(part, str) else part.model_dump(exclude_none=True)
         for part in parts
     ]
-
-
-def messages_of(items: Iterable[Json]) -> list[Message]:
-    """Reasoning, text and calls that follow each other are one turn of the assistant."""
-    messages: list[Message] = []
-    turn: list[Json] = []
-    called: dict[str, str] = {}
-    last_kind, has_calls = None, False
-    for item in items:
-        kind, role = item["type"], item.get("role", "assistant")
-        by_assistant = role == "assistant" and kind != "function_call_output"
-        # Text that follows text is a new turn. After a call it is not, as the result must be next.
-        if turn and (not by_assistant or (kind == last_kind == "message" and not has_calls)):
-            messages.append(_assistant(turn))
-            turn, has_calls = [], False
-        last_kind = kind
-        if by_assistant:
-            turn.append(item)
-            if kind == "function_call":
-                called[item["call_id"]], has_calls = item["name"], True
-        elif kind == "message":
-            messages.append(
-                Message("user" if role == "user" else "system").holding(_pieces(item["content"]))
-            )
-        elif (call := item["call_id"]) in called:
-            messages.append(
-                Message("tool", name=called[call], tool_call_id=call).holding(
-                    _pieces(item["output"])
-                )
-            )
-        else:
-            raise RequestError(
-                f"No function_call with the call_id {call[:200]!r} comes before its output. "
-                "Send the call too, or set previous_response_id.",
-                "input",
-            )
-    return [*messages, _assistant(turn)] if turn else messages
-
-
-def _assistant(items: list[Json]) -> Message:
-    thoughts = (_joined(i) or _joined(i, "summary") for i in items if i["type"] == "reasoning")
-    parts = [part for item in items if item["type"] == "message" for part in item["content"]]
-    message = Message("assistant", reasoning="".join(thoughts), tool_calls=_calls(items))
-    return message.holding(_pieces(parts))
-
-
-def _pieces(content: str | list[Json]) -> list[Piece]:
-    if isinstance(content, str):
-        return [content]
-    return [part["text"] if "text" in part else media_part(part).attachment() for part in content]
-
-
-def _calls(items: list[Json]) -> tuple[ToolCall, ...]:
-    calls = (item for item in items if item["type"] == "function_call")
-    return tuple(ToolCall(call["call_id"], call["name"], call["arguments"]) for call in calls)
-
-
-def _joined(item: Json, field: str = "content") -> str:
-    return "".join(part["text"] for part in item[field])

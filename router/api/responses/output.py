@@ -3,13 +3,17 @@
 import json
 import secrets
 import time
+from collections.abc import Mapping
 
 from router.api.common.reply import logprob_of, text_of_token
+from router.api.responses.tools import Offered
 from router.formats.events import Arguments, Content, Reasoning
 from router.store.tenant_responses import Json
+from router.types.conversation import Tool
 from router.types.response import CallStart, Delta, FinishReason, Part, Token, Usage
 
 ENDED = ("completed", "incomplete", "failed", "cancelled")
+_ID_PREFIXES = {"function_call": "fc", "custom_tool_call": "ctc", "tool_search_call": "tsc"}
 
 
 def response_of_item(id: str) -> str:
@@ -30,7 +34,7 @@ def closing_events(response: Json, number: int) -> list[Json]:
 
 
 class Output:
-    def __init__(self, settings: Json, *, with_events: bool) -> None:
+    def __init__(self, settings: Json, tools: Mapping[str, Offered], *, with_events: bool) -> None:
         """`settings` are the fields of the request that a response repeats."""
         self.response: Json = {
             "id": f"resp_{secrets.token_hex(16)}",
@@ -45,6 +49,7 @@ class Output:
             **settings,
         }
         self.event_count = 0
+        self._tools = tools
         self._with_events = with_events
         self._events: list[Json] = []
         self._items: list[Json] = []
@@ -98,8 +103,7 @@ class Output:
         kind = self._open and self._open["type"]
         match part:
             case CallStart():
-                self._begin("fc", "function_call", call_id=part.id, name=part.name, arguments="")
-                self._extend("function_call_arguments", part.arguments)
+                self._begin_call(part)
             case Arguments():
                 self._extend("function_call_arguments", part.text)
             case Reasoning():
@@ -118,6 +122,16 @@ class Output:
         id = f"{prefix}_{self.response['id'].removeprefix('resp_')}_{len(self._items)}"
         self._open = {"id": id, "type": kind, "status": "in_progress", **fields}
         self._emit("output_item.added", output_index=len(self._items), item=self._open)
+
+    def _begin_call(self, call: CallStart) -> None:
+        tool = self._tools.get(call.name) or Offered(Tool(call.name), "function_call", call.name)
+        whole = tool.call_fields(call.arguments)
+        begun = whole if tool.kind == "tool_search_call" else tool.call_fields("")
+        self._begin(_ID_PREFIXES[tool.kind], tool.kind, call_id=call.id, **begun)
+        if tool.kind == "function_call":
+            self._extend("function_call_arguments", call.arguments)
+        elif tool.kind == "custom_tool_call":
+            self._extend("custom_tool_call_input", whole["input"])
 
     def _begin_text(self, first: Content | Reasoning) -> None:
         if isinstance(first, Content):
@@ -144,6 +158,11 @@ class Output:
                 "arguments": text,
                 "status": "completed" if _is_json(text) else "incomplete",
             }
+        elif item["type"] == "custom_tool_call":
+            self._emit_for_item("custom_tool_call_input.done", input=text)
+            item = item | {"input": text, "status": "completed"}
+        elif item["type"] == "tool_search_call":
+            item = item | {"status": "completed"}
         else:
             if item["type"] == "message":
                 part = _output_text(text, scores)

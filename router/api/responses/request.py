@@ -4,14 +4,18 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, field_validator
+from pydantic import AliasChoices, Field, field_validator
 
 from cluster.errors import RequestError
 from cluster.protocol.engine import MAX_TOP_LOGPROBS
 from router.api.common.body import Body
-from router.api.common.chat_request import MAX_TOOLS, Function, distinct_tools, thinking_of
+from router.api.common.chat_request import thinking_of
 from router.api.common.options import Options
-from router.api.responses.items import Items, messages_of
+from router.api.common.tools import Hosted, chosen_tools, distinct_tools
+from router.api.common.unsupported import Harmless
+from router.api.responses.items import Items, ReasoningItem
+from router.api.responses.messages import messages_of
+from router.api.responses.tools import Offered, Tools, loaded_by, offered_by, qualified
 from router.store.tenant_responses import Json
 from router.types.conversation import Constraint, Conversation, Message, Tool, ToolChoice
 from router.types.request import Task
@@ -28,7 +32,6 @@ _REPEATED = {
     "reasoning",
     "store",
     "tool_choice",
-    "tools",
     "top_logprobs",
     "truncation",
     "user",
@@ -38,19 +41,24 @@ MetadataKey = Annotated[str, Field(max_length=64)]
 MetadataValue = Annotated[str, Field(max_length=512)]
 
 
-class OfferedFunction(Function):
-    type: Literal["function"] = "function"
-
-
-class FunctionName(Body):
-    type: Literal["function"] = "function"
+class ToolByName(Body):
+    type: Literal["function", "custom"] = "function"
     name: str
+    namespace: str | None = Field(None, exclude_if=lambda name: name is None)
+
+
+class AllowedTool(Body):
+    """One with no name, such as a hosted tool, goes by its type."""
+
+    type: str = "function"
+    name: str | None = Field(None, exclude_if=lambda name: name is None)
+    namespace: str | None = Field(None, exclude_if=lambda name: name is None)
 
 
 class AllowedTools(Body):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
-    tools: list[FunctionName]
+    tools: list[AllowedTool]
 
 
 class TextFormat(Body):
@@ -63,22 +71,24 @@ class TextFormat(Body):
 
 class TextOptions(Body):
     format: TextFormat = TextFormat()
-    verbosity: Literal["medium"] = "medium"
+    verbosity: Literal["low", "medium", "high"] = "medium"  # A hint, which open models do not take.
 
 
 class ReasoningOptions(Body):
     effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
-    summary: Literal["auto"] | None = None  # The reasoning is given whole, and never summarized.
+    # The reasoning is given whole, and never summarized.
+    summary: Literal["auto", "concise", "detailed", "none"] | None = None
 
 
 class ResponseRequest(Options):
-    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {
+    unsupported: ClassVar[Harmless] = {
         "confidence": (False,),
         "context_management": ([],),
         "conversation": (),
         "moderation": (),
         "n": (1,),
         "prompt": (),
+        "prompt_logprobs": (),
     }
 
     input: Items = []
@@ -86,10 +96,15 @@ class ResponseRequest(Options):
     previous_response_id: str | None = None
     store: bool = True
     background: bool = False
-    max_output_tokens: int | None = Field(None, ge=1, lt=2**63)
+    max_output_tokens: int | None = Field(
+        None,
+        ge=1,
+        lt=2**63,
+        validation_alias=AliasChoices("max_output_tokens", "max_completion_tokens", "max_tokens"),
+    )
     truncation: Literal["auto", "disabled"] = "disabled"
-    tools: list[OfferedFunction] = Field([], max_length=MAX_TOOLS)
-    tool_choice: Literal["none", "auto", "required"] | FunctionName | AllowedTools = "auto"
+    tools: Tools = []
+    tool_choice: Literal["none", "auto", "required"] | ToolByName | AllowedTools = "auto"
     parallel_tool_calls: bool = True
     stream_tool_arguments: bool | None = None
     text: TextOptions = TextOptions()
@@ -99,18 +114,6 @@ class ResponseRequest(Options):
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     metadata: dict[MetadataKey, MetadataValue] = Field({}, max_length=16)
     user: str | None = None
-    context_management: Any = None
-    conversation: Any = None
-    moderation: Any = None
-    prompt: Any = None
-
-    @field_validator("tools", mode="before")
-    @classmethod
-    def _functions_only(cls, tools: Any) -> Any:
-        for tool in tools if isinstance(tools, list) else ():
-            if isinstance(tool, dict) and tool.get("type") not in (None, "function"):
-                raise ValueError(f"this server has function tools alone, not {tool['type']!r}")
-        return tools
 
     @field_validator("tool_choice", mode="wrap")
     @classmethod
@@ -119,7 +122,7 @@ class ResponseRequest(Options):
             return validate(value)
         except ValueError:
             raise ValueError(
-                'expected "none", "auto", "required", a function by name, or allowed_tools'
+                'expected "none", "auto", "required", a tool by name, or allowed_tools'
             ) from None
 
     def task(self, items: list[Json]) -> Task:
@@ -131,15 +134,19 @@ class ResponseRequest(Options):
             messages.insert(0, Message("system", self.instructions))
         if not messages:
             raise RequestError("input is required.", "input")
-        tools, choice = self._tools()
+        offered = self.offered(items)
+        tools, choice = self._tools(offered)
+        # Any other call's input is known only once the call is whole.
+        streams = self.stream and all(each.kind == "function_call" for each in offered.values())
         thinking, kwargs = thinking_of(self.reasoning.effort, self.chat_template_kwargs)
         task = self._task(
             (Conversation(tuple(messages), tools, thinking, kwargs),),
             max_tokens=self.max_output_tokens,
             logprobs=self.top_logprobs if self.top_logprobs or _LOGPROBS in self.include else None,
             tool_choice=choice,
-            stream_tool_arguments=self.stream and self.stream_tool_arguments,
+            stream_tool_arguments=streams and self.stream_tool_arguments,
             truncate_turns=self.truncation == "auto",
+            omitted=self._omitted(),
         )
         shape = self._shape()
         if shape and task.constraint:
@@ -159,26 +166,34 @@ class ResponseRequest(Options):
             **self.model_dump(include=_REPEATED),
             **{name: sampling.get(name, 1.0) for name in _SAMPLING},
             "model": model,
+            "tools": [tool.model_dump() for tool in self.tools if not isinstance(tool, Hosted)],
             "text": text,
         }
 
-    def _tools(self) -> tuple[tuple[Tool, ...], ToolChoice]:
-        tools = distinct_tools(tool.tool() for tool in self.tools)
-        names = {tool.name for tool in tools}
-        given, parallel, allowed = self.tool_choice, self.parallel_tool_calls, names
-        if isinstance(given, FunctionName):
-            choice, named = ToolChoice("required", given.name, parallel), {given.name}
+    def offered(self, items: list[Json]) -> dict[str, Offered]:
+        """By the model's names for them. One that is loaded again takes its latest form."""
+        declared = offered_by(self.tools)
+        distinct_tools(each.tool for each in declared)
+        named = {each.tool.name: each for each in declared}
+        loaded = {each.tool.name: each for item in items for each in loaded_by(item)}
+        return named | {name: each for name, each in loaded.items() if name not in named}
+
+    def _tools(self, offered: dict[str, Offered]) -> tuple[tuple[Tool, ...], ToolChoice]:
+        given, parallel, allowed = self.tool_choice, self.parallel_tool_calls, None
+        if isinstance(given, ToolByName):
+            choice = ToolChoice("required", _meant(given, offered)[0], parallel)
         elif isinstance(given, AllowedTools):
             choice = ToolChoice(given.mode, None, parallel)
-            allowed = named = {tool.name for tool in given.tools}
+            allowed = {name for tool in given.tools for name in _meant(tool, offered)}
         else:
-            choice, named = ToolChoice(given, None, parallel), set()
-        for name in sorted(named - names):
-            message = f"tool_choice names {name[:200]!r}, which is not among the tools."
-            raise RequestError(message, "tool_choice")
-        if choice.mode == "required" and not allowed:
-            raise RequestError("tool_choice asks for a call, but allows no tool.", "tool_choice")
-        return tuple(tool for tool in tools if tool.name in allowed), choice
+            choice = ToolChoice(given, None, parallel)
+        tools = tuple(each.tool for each in offered.values())
+        return chosen_tools(tools, choice, allowed), choice
+
+    def _omitted(self) -> tuple[str, ...]:
+        hosted = (each.type for each in (*self.tools, *self.input) if isinstance(each, Hosted))
+        sealed = any(isinstance(item, ReasoningItem) and item.is_unreadable for item in self.input)
+        return (*hosted, *["encrypted_content"] * sealed)
 
     def _shape(self) -> Constraint | None:
         wanted = self.text.format
@@ -188,3 +203,14 @@ class ResponseRequest(Options):
         if schema is None:
             raise RequestError("text.format.schema is required.", "text.format.schema")
         return Constraint("json_schema", schema, "text.format", bool(wanted.strict))
+
+
+def _meant(wanted: ToolByName | AllowedTool, offered: dict[str, Offered]) -> list[str]:
+    """The model's names for what a choice names. A namespace's tool may go by its own name."""
+    if wanted.name is None:
+        return [wanted.type] if wanted.type in offered else []
+    if (name := qualified(wanted.namespace, wanted.name)) in offered:
+        return [name]
+    field = "namespace" if wanted.type == "namespace" else "name"
+    members = [known for known, each in offered.items() if getattr(each, field) == name]
+    return members if members and (field == "namespace" or len(members) == 1) else [name]

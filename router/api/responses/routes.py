@@ -12,10 +12,11 @@ from router.api.common.respond import json_response
 from router.api.common.sse import EventStream
 from router.api.openapi import documented
 from router.api.responses import background
-from router.api.responses.create import create
+from router.api.responses.create import count_input, create
 from router.api.responses.request import ResponseRequest
 from router.api.responses.shapes import (
     DeletedResponse,
+    InputTokens,
     ResponseEvent,
     ResponseItemPage,
     ResponseObject,
@@ -36,6 +37,14 @@ def routes(inference: Inference, store: ResponseStore, inflight: InflightRequest
     async def create_response(request: Request) -> Response:
         body = parse_body(await request.body(), ResponseRequest)
         return await create(inference, store, context_of(request), body)
+
+    @api.post("/responses/input_tokens")
+    @documented(body=ResponseRequest, reply=InputTokens)
+    async def count_input_tokens(request: Request) -> InputTokens:
+        """The length of the prompt, for which a replica is asked only if it has images."""
+        body = parse_body(await request.body(), ResponseRequest)
+        count = await count_input(inference, store, context_of(request), body)
+        return {"object": "response.input_tokens", "input_tokens": count}
 
     _add_stored_routes(api, store)
     add_stop_route(api, inflight)

@@ -7,14 +7,16 @@ from typing_extensions import TypedDict
 
 class ResponseItem(TypedDict):
     id: str
-    type: Literal["message", "reasoning", "function_call", "function_call_output"]
+    type: str
     status: Literal["in_progress", "completed", "incomplete"]
     role: NotRequired[str]
     content: NotRequired[list[dict[str, Any]]]
     summary: NotRequired[list[dict[str, Any]]]
     call_id: NotRequired[str]
     name: NotRequired[str]
-    arguments: NotRequired[str]
+    namespace: NotRequired[str]
+    arguments: NotRequired[Any]
+    input: NotRequired[str]
     output: NotRequired[str | list[dict[str, Any]]]
 
 
@@ -58,6 +60,7 @@ class ResponseEvent(TypedDict):
     delta: NotRequired[str]
     text: NotRequired[str]
     arguments: NotRequired[str]
+    input: NotRequired[str]
 
 
 class ResponseItemPage(TypedDict):
@@ -66,6 +69,11 @@ class ResponseItemPage(TypedDict):
     first_id: str
     last_id: str
     has_more: bool
+
+
+class InputTokens(TypedDict):
+    object: Literal["response.input_tokens"]
+    input_tokens: int
 
 
 class DeletedResponse(TypedDict):
