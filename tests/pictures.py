@@ -99,3 +99,22 @@ def _frame(picture):
 
 def _digest(*content):
     return hashlib.sha256(repr(content).encode()).hexdigest()
+
+
+def pdf_file(*texts):
+    """A page for each text. An empty one has a drawing alone, as a scan does."""
+    pages = " ".join(f"{4 + 2 * number} 0 R" for number in range(len(texts)))
+    objects = [
+        "<</Type/Catalog/Pages 2 0 R>>",
+        f"<</Type/Pages/Kids[{pages}]/Count {len(texts)}>>",
+        "<</Type/Font/Subtype/Type1/BaseFont/Helvetica>>",
+    ]
+    for text in texts:
+        drawn = f"BT /F 24 Tf 20 100 Td ({text}) Tj ET" if text else "20 20 99 99 re f"
+        objects += [
+            f"<</Type/Page/Parent 2 0 R/MediaBox[0 0 400 200]/Contents {len(objects) + 2} 0 R"
+            "/Resources<</Font<</F 3 0 R>>>>>>",
+            f"<</Length {len(drawn)}>>stream\n{drawn}\nendstream",
+        ]
+    body = "".join(f"{n} 0 obj\n{each}\nendobj\n" for n, each in enumerate(objects, start=1))
+    return f"%PDF-1.4\n{body}trailer<</Root 1 0 R>>\n%%EOF".encode()

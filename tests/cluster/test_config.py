@@ -23,7 +23,7 @@ def read(tmp_path):
         (CLEAN, "utf-16"),
         (CLEAN.replace("\n", "  \r\n"), "utf-8"),
         (f"---\n{CLEAN}    pools:\n    # - engine: vllm\nlimits:\n", "utf-8"),
-        (f"{CLEAN}    pools: [{{replicas: 1}}]\nrouters: {{min: 1}}", "utf-8"),
+        (f"{CLEAN}    pools: [{{replicas: {{min: 1}}}}]", "utf-8"),
     ],
 )
 def test_a_file_as_people_save_it(read, text, encoding):

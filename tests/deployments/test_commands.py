@@ -1,9 +1,11 @@
 """The commands that need no cluster."""
 
 import json
+import os
 
 import pytest
 
+from cluster.version import VERSION
 from deployments.certification import certify
 from tests.models import SEEING_MODEL, small_folder
 from tests.serving import ROOT, run
@@ -45,7 +47,10 @@ def test_parse_gives_every_case(flags):
 
 def test_parse_names_a_bad_line():
     result = run("parse", "-", input='{"dialect": "qwen", "output": "Hi"}\n\n{"output": "Hi"}\n')
-    assert (result.returncode, result.stderr) == (1, "error: -, line 3: dialect is required.\n")
+    assert (result.returncode, result.stderr) == (
+        1,
+        "error: Standard input, line 3: dialect is required.\n",
+    )
 
 
 def test_every_check_fails_a_server_that_gets_it_wrong():
@@ -67,3 +72,28 @@ def test_render_shows_an_image_as_its_placeholder_and_fetches_none():
     request = json.dumps({"messages": [{"role": "user", "content": content}]})
     result = run("render", SEEING_MODEL, "-", input=request)
     assert result.stdout == "<|im_start|>User:<image>What is this?<end_of_utterance>\nAssistant:"
+
+
+def test_version():
+    assert run("--version").stdout == f"tokenyard {VERSION}\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_in_any_encoding_print_as_utf8_in_an_ascii_locale(tmp_path, encoding):
+    ascii_locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    options = {"env": os.environ | ascii_locale, "encoding": "utf-8"}
+    lines, request = tmp_path / "outputs.jsonl", tmp_path / "request.json"
+    lines.write_text('{"dialect": "qwen", "output": "東京 ਊ"}\r\n' * 2, encoding)
+    printed = run("parse", lines, **options).stdout.splitlines()
+    assert [json.loads(line)["content"] for line in printed] == ["東京 ਊ"] * 2
+    request.write_text('{"messages": [{"role": "user", "content": "東京"}]}', encoding)
+    assert "user\n東京<|im_end|>" in run("render", small_folder(), request, **options).stdout
+
+
+@pytest.mark.parametrize("command", [("parse",), ("render", "acme/model")])
+def test_an_error_names_its_file(tmp_path, command):
+    (file := tmp_path / "broken.json").write_text("{")
+    error = run(*command, file).stderr
+    assert error.startswith(f"error: {file}")
+    assert "not valid JSON" in error
+    assert "body" not in error

@@ -54,7 +54,7 @@ def test_truncation_finds_the_turns_too(model):
     task = Task((chat,), max_tokens=1, truncate_turns=True)
     whole = prepare(model, task, chat, "red")
     length = len(tokenized(model, task, whole, 9999).ids)
-    read = newly_read(model, lambda: shortened(model, task, chat, whole, length, 1))
+    read = newly_read(model, lambda: shortened(model, task, chat, whole, length))
     assert read == ["world"]  # Which now starts the prompt.
 
 

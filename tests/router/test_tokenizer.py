@@ -286,7 +286,7 @@ def test_the_finder_takes_the_longest_token_and_cuts_them_all(tokens, text):
 
 def test_a_folder_needs_no_engine(tmp_path):
     script = (
-        "import sys; from cluster.model_files import fetch; import router.model_text as m;"
+        "import sys; from cluster.models.files import fetch; import router.models.loader as m;"
         "m.read_text_side(fetch(sys.argv[1], None, weights=False))[0].guidance();"
         "sys.exit(bool({'llama_cpp', 'torch', 'transformers'} & sys.modules.keys()))"
     )

@@ -52,8 +52,9 @@ def routes(inference: Inference) -> APIRouter:
     async def render_prompt(request: Request) -> Response:
         """The prompt that a chat request becomes. No replica is asked or woken."""
         body = parse_body(await request.body(), ChatRequest)
-        context, task = context_of(request), await asyncio.to_thread(body.task)
+        context = context_of(request)
         served = await inference.models.open(context, body.model)
+        task = await asyncio.to_thread(body.task)
         chat, choice = await inference.conversation(context, served, task), task.tool_choice
         return await asyncio.to_thread(lambda: json_response(_rendered(served, chat, choice)))
 

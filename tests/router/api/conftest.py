@@ -16,11 +16,11 @@ from router.models.model import Model
 from router.service import Service
 from router.status import ClusterSnapshot
 from router.tenants import key_file, keyring
-from tests.models import small_folder, small_gguf
+from tests.models import SEEING_MODEL, small_folder, small_gguf
 from tests.scripted import LocalPool, ScriptedEngine
 from worker.llamacpp.engine import LlamaCppEngine
 
-END_OF_TURN = 2
+END_OF_TURN, END_OF_UTTERANCE = 2, 49279
 HELLO = [{"role": "user", "content": "Hello"}]
 WEATHER = {
     "type": "function",
@@ -115,13 +115,14 @@ async def serve(monkeypatch, tmp_path):
         listener = socket.create_server(("127.0.0.1", 0), backlog=2048)
         settings = uvicorn.Config(build_app(service, snapshot), log_level="warning", ws="none")
         http = uvicorn.Server(settings)
+        http.main_loop = (stopping := asyncio.Event()).wait  # Its own polls ten times a second.
         serving = asyncio.create_task(http.serve([listener]))
         server = Server(f"http://127.0.0.1:{listener.getsockname()[1]}", service, engine)
 
         async def stop():
             await server.client.close()
             await server.http.aclose()
-            http.should_exit = True
+            stopping.set()
             await serving
 
         stack.push_async_callback(stop)
@@ -142,3 +143,18 @@ async def real_server(serve):
     engine = LlamaCppEngine(small_gguf(), context_length=2048, max_sequences=4, threads=1)
     yield await serve(engine=engine, slots=4)
     await engine.close()
+
+
+@pytest.fixture
+def seeing(serve):
+    """Starts a server with SmolVLM's tokenizer and template."""
+
+    async def start(config=None, context_length=8192, **model):
+        tokenizer = load(ModelConfig(name="chat", source=SEEING_MODEL).model_dump_json()).tokenizer
+        engine = ScriptedEngine(vocabulary=tokenizer.fingerprint, context_length=context_length)
+        server = await serve(config, engine=engine, source=SEEING_MODEL, **model)
+        server.tokenizer = tokenizer
+        engine.script = lambda _: [*tokenizer.encode_rendered("Fine."), END_OF_UTTERANCE]
+        return server
+
+    return start

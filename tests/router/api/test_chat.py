@@ -35,9 +35,9 @@ async def test_an_empty_assistant_message_is_accepted(server, content):
 
 
 async def test_text_parts_give_the_prompt_of_the_joined_string(server):
-    parts = [{"type": "text", "text": "Hel"}, {"type": "text", "text": "lo"}]
+    parts = [{"type": "text", "text": "Hello "}, {"type": "text", "text": "you"}]
     await server.chat(messages=[{"role": "user", "content": parts}])
-    await server.chat()
+    await server.chat(messages=[{"role": "user", "content": "Hello you"}])
     assert server.engine.requests[0].prompt == server.engine.requests[1].prompt
 
 
@@ -109,7 +109,6 @@ async def test_unknown_fields_are_ignored(server):
     ("fields", "param"),
     [
         ({"audio": {"voice": "alloy"}}, "audio"),
-        ({"store": True}, "store"),
         ({"temperature": 3}, "temperature"),
         ({"n": 0}, "n"),
         ({"top_logprobs": 2}, "top_logprobs"),

@@ -340,3 +340,20 @@ async def test_the_vectors_of_a_small_body_count_as_memory(scripted):
     assert "max_request_memory_bytes" in (await post(server, ["hi"] * 1024)).text
     first.cancel()
     await until(lambda: not server.engine.running)
+
+
+async def test_a_long_input_is_cut_on_request_and_keeps_its_framing(scripted):
+    server, inputs = await scripted(), ["hello", "hello " * 10**6]
+
+    async def post(server, **fields):
+        return await server.http.post("/v1/embeddings", json={"input": inputs, **fields})
+
+    assert "truncate_prompt_tokens" in (await post(server)).json()["error"]["message"]
+    for sender, fields, length in [
+        (server, {"truncate_prompt_tokens": 5}, 5),
+        (server, {"truncate_prompt_tokens": -1}, 256),
+        (await scripted(truncate_inputs=True), {}, 256),
+    ]:
+        assert (await post(sender, **fields)).headers["x-tokenyard-omitted"] == "input_tokens"
+        sent = [list(ids) for ids in sender.engine.requests[-1].inputs]
+        assert sent == [framed(HELLO_ID), framed(*[HELLO_ID] * (length - 2))]

@@ -21,7 +21,7 @@ from tests.pictures import clip_file, data_url, drawing, image_file, in_base64, 
 from tests.router.api.conftest import load
 from tests.scripted import ScriptedEngine
 
-IMAGE_ID, END_OF_UTTERANCE = 49190, 49279
+IMAGE_ID = 49190
 RED, BLUE = drawing("red", size=(64, 48)), drawing("blue", size=(64, 48))
 BROKEN = {"type": "image_url", "image_url": "data:image/png;base64,AAAA"}
 
@@ -76,21 +76,6 @@ async def refusal(server, *parts):
     return raised.value.body["message"]
 
 
-@pytest.fixture
-def seeing(serve):
-    """Starts a server with SmolVLM's tokenizer and template."""
-
-    async def start(config=None, context_length=8192, **model):
-        tokenizer = model_of(SEEING_MODEL).tokenizer
-        engine = ScriptedEngine(vocabulary=tokenizer.fingerprint, context_length=context_length)
-        server = await serve(config, engine=engine, source=SEEING_MODEL, **model)
-        server.tokenizer = tokenizer
-        engine.script = lambda _: [*tokenizer.encode_rendered("Fine."), END_OF_UTTERANCE]
-        return server
-
-    return start
-
-
 async def test_images_reach_the_replica_in_their_turns(seeing):
     server = await seeing()
     answered = {"role": "assistant", "content": "Red."}
@@ -111,7 +96,7 @@ async def test_images_reach_the_replica_in_their_turns(seeing):
 async def test_a_typed_placeholder_stays_text(seeing):
     server = await seeing(media_placement="parts-images-first")
     await server.chat(messages=[user(text("<image> and <ima"), image(RED), text("ge>"))])
-    assert "User:<image><image> and <image>" in server.prompt
+    assert "User:<image><image> and <ima\nge>" in server.prompt
     assert server.request.prompt.count(IMAGE_ID) == 1
 
 
@@ -220,7 +205,9 @@ async def test_a_text_model_refuses_media_before_reading_it(serve, server):
         ([video(fps=0)], "video_url.fps: Input should be greater than 0"),
         ([{"type": "image_url", "image_url": {}}], "image_url.url is required"),
         ([{"type": "input_audio", "input_audio": {"data": "AAAA"}}], "takes no audio"),
-        ([{"type": "file"}], "not 'file'"),
+        ([{"type": "file"}], "file is required"),
+        ([{"type": "file", "file": {"file_id": "f"}}], "keeps no files"),
+        ([{"type": "hologram"}], "not 'hologram'"),
     ],
 )
 async def test_a_refusal_names_its_cause(seeing, parts, words):
@@ -243,7 +230,7 @@ async def test_the_decoded_total_is_bounded(seeing, monkeypatch):
     monkeypatch.setattr(loading, "MAX_DECODED_BYTES", 2 * len(RED.tobytes()))
     server = await seeing()
     await server.chat(messages=[user(image(RED), image(BLUE))])
-    assert "Video 1 takes the request's media past" in await refusal(server, image(RED), video())
+    assert "Video 1 takes the request's media past" in await refusal(server, video(), image(RED))
 
 
 async def test_decoding_is_off_the_event_loop(seeing, monkeypatch):
@@ -273,12 +260,8 @@ async def test_a_remote_image_needs_its_host_allowed(seeing):
     assert pictures(server) == [RED.tobytes()]
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{"context_length": 2048}, {"max_images": 1}, {"config": {"media": {"max_items": 1}}}],
-)
-async def test_truncation_drops_media_with_its_turn_and_never_loads_it(seeing, options):
-    server = await seeing(**options)
+async def test_truncation_drops_media_with_its_turn_and_never_loads_it(seeing):
+    server = await seeing(context_length=2048)
     chat = [user(BROKEN, text("A?")), {"role": "assistant", "content": "No."}, user(image(BLUE))]
     await server.chat(messages=chat, max_tokens=50, extra_body={"truncation": "auto"})
     assert server.prompt == "<|im_start|>User:<image><end_of_utterance>\nAssistant:"

@@ -145,7 +145,7 @@ def test_parsing_takes_no_more_than_its_estimate(messages):
     body = json.dumps({"messages": messages}, ensure_ascii=False, separators=",:").encode()
     tracemalloc.start()
     with suppress(RequestError):
-        parse_body(body, ChatRequest).conversation()
+        parse_body(body, ChatRequest).task()
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak + len(body) < estimated_size(body, 512 * MIB)

@@ -54,19 +54,19 @@ QWEN = "<|vision_start|><|image_pad|><|vision_end|>"
 @pytest.mark.parametrize(
     ("model_types", "expected"),
     [
-        ("idefics2 aya_vision llava llava_next", "(xy<image>{a})"),
-        ("llama4 mllama", "(xy<|image|>{a})"),
-        ("kimi_vl", "(xy<|media_start|>image<|media_content|><|media_pad|><|media_end|>{a})"),
-        ("qwen2_vl", f"(xy{QWEN}{{a}})"),
-        ("qwen2_5_vl", f"({QWEN}{{a}}xy)"),
-        ("idefics3 smolvlm internvl_chat multi_modality", "(<image>{a}xy)"),
-        ("mistral3 pixtral", "([IMG]{a}xy)"),
-        ("gemma3n", "(xy<image_soft_token>{a})"),
-        ("gemma3", "(xy<start_of_image>{a})"),
-        ("llava-qwen2 bunny-llama deepseek_vl_v2", "(<image>{a}\nxy)"),
-        ("phi3_v", "(<|image_1|>{a}xy)"),
-        ("florence2 molmo", "{a}xy"),
-        ("paligemma", "<image>{a}xy"),
+        ("idefics2 aya_vision llava llava_next", "(x\ny<image>{a})"),
+        ("llama4 mllama", "(x\ny<|image|>{a})"),
+        ("kimi_vl", "(x\ny<|media_start|>image<|media_content|><|media_pad|><|media_end|>{a})"),
+        ("qwen2_vl", f"(x\ny{QWEN}{{a}})"),
+        ("qwen2_5_vl", f"({QWEN}{{a}}x\ny)"),
+        ("idefics3 smolvlm internvl_chat multi_modality", "(<image>{a}x\ny)"),
+        ("mistral3 pixtral", "([IMG]{a}x\ny)"),
+        ("gemma3n", "(x\ny<image_soft_token>{a})"),
+        ("gemma3", "(x\ny<start_of_image>{a})"),
+        ("llava-qwen2 bunny-llama deepseek_vl_v2", "(<image>{a}\nx\ny)"),
+        ("phi3_v", "(<|image_1|>{a}x\ny)"),
+        ("florence2 molmo", "{a}x\ny"),
+        ("paligemma", "<image>{a}x\ny"),
     ],
 )
 def test_the_table_decides_for_a_template_of_plain_text(model_types, expected):
@@ -100,13 +100,13 @@ def test_a_template_may_demand_parts_of_all_but_the_assistant():
 @pytest.mark.parametrize(
     ("name", "key", "expected"),
     [
-        ("parts-text-first", "text", "(xy<own_image>{a})"),
-        ("parts-images-first", "text", "(<own_image>{a}xy)"),
-        ("image-token-pipes", "text", "(<|image|>{a}xy)"),
-        ("bare-start-of-image", "text", "xy<start_of_image>{a}"),
-        ("typed-content", "content", "(<own_image>{a}xy<own_audio>{sound})"),
-        ("typed-text-first", "text", "(xy<own_image>{a}<own_audio>{sound})"),
-        ("typed-images-first", "text", "(<own_image>{a}xy<own_audio>{sound})"),
+        ("parts-text-first", "text", "(x\ny<own_image>{a})"),
+        ("parts-images-first", "text", "(<own_image>{a}x\ny)"),
+        ("image-token-pipes", "text", "(<|image|>{a}x\ny)"),
+        ("bare-start-of-image", "text", "x\ny<start_of_image>{a}"),
+        ("typed-content", "content", "(<own_image>{a}x\ny<own_audio>{sound})"),
+        ("typed-text-first", "text", "(x\ny<own_image>{a}<own_audio>{sound})"),
+        ("typed-images-first", "text", "(<own_image>{a}x\ny<own_audio>{sound})"),
     ],
 )
 def test_a_configured_placement_outranks_the_template(name, key, expected):
@@ -186,7 +186,7 @@ def test_halves_of_a_placeholder_stay_text_when_a_template_joins_them():
         "{% for p in m.content if p.type == 'image' %}<img>{% endfor %}"
         "{% for p in m.content %}{{ p.text }}{% endfor %}{% endif %}{% endfor %}"
     )
-    assert placed(format_of(hoisting), user("<im", A, "g>")) == "<img>{a}<img>"
+    assert placed(format_of(hoisting), user("<im", A, "g>")) == "<img>{a}<im\ng>"
 
 
 FORMATS = [
@@ -243,7 +243,10 @@ def test_a_published_template_is_rendered_as_by_transformers(
     source = json.loads((reference_data / "chat-templates.json").read_text(encoding="utf-8"))[name]
     chat = user("x", item, "y"), assistant("z"), user(item)
     prompt, spots = format_of(source).render_with_media(Conversation(chat), str)
-    part, x, y = {"type": item.kind, item.kind: "url"}, *({"type": "text", "text": t} for t in "xy")
+    part, x, y = (
+        {"type": item.kind, item.kind: "url"},
+        *({"type": "text", "text": t} for t in "x\ny"),
+    )
     wire = [
         {"role": "user", "content": [x, part, y]},
         {"role": "assistant", "content": "z"},

@@ -104,7 +104,7 @@ def test_a_fitted_size_is_within_its_bound_and_never_larger(width, height, most)
     assert (across, down) == (width, height) or width * height > most
 
 
-@pytest.mark.parametrize(("side", "words"), [(8000, "8000 x 8000"), (60_000, "more pixels")])
+@pytest.mark.parametrize(("side", "words"), [(9000, "9000 x 9000"), (60_000, "more pixels")])
 def test_too_many_pixels_are_refused_from_the_header(side, words):
     file = image_file(RED)
     header = b"IHDR" + struct.pack(">II", side, side) + file[24:29]

@@ -96,6 +96,10 @@ async def test_the_cluster_is_live(page, server, monkeypatch):
     await visit(page, server)
     model = page.get_by_role("article", name="chat")
     await expect(model).to_contain_text("1 of 2 ready")
+    await expect(model.locator("[data-state=degraded]")).to_have_count(2)
+    (balancer,) = server.service.models.entries["chat"].served.admission.pools.values()
+    balancer.pool.last_loss = "replica-2 at noon"
+    await expect(model).to_contain_text("Lost replica-2 at noon.")
     await expect(model.get_by_role("listitem")).to_have_text("replica-1readynode c9530684 · pid 41")
     snapshot("draining", note=HOSTILE)
     await expect(model.get_by_role("listitem")).to_contain_text("draining")
@@ -160,3 +164,32 @@ async def test_a_narrow_screen_needs_no_scrolling_sideways(page, server):
     await expect(page.locator(".prompt")).to_be_in_viewport()
     for selector in "html", "#transcript", "#prompt":
         assert await page.locator(selector).evaluate("n => n.scrollWidth <= n.clientWidth")
+
+
+async def test_a_plain_key_sees_the_true_state_within_a_poll_on_a_phone(page, serve, keys):
+    await page.set_viewport_size({"width": 320, "height": 640})
+    await visit(page, await serve(keys), "plain")
+    pulse = page.locator("#pulse")
+    await expect(pulse).to_have_text("connected")
+    await page.get_by_label("Tool choice").scroll_into_view_if_needed()
+    await page.context.set_offline(True)
+    await expect(pulse).to_contain_text("cannot be reached", timeout=10_000)
+    await expect(pulse).to_be_in_viewport()
+    await page.route("**/v1/models", lambda route: route.fulfill(status=404, body="No route"))
+    await page.context.set_offline(False)
+    await expect(pulse).to_contain_text("is starting", timeout=10_000)
+
+
+async def test_a_change_to_the_key_shows_without_a_reload(page, serve, keys, quick_keys, tmp_path):
+    (file := tmp_path / "keys.yaml").write_text("keys: [{key: plain, tenant: red, models: []}]")
+    server = await serve(keys)
+    await page.goto(f"{server.url}/console")
+    await give_key(page, "plain")
+    await expect(page.get_by_text("This API key may use no model.")).to_be_visible()
+    await expect((await send(page)).get_by_role("alert")).to_have_text(
+        "This API key may use no model."
+    )
+    file.write_text("keys: [{key: plain, tenant: red, operator: true}]")
+    await expect(page.get_by_role("article", name="chat")).to_be_visible(timeout=10_000)
+    file.write_text("keys: [{key: other, tenant: red}]")
+    await expect(page.get_by_label("API key")).to_be_visible(timeout=10_000)

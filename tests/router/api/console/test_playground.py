@@ -7,7 +7,8 @@ from playwright.async_api import expect
 from tests.router.api.conftest import WEATHER, until
 from tests.router.api.console.conftest import HOSTILE, begin, send, visit
 from tests.router.api.test_tools import LIMA, OSLO
-from tests.scripted import counting
+from tests.router.grammar.walking import allows
+from tests.scripted import ScriptedEngine, counting
 
 
 async def test_reasoning_calls_and_results_go_round(page, server):
@@ -120,3 +121,50 @@ async def test_stopping_ends_the_work_and_a_new_chat_forgets(page, server):
     server.say("Afresh.")
     await expect(await send(page)).to_contain_text("Afresh.")
     assert "Count" not in server.prompt
+
+
+async def test_a_double_click_on_send_stops_nothing(page, server):
+    await visit(page, server)
+    server.engine.step_s = 0.1
+    await page.get_by_label("Message").fill("Hello")
+    await page.get_by_role("button", name="Send").dblclick(delay=30)
+    await expect(page.locator(".answer footer")).to_contain_text("4 tokens")
+    await expect(page.get_by_text("You stopped")).to_have_count(0)
+
+
+async def test_a_reply_stopped_inside_a_call_joins_the_history_as_shown(page, server):
+    await visit(page, server)
+    await page.get_by_role("button", name="Add an example tool").click()
+    server.say(f"Looking.{OSLO}")
+    server.engine.hangs_after = 14
+    await begin(page, "Weather?")
+    await expect(page.locator(".strip .token")).to_have_count(14)
+    await page.get_by_role("button", name="Stop").click()
+    shown = await page.locator(".strip").text_content()
+    server.engine.hangs_after = None
+    await send(page, "Go on")
+    assert "<tool_call>" in shown
+    assert f"assistant\n{shown}<|im_end|>" in server.prompt
+
+
+async def test_a_tool_in_anthropics_shape_can_be_forced(page, server):
+    await visit(page, server)
+    tool = {"name": "get_weather", "input_schema": WEATHER["function"]["parameters"]}
+    await page.get_by_label("Tools, as JSON").fill(json.dumps([tool]))
+    await page.get_by_label("Tool choice").select_option(label="Call get_weather")
+    await send(page)
+    assert '"city"' in server.prompt
+    assert not allows(server.request.grammar, "Hello")
+    await page.get_by_label("Tool choice").select_option(label="None")
+    await send(page)
+    assert "get_weather" not in server.prompt
+
+
+async def test_an_answer_that_failed_over_names_both_replicas(page, server):
+    await visit(page, server)
+    server.engine.dies_after = 2
+    await begin(page, "Hello")
+    await until(lambda: server.engine.dead)
+    (balancer,) = server.service.models.entries["chat"].served.admission.pools.values()
+    balancer.pool.add("replica-2", ScriptedEngine(server.engine.script), server.engine.card)
+    await expect(page.locator(".answer footer")).to_contain_text("replica-1, then replica-2")

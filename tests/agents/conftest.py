@@ -1,0 +1,1 @@
+from tests.router.api.conftest import serve  # noqa: F401
