@@ -15,17 +15,20 @@ from lark.grammar import NonTerminal, Terminal
 from lark.lexer import PatternStr
 from lark.load_grammar import PrepareLiterals, load_grammar
 
-from router.grammar.lark import MAX_PATTERN, UnenforceableError, quoted
+from router.grammar.lark import MAX_PATTERN, UnenforceableError
 from router.types.conversation import TEXT_INPUT, Tool
 
 # A pattern cannot count brackets, so a rule nests as deep as the first of these that fits.
-NESTINGS = (16, 8, 4, 3)
+NESTINGS = range(16, 3, -1)
 _MAX_STEPS = 50_000
 
+_SIGN = re.compile(r"[^\w\x80-\U0010ffff]")
+# llguidance takes no anchor inside a group, and the whole input must match anyway.
+_ANCHORS = re.compile(r"\A\^|(?<!\\)\$\Z")
 # Any other import would have lark read a file.
 _OTHER_IMPORT = re.compile(r"%import(?![ \t]+common[ \t]*(\(|\.\w+(?![ \t]*[\w.])))")
 # Lark's own definition looks behind, which llguidance cannot.
-_ESCAPED_STRING = r'%override ESCAPED_STRING: /"(?:[^"\\\n]|\\.)*"/'
+_ESCAPED_STRING = r'%override ESCAPED_STRING: /"(?:[^"\\\x00-\x1f]|\\.)*"/'
 
 
 def with_text_format(tool: Tool) -> Tool:
@@ -33,7 +36,9 @@ def with_text_format(tool: Tool) -> Tool:
         return tool
     if len(wanted.value) > MAX_PATTERN:
         raise UnenforceableError(f"its format is too large (over {MAX_PATTERN} characters)")
-    pattern = wanted.value if wanted.kind == "regex" else pattern_of(wanted.value)
+    pattern = (
+        pattern_of(wanted.value) if wanted.kind == "grammar" else _ANCHORS.sub("", wanted.value)
+    )
     text = {"type": "string", "pattern": f"^(?:{pattern})$"}
     return replace(tool, parameters={**(tool.parameters or {}), "properties": {TEXT_INPUT: text}})
 
@@ -134,8 +139,10 @@ class _Expansion:
 
 def _literal(node: Any) -> str:
     (pattern,) = getattr(PrepareLiterals(), node.data)(*node.children).children
-    text = quoted(pattern.value) if isinstance(pattern, PatternStr) else pattern.value
-    return f"(?{''.join(sorted(pattern.flags))}:{text})"
+    if isinstance(pattern, PatternStr):
+        text = _SIGN.sub(lambda sign: f"\\x{ord(sign[0]):02x}", pattern.value)
+        return f"(?i:{text})" if pattern.flags else text
+    return f"(?{''.join(sorted(pattern.flags))}:{pattern.value})"
 
 
 def _either(patterns: list[str | None]) -> str | None:

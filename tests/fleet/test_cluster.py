@@ -137,6 +137,7 @@ async def test_an_answer_outlives_its_replica(server, answer):
     async with server.async_client() as client:
         await answer(client, kill)
     assert not alive(killed[0])
+    wait_for(lambda: server.pool("chat")["last_loss"])
 
 
 async def test_an_answer_outlives_a_frozen_replica_which_is_then_replaced(server):

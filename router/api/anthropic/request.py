@@ -27,6 +27,7 @@ class ToolChoiceParam(Body):
 class ThinkingConfig(Body):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     display: Literal["summarized", "omitted"] = "summarized"
+    budget_tokens: int | None = None
 
 
 class OutputFormat(Body):
@@ -52,18 +53,21 @@ class CountTokensRequest(RequestBody):
     # Off unless asked for: this API's clients expect their first block to be the answer.
     thinking: ThinkingConfig = ThinkingConfig(type="disabled")
     output_config: OutputConfig = OutputConfig()
+    context_management: Any = None
     chat_template_kwargs: dict[str, Any] = {}
     cache_salt: CacheSalt | None = None
 
     def task(self) -> Task:
         conversation, choice = self._conversation(), self._choice()
         chosen_tools(conversation.tools, choice)
-        hosted = (tool.type for tool in self.tools if isinstance(tool, Hosted))
+        omitted = [tool.type for tool in self.tools if isinstance(tool, Hosted)]
+        omitted += ["budget_tokens"] * bool(self.thinking.budget_tokens)
+        omitted += ["context_management"] * bool(self.context_management)
         return Task(
             (conversation,),
             tool_choice=choice,
             cache_salt=self.cache_salt,
-            omitted=(*hosted, *omitted_from(self.messages)),
+            omitted=(*omitted, *omitted_from(self.messages)),
         )
 
     def _conversation(self) -> Conversation:

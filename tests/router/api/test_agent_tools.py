@@ -125,6 +125,7 @@ async def test_hosted_tools_and_their_work_are_left_out_and_named(server):
     for send, omitted in [
         (server.post(tools=[{"type": "web_search"}]), "web_search"),
         (messages(server, tools=[search]), "web_search_20250305"),
+        (messages(server, thinking={"type": "enabled", "budget_tokens": 9}), "budget_tokens"),
         (
             post(server, tools=[{"type": "mcp"}], input=[*history, *HELLO]),
             "encrypted_content, mcp, web_search_call",
