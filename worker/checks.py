@@ -27,6 +27,8 @@ def check_generation(request: GenerateRequest, info: EngineInfo, vocabulary_size
     _check_offered(request, info)
     if not request.prompt:
         raise RequestError("The prompt is empty: give it at least one token.", "prompt")
+    if request.max_tokens < max(1, len(request.generated)):
+        raise RequestError("max_tokens leaves no room for a token.", "max_tokens")
     if request.media:
         _check_media(request)
     elif request.length > info.context_length:

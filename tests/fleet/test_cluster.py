@@ -137,7 +137,8 @@ async def test_an_answer_outlives_its_replica(server, answer):
     async with server.async_client() as client:
         await answer(client, kill)
     assert not alive(killed[0])
-    wait_for(lambda: server.pool("chat")["last_loss"])
+    lost = next(id for id, pid in replicas.items() if pid == killed[0].pid)
+    wait_for(lambda: lost in (server.pool("chat")["last_loss"] or ""))
 
 
 async def test_an_answer_outlives_a_frozen_replica_which_is_then_replaced(server):

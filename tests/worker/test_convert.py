@@ -217,7 +217,7 @@ def test_replicas_that_start_together_convert_once(folder, monkeypatch):
 
 KILLED_MIDWAY = """
 import os, signal, sys, gguf
-from cluster.model_files import fetch
+from cluster.models.files import fetch
 from worker.llamacpp.convert import ensure_gguf
 
 def die(*_):

@@ -30,4 +30,4 @@ async def test_a_reader_that_stops_reading_is_no_hang():
     await anext(batches)
     await supervised.check_health()
     await supervised.check_health()  # No step since the last.
-    assert len([batch async for batch in batches]) == 2
+    assert [id async for batch in batches for id in batch.output.ids] == [1001, 1002]

@@ -7,7 +7,6 @@ from cluster.protocol.engine import MAX_TOP_LOGPROBS, GenerateRequest
 def check_request(request: GenerateRequest) -> None:
     sampling = request.sampling
     for param, value, low, high in (
-        ("max_tokens", request.max_tokens, max(1, len(request.generated)), 2**31 - 1),
         ("logprobs", request.logprobs or 0, 0, MAX_TOP_LOGPROBS),
         ("prompt_logprobs", request.prompt_logprobs or 0, 0, MAX_TOP_LOGPROBS),
         ("seed", sampling.seed, 0, 2**63 - 1),

@@ -129,7 +129,7 @@ async def test_a_folder_and_its_gguf_agree_with_sentence_transformers(tmp_path, 
             pool = LocalPool()
             pool.add("replica", engine, await engine.info())
             fleet = OneModel(pool, vocabulary=model.tokenizer.fingerprint)
-            vectors = await embed(anyone(), model, fleet.engine(), TEXTS, None)
+            vectors = await embed(anyone(), model, fleet.engine(), TEXTS, None, None)
             assert np.linalg.norm(vectors - expected) / np.linalg.norm(expected) < 0.01
     finally:
         await engine.close()
