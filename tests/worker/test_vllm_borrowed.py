@@ -13,9 +13,9 @@ import psutil
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
-import cluster.protocol
 import worker.vllm
 from cluster.protocol.engine import GenerateRequest
+from tests.serving import ROOT
 from worker.lora_capacity import LoraCapacity
 from worker.vllm.borrowed import BORROWED, Borrowed, Hook
 from worker.vllm.launch import fitting_hooks
@@ -36,7 +36,7 @@ FAMILIAR += (LLMatcher, LLTokenizer)
 
 def defined_by_us():
     names = set()
-    for folder in PACKAGE.parent, Path(cluster.protocol.__file__).parent:
+    for folder in PACKAGE.parent, ROOT / "cluster/protocol", ROOT / "cluster/models":
         for path in {*folder.glob("*.py"), *PACKAGE.glob("*.py")}:
             for node in ast.walk(ast.parse(path.read_text())):
                 if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):

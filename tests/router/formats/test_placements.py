@@ -245,7 +245,7 @@ def test_a_published_template_is_rendered_as_by_transformers(
     prompt, spots = format_of(source).render_with_media(Conversation(chat), str)
     part, x, y = (
         {"type": item.kind, item.kind: "url"},
-        *({"type": "text", "text": t} for t in "x\ny"),
+        *({"type": "text", "text": t} for t in "xy"),
     )
     wire = [
         {"role": "user", "content": [x, part, y]},
