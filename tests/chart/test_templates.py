@@ -110,7 +110,7 @@ def test_a_mistake_is_named(values, cause):
 def test_rays_autoscaler_gives_every_router_and_replica_a_pod_of_its_size(values):
     service = service_of(values)
     config = Resolver(PODS, pin=lambda *_: None).resolve(Config.model_validate(config_of(service)))
-    asks = [(placement.of_routers(PODS), config.routers)] + [
+    asks = [(placement.of_routers(config, PODS), config.routers)] + [
         (placement.of_replicas(ReplicaSpec.of(m, pool), PODS), pool.replicas)
         for m in config.models
         for pool in m.pools
