@@ -115,7 +115,7 @@ async def test_closing_kills_a_core_that_hangs(started):
 # A vLLM that has renamed what three hooks need, and has stopped using our mask backend.
 REPLICA = """
 import asyncio, json, multiprocessing, sys
-from cluster.contract import Request, Sampling
+from cluster.protocol.engine import GenerateRequest, Sampling
 from tests.models import small_folder
 from tests.worker.engines import run, start_vllm
 from worker.vllm import launch, masks
@@ -128,7 +128,7 @@ async def main():
     masks.Rules.pack = lambda _: pack(masks.Rules(None, [], False, [], True))
     engine = await start_vllm(small_folder(), context_length=64, max_sequences=2, max_adapters=1)
     before = engine.load().progress
-    answer = await run(engine, Request("a", (5, 6), 3, Sampling(temperature=0)))
+    answer = await run(engine, GenerateRequest("a", (5, 6), 3, Sampling(temperature=0)))
     seen = {
         "core": multiprocessing.active_children()[0].pid,
         "capabilities": sorted((await engine.info()).capabilities),
