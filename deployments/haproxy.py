@@ -12,6 +12,9 @@ import signal
 import sys
 from pathlib import Path
 
+# A variable, since the shell that starts this file does not pass a blocked signal on.
+IGNORES_SIGTERM = "TOKENYARD_HAPROXY_IGNORES_SIGTERM"
+
 _BACKEND = "http-tokenyard"
 _MESSAGE = "The server is starting or stopping. Try again."
 # Each API's paths, and its body for a 503. The first match counts.
@@ -96,7 +99,7 @@ def main(haproxy: str, *args: str) -> None:
             started = _has_started(config, file.with_suffix(".started"))
             file.write_text(with_refusals(config, started))
     # HAProxy unblocks every signal, but leaves an ignored SIGTERM ignored.
-    if signal.SIGTERM in signal.pthread_sigmask(signal.SIG_BLOCK, ()):
+    if os.environ.get(IGNORES_SIGTERM):
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     os.execv(haproxy, [haproxy, *args])
 

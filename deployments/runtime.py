@@ -47,6 +47,7 @@ def private_machine() -> Iterator[Path]:
     # Ray's sockets live here, and a socket's path is limited to about a hundred bytes.
     folder = Path(tempfile.mkdtemp(prefix="ty", dir="/tmp"))
     os.environ.update(environment.embedded(folder) | haproxy.variables())
+    os.environ[haproxy.IGNORES_SIGTERM] = "1"
     if sys.platform == "linux":
         # A process whose parent dies, such as a lost proxy's HAProxy, stays ours to end.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
