@@ -6,7 +6,9 @@ ifeq ($(wildcard constraints-$(DEVICE).txt),)
 $(error DEVICE is '$(DEVICE)': choose cpu or cuda)
 endif
 CONSTRAINTS = constraints.txt constraints-$(DEVICE).txt
-INSTALL = .venv/bin/python -m pip install --quiet $(CONSTRAINTS:%=--constraint %) --editable
+LLAMA_ARGS = '-DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/worker/llamacpp/libraries-only.cmake'
+INSTALL = CMAKE_ARGS="$(LLAMA_ARGS) $$CMAKE_ARGS" \
+	.venv/bin/python -m pip install --quiet $(CONSTRAINTS:%=--constraint %) --editable
 PROJECT_cpu = .
 PROJECT_cuda = '.[cuda]'
 # Without a GPU, vLLM is its CPU build, which has a venv of its own.
