@@ -191,7 +191,7 @@ class Options(RequestBody):
             max_tokens=max_tokens,
             sampling=self._sampling(),
             logit_bias=self.logit_bias,
-            seed=self.seed,
+            seed=None if self.seed == -1 else self.seed,  # As on vLLM and llama-server.
             stop=tuple(self.stop),
             stop_ids=tuple(self.stop_token_ids),
             prompt_logprobs=self.prompt_logprobs,

@@ -113,3 +113,9 @@ async def test_a_compressed_body_is_limited_once_unpacked(serve, name, pack):
         assert (status, f"not valid {name}" in text) == (400, True)
         status, text = await send(route, b"{}", "br")
         assert (status, "'br'" in text) == (415, True)
+
+
+async def test_a_seed_of_minus_one_is_a_random_seed(server):
+    await server.post(seed=-1)
+    await server.post(seed=-1)
+    assert len({request.sampling.seed for request in server.engine.requests}) == 2
