@@ -42,6 +42,16 @@ def bench(
     prompt_words: Annotated[int | None, _override(min=1, max=1_000_000)] = None,
     output_tokens: Annotated[int | None, _override(min=2, max=1_000_000)] = None,
     temperature: Annotated[float | None, _override(min=0, max=2, help="0 is greedy.")] = None,
+    rate: Annotated[
+        list[float] | None,
+        Option(min=0.001, max=10_000, help="Arrivals a second, in an open loop. Repeat for more."),
+    ] = None,
+    first_token_ms: Annotated[
+        float | None, Option(min=0, help="With --rate: goodput's limit.", show_default="1000")
+    ] = None,
+    token_ms: Annotated[
+        float | None, Option(min=0, help="The same for each later token.", show_default="100")
+    ] = None,
     rounds: Annotated[int, Option(min=1, max=100)] = 3,
     seed: Annotated[int | None, Option(help="For prompts.", show_default="new, so cold")] = None,
     model: Annotated[
@@ -70,15 +80,23 @@ def bench(
     try:
         runs = [read_run(Path(source)) for source in sources if source not in urls]
         _check_outputs(save, plot, one_run=len(runs) + bool(urls) == 1, json=json)
+        if rate and concurrency:
+            raise ConfigError("--rate sends whatever is open. Leave --concurrency out.")
+        if not rate and (first_token_ms, token_ms) != (None, None):
+            raise ConfigError("--first-token-ms and --token-ms are goodput's limits. Add --rate.")
         loads = _workloads(
             workload,
-            levels=tuple(dict.fromkeys(concurrency)) if concurrency else None,
+            levels=(1,) if rate else tuple(dict.fromkeys(concurrency or ())) or None,
+            first_token_ms=first_token_ms,
+            token_ms=token_ms,
             conversations=requests,
             prompt_words=prompt_words,
             output_tokens=output_tokens,
             temperature=temperature,
             seed=secrets.randbits(32) if seed is None else seed,
         )
+        if rate:
+            loads = [load.at_rate(each) for load in loads for each in dict.fromkeys(rate)]
         if targets := parse_targets(urls, model or (), api_key, api_key_for or ()):
             work = measure(targets, loads, rounds, patience=timeout, progress=_say)
             runs.append(asyncio.run(work))
@@ -102,7 +120,7 @@ def publish(
     else:
         for title, results in report.comparisons(runs):
             Console().print(report.as_table(title, results))
-        typer.echo("First token and gap are in ms: median / p99.")
+        typer.echo("First token and gap are in ms: median / p99, which takes 100 samples.")
     if failures := [line for run in runs for line in report.failure_lines(run)]:
         typer.echo("\n".join(failures), err=True)
     if save:

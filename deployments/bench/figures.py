@@ -11,6 +11,8 @@ from typing import Self
 from deployments.bench.client import Failure, Server, Stream
 from deployments.bench.workload import Measure, Workload
 
+P99_SAMPLES = 100  # With fewer, the 99th percentile is only the largest.
+
 
 @dataclass(frozen=True, slots=True)
 class Round:
@@ -30,12 +32,13 @@ class Round:
 @dataclass(frozen=True, slots=True)
 class Spread:
     median: float
-    p99: float
+    p99: float | None
 
     @classmethod
     def in_milliseconds(cls, seconds: Sequence[float]) -> Self:
         ordered = sorted(seconds) or [0.0]
-        return cls(1000 * median(ordered), 1000 * ordered[math.ceil(0.99 * len(ordered)) - 1])
+        p99 = 1000 * ordered[math.ceil(0.99 * len(ordered)) - 1]
+        return cls(1000 * median(ordered), p99 if len(ordered) >= P99_SAMPLES else None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +68,8 @@ class Result:
     model: str
     requests: int
     failures: dict[str, int]  # By reason.
-    # None after any failure: a server that drops work would look faster for it.
+    # None after any failure, as a server that drops work would look faster for it. Goodput is the
+    # exception: there a failure is a request that does not count.
     figures: Figures | None
     ratio: float | None  # Of the value, to the first server's.
 
@@ -83,7 +87,9 @@ def summarize(
     for server, rounds in measured:
         outcomes = [outcome for round_ in rounds for outcome in round_.outcomes]
         failures = Counter(it.reason for it in outcomes if isinstance(it, Failure))
-        figures = None if failures else _figures(workload.measure, rounds)
+        if not failures and any(_value(workload, round_) is None for round_ in rounds):
+            failures[f"a p99 takes {P99_SAMPLES} gaps a round: raise --output-tokens"] = len(rounds)
+        figures = None if failures and not workload.rate else _figures(workload, rounds)
         first = results[0].figures if results else figures
         ratio = figures.value / first.value if figures and first and first.value else None
         subject = workload.name, workload.measure, level, server.name, server.url, server.model
@@ -91,14 +97,14 @@ def summarize(
     return results
 
 
-def _figures(measure: Measure, rounds: Sequence[Round]) -> Figures:
-    values = tuple(_value(measure, round_) for round_ in rounds)
+def _figures(workload: Workload, rounds: Sequence[Round]) -> Figures:
+    values = tuple(_value(workload, round_) or 0.0 for round_ in rounds)
     streams = [it for round_ in rounds for it in _complete(round_.outcomes)]
-    paces = [(s.arrivals[-1] - s.arrivals[0]) / (s.tokens - 1) for s in streams if s.tokens > 1]
+    paces = [_pace(it) for it in streams if it.tokens > 1]
     return Figures(
         value=median(values),
         rounds=values,
-        tokens_per_second=median(_value("tokens a second", round_) for round_ in rounds),
+        tokens_per_second=median(map(_tokens_per_second, rounds)),
         first_token_ms=_first_token(rounds),
         between_tokens_ms=Spread.in_milliseconds(paces),
         between_chunks_ms=_gaps(streams),
@@ -109,17 +115,30 @@ def _figures(measure: Measure, rounds: Sequence[Round]) -> Figures:
     )
 
 
-def _value(measure: Measure, round_: Round) -> float:
+def _value(workload: Workload, round_: Round) -> float | None:
     streams = _complete(round_.outcomes)
-    match measure:
+    match workload.measure:
         case "tokens a second":
-            return sum(it.tokens for it in streams) / round_.seconds
+            return _tokens_per_second(round_)
+        case "goodput a second":
+            first, pace = workload.first_token_ms / 1000, workload.token_ms / 1000
+            return (
+                sum(s.arrivals[0] <= first and _pace(s) <= pace for s in streams) / round_.seconds
+            )
         case "requests a second":
             return len(streams) / round_.seconds
         case "p99 gap, ms":
             return _gaps(streams).p99
         case "median first token, ms":
             return _first_token([round_]).median
+
+
+def _tokens_per_second(round_: Round) -> float:
+    return sum(it.tokens for it in _complete(round_.outcomes)) / round_.seconds
+
+
+def _pace(stream: Stream) -> float:
+    return (stream.arrivals[-1] - stream.arrivals[0]) / max(stream.tokens - 1, 1)
 
 
 def _first_token(rounds: Sequence[Round]) -> Spread:

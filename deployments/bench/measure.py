@@ -12,7 +12,7 @@ from cluster.errors import UnavailableError
 from deployments.bench.client import Failure, Server, Stream, find_server, stream
 from deployments.bench.figures import Result, Round, Run, summarize
 from deployments.bench.targets import Target
-from deployments.bench.workload import Workload
+from deployments.bench.workload import Body, Workload
 
 _WARM_UP_TOKENS = 8
 
@@ -48,7 +48,8 @@ async def measure(
                     # The order flips each round, so that a machine's drift favours no server.
                     for server, done in measured if number % 2 else reversed(measured):
                         progress(f"{workload.name}, {level} at once, round {number}: {server.name}")
-                        done.append(await _round(session, server, workload, level, str(number)))
+                        run = _open_loop if workload.rate else _round
+                        done.append(await run(session, server, workload, level, str(number)))
                 results += summarize(workload, level, measured)
         return Run(workloads, results)
 
@@ -95,4 +96,26 @@ async def _round(
 
     start, cpu = perf_counter(), process_time()
     await asyncio.gather(join(), *map(client, running))
+    return Round(perf_counter() - start, openings, later, process_time() - cpu)
+
+
+async def _open_loop(
+    session: aiohttp.ClientSession, server: Server, workload: Workload, level: int, name: str
+) -> Round:
+    """Conversations begin on a schedule, so a slow server gets no less work for being slow."""
+    assert workload.rate
+    openings: list[Stream | Failure] = []
+    later: list[Stream | Failure] = []
+
+    async def user(arrival: float, bodies: list[Body]) -> None:
+        await asyncio.sleep(arrival)
+        for turn, body in enumerate(bodies):
+            (later if turn else openings).append(await stream(session, server, body))
+
+    users = [
+        user(arrival, workload.conversation(f"{level}/{name}/{number}"))
+        for number, arrival in enumerate(workload.arrivals(name, workload.rate))
+    ]
+    start, cpu = perf_counter(), process_time()
+    await asyncio.gather(*users)
     return Round(perf_counter() - start, openings, later, process_time() - cpu)

@@ -10,7 +10,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from cluster.errors import ConfigError
-from deployments.bench.figures import Result, Run
+from deployments.bench.figures import Result, Run, Spread
 
 _RUN = TypeAdapter(Run)
 _HEADINGS = ("Ratio", "First\ntoken", "Gap", "Tokens\nin / out", "Failed")
@@ -33,7 +33,8 @@ def comparisons(runs: Sequence[Run]) -> Iterator[tuple[str, list[Result]]]:
     """The servers that took turns at each level of each workload, under a title."""
     for run in runs:
         for (name, level), results in groupby(run.results, lambda r: (r.workload, r.concurrency)):
-            yield f"{name}, {level} stream{'s' * (level > 1)}", list(results)
+            closed = any(load.name == name and not load.rate for load in run.workloads)
+            yield name + f", {level} stream{'s' * (level > 1)}" * closed, list(results)
 
 
 def as_table(title: str, results: Sequence[Result]) -> Table:
@@ -49,17 +50,20 @@ def as_table(title: str, results: Sequence[Result]) -> Table:
     for result in results:
         cells = ["-"] * 5
         if figures := result.figures:
-            first, gap = figures.first_token_ms, figures.between_chunks_ms
             cells = [
                 number(figures.value),
                 "-" if result.ratio is None else f"{result.ratio:.2f}",
-                f"{first.median:.0f} / {first.p99:.0f}",
-                f"{gap.median:.0f} / {gap.p99:.0f}",
+                _spread(figures.first_token_ms),
+                _spread(figures.between_chunks_ms),
                 f"{figures.prompt_tokens} / {figures.output_tokens}",
             ]
         failed = f"{sum(result.failures.values())}/{result.requests}"
         table.add_row(Text(result.server), *cells, failed)
     return table
+
+
+def _spread(spread: Spread) -> str:
+    return f"{spread.median:.0f} / {'-' if spread.p99 is None else round(spread.p99)}"
 
 
 def number(value: float) -> str:

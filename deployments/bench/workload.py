@@ -4,16 +4,24 @@ A conversation's history is written here and not taken from the answers, which c
 """
 
 import random
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any, Literal, Self
 
 from cluster.errors import ConfigError
 from deployments.bench import texts
 
-Measure = Literal["tokens a second", "requests a second", "p99 gap, ms", "median first token, ms"]
+Measure = Literal[
+    "tokens a second",
+    "requests a second",
+    "p99 gap, ms",
+    "median first token, ms",
+    "goodput a second",
+]
 Body = dict[str, Any]
 
 _EXAMPLES = 3
+_OPEN_LOOP_CONVERSATIONS = 100
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +39,10 @@ class Workload:
     calls: bool = False  # Each answer is a call, held to a schema, that quotes its prompt.
     joining_words: int = 0  # In one more prompt, which is sent once every stream is running.
     seed: int = 0
+    rate: float | None = None  # Conversations a second, which arrive whether or not others end.
+    # A request counts toward goodput if it meets both. The second is for its mean.
+    first_token_ms: float = 1000
+    token_ms: float = 100
 
     def __post_init__(self) -> None:
         if self.conversations is not None and self.conversations < max(self.levels):
@@ -38,6 +50,24 @@ class Workload:
                 f"{self.conversations} requests cannot keep {max(self.levels)} streams busy. "
                 "Raise --requests."
             )
+
+    def at_rate(self, rate: float) -> Self:
+        if self.joining_words:
+            raise ConfigError(f"{self.name} needs a fixed number of streams. Leave --rate out.")
+        return replace(
+            self,
+            name=f"{self.name} at {rate:g} a second",
+            measure="goodput a second",
+            levels=(1,),
+            conversations=self.conversations or _OPEN_LOOP_CONVERSATIONS,
+            rate=rate,
+        )
+
+    def arrivals(self, name: str, rate: float) -> list[float]:
+        """When each conversation begins, in seconds, as a Poisson process."""
+        rng = self._random(f"{name}/arrivals")
+        gaps = (rng.expovariate(rate) for _ in range(self.conversations_at(1) - 1))
+        return list(accumulate(gaps, initial=0.0))
 
     def conversations_at(self, level: int) -> int:
         return self.conversations or max(4, self.conversations_per_stream * level)

@@ -3,7 +3,7 @@ import json
 import socket
 import subprocess
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import jsonschema
 import pytest
@@ -15,6 +15,7 @@ from deployments.bench.client import Failure, Server, Stream
 from deployments.bench.command import bench
 from deployments.bench.figures import Round, Spread, summarize
 from deployments.bench.workload import WORKLOADS
+from tests.router.api.conftest import until
 
 SERVER = Server("name", "url", "model")
 
@@ -237,6 +238,9 @@ async def test_one_bad_stream_withholds_the_figures(start_peer, fault, reason):
         ({"key": "secret"}, "--model m", "completed no request: HTTP 401"),
         ({"fault": "no models"}, "", "lists no model"),
         ({}, "-c 8 --requests 4", "Raise --requests"),
+        ({}, "--rate 1 -c 2", "Leave --concurrency out"),
+        ({}, "--rate 1 -w long-prompt", "Leave --rate out"),
+        ({}, "--token-ms 5", "Add --rate"),
         ({}, "-w agents", "no workload 'agents'"),
         ({}, "--model a --model b", "once for each"),
         ({}, "--api-key k --api-key-for nobody", "names no server"),
@@ -323,12 +327,12 @@ async def test_saved_runs_are_joined_in_one_plot(start_peer, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("workload", "value"), [("agent", 1.5), ("long-prompt", 700), ("multi-turn", 50)]
+    ("workload", "value"), [("agent", 25.5), ("long-prompt", 700), ("multi-turn", 50)]
 )
 def test_each_workload_is_compared_by_its_own_measure(workload, value):
-    openings, later = [Stream(3, (0.2, 0.3, 1.0))] * 2, [Stream(1, (0.05,))]
+    openings, later = [Stream(3, (0.2, 0.3, 1.0))] * 50, [Stream(1, (0.05,))]
     (result,) = summarize(WORKLOADS[workload], 2, [(SERVER, [Round(2, openings, later)])])
-    assert (result.figures.value, result.figures.output_tokens) == (pytest.approx(value), 7)
+    assert (result.figures.value, result.figures.output_tokens) == (pytest.approx(value), 151)
 
 
 def test_figures_count_tokens_and_take_the_median_round():
@@ -337,9 +341,9 @@ def test_figures_count_tokens_and_take_the_median_round():
     fast = [Round(1, [stream, stream, Stream(11, (0.9, 1.0))])]
     first, second = summarize(WORKLOADS["unique"], 2, [(SERVER, slow), (SERVER, fast)])
     assert (first.figures.tokens_per_second, first.figures.rounds) == (11, (22, 1, 11))
-    assert first.figures.between_tokens_ms == Spread(50, 50)
-    assert first.figures.between_chunks_ms.p99 == pytest.approx(400)
-    assert second.figures.first_token_ms == Spread(100, 900)
+    assert first.figures.between_tokens_ms == Spread(50, None)
+    assert first.figures.between_chunks_ms.median == pytest.approx(250)
+    assert second.figures.first_token_ms == Spread(100, None)
     assert second.ratio == 3
 
 
@@ -352,3 +356,34 @@ def test_there_is_no_ratio_to_a_server_that_failed():
 def test_registering_the_command_loads_no_http_client():
     code = "import sys, deployments.bench.command; print('aiohttp' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+def test_a_percentile_needs_enough_samples():
+    assert Spread.in_milliseconds(range(1, 100)).p99 is None
+    assert Spread.in_milliseconds(range(1, 201)).p99 == 198_000
+    few = [Round(1, [Stream(3, (0.2, 0.3, 1.0))])]
+    (result,) = summarize(WORKLOADS["long-prompt"], 1, [(SERVER, few)])
+    assert result.figures is None
+    assert "raise --output-tokens" in next(iter(result.failures))
+
+
+async def test_in_an_open_loop_requests_arrive_while_none_has_ended(start_peer):
+    peer = await start_peer(holds=True)
+    running = asyncio.create_task(invoke(f"{peer.url} --rate 500 --requests 30 --rounds 1"))
+    await until(lambda: peer.begun == 30)
+    peer.released.set()
+    result = await running
+    assert (result.exit_code, "unique at 500 a second" in result.stdout) == (0, True)
+
+
+def test_arrivals_are_the_same_for_each_server_and_keep_the_rate():
+    load = replace(WORKLOADS["unique"], conversations=4000).at_rate(20)
+    assert load.arrivals("1", 20) == load.arrivals("1", 20) != load.arrivals("2", 20)
+    assert load.arrivals("1", 20)[-1] == pytest.approx(200, rel=0.05)
+
+
+def test_goodput_counts_only_requests_that_meet_both_limits():
+    good, late, slow = Stream(11, (0.9, 1.8)), Stream(11, (1.1, 1.2)), Stream(11, (0.1, 1.2))
+    rounds = [Round(4, [good, good, late, slow, Failure("HTTP 429")])]
+    (result,) = summarize(WORKLOADS["unique"].at_rate(1), 1, [(SERVER, rounds)])
+    assert (result.figures.value, result.failures) == (0.5, {"HTTP 429": 1})
