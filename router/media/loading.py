@@ -5,6 +5,8 @@ import hashlib
 from collections.abc import Iterable
 from dataclasses import replace
 
+from cachetools import LRUCache
+
 from cluster.config.schema import MediaConfig
 from cluster.errors import RequestError
 from cluster.protocol.media import Frame, Media, Placed
@@ -17,6 +19,14 @@ from router.types.conversation import Attachment
 
 # Of one request, decoded. It travels to a replica in one message, which can hold 256 MiB.
 MAX_DECODED_BYTES = 192 * 1024 * 1024
+
+
+def _size(media: Media) -> int:
+    return len(media.samples) + sum(len(frame.rgb) for frame in media.frames)
+
+
+# A conversation brings all its images with every turn. This holds the most that one can have.
+_decoded: LRUCache[object, Media] = LRUCache(MAX_DECODED_BYTES, _size)
 
 
 class UnreadableMediaError(Exception):
@@ -44,7 +54,7 @@ async def with_media(model: Model, prompt: Prepared, limits: MediaConfig) -> Pre
     # The latest first, as those matter most if there is no room for all.
     for position, spot in reversed(list(enumerate(prompt.spots, start=1))):
         try:
-            media = await _load(spot.attachment, limits, room)
+            media = await _load(spot.attachment, limits, room, prompt.history_salt)
         except RequestError as error:
             if spot.attachment.optional:
                 unreadable[spot.attachment] = f"it {error}"
@@ -52,7 +62,7 @@ async def with_media(model: Model, prompt: Prepared, limits: MediaConfig) -> Pre
             kind = spot.attachment.kind
             number = sum(each.kind == kind for each in attachments[:position])
             raise RequestError(f"{kind.title()} {number} {error}", prompt.param) from None
-        room -= len(media.samples) + sum(len(frame.rgb) for frame in media.frames)
+        room -= _size(media)
         placed.insert(0, Placed(media, spot.start, spot.end))
     if unreadable:
         raise UnreadableMediaError(unreadable)
@@ -71,10 +81,18 @@ def _check_images(model: Model, count: int) -> None:
         )
 
 
-async def _load(attachment: Attachment, limits: MediaConfig, room: int) -> Media:
+async def _load(attachment: Attachment, limits: MediaConfig, room: int, salt: str | None) -> Media:
+    """A file is found again only under the same `salt`, and with None it is not kept."""
     file = await content_of(attachment.url, limits)
     run = asyncio.get_running_loop().run_in_executor
-    return await run(DECODERS, _decode, attachment, file, limits, room)
+    digest = (await run(DECODERS, hashlib.sha256, file)).digest()
+    key = salt, digest, replace(attachment, url="", optional=False), limits
+    if (media := _decoded.get(key)) is None:
+        media = await run(DECODERS, _decode, attachment, file, limits, room)
+        if salt is not None:
+            _decoded[key] = media
+    _taken(room, _size(media))
+    return media
 
 
 def _decode(attachment: Attachment, file: bytes, limits: MediaConfig, room: int) -> Media:
@@ -92,19 +110,19 @@ def _decode(attachment: Attachment, file: bytes, limits: MediaConfig, room: int)
     # Of the content, so that a picture is the same in any file and from any URL.
     digest = hashlib.sha256(f"{attachment.kind} {attachment.detail} {fps:g}:".encode())
     digest.update(samples)
-    kept, room = [], _taken(room, samples)
+    kept, room = [], _taken(room, len(samples))
     for frame in frames:
-        room = _taken(room, frame.rgb)
+        room = _taken(room, len(frame.rgb))
         digest.update(f"{frame.width}x{frame.height}:".encode())
         digest.update(frame.rgb)
         kept.append(frame)
     return Media(attachment.kind, digest.hexdigest(), tuple(kept), fps, samples, attachment.detail)
 
 
-def _taken(room: int, content: bytes) -> int:
-    if len(content) > room:
+def _taken(room: int, size: int) -> int:
+    if size > room:
         raise RequestError(
             f"takes the request's media past {MAX_DECODED_BYTES >> 20} MiB once decoded. "
             "Send fewer or smaller files."
         )
-    return room - len(content)
+    return room - size

@@ -233,17 +233,23 @@ async def test_the_decoded_total_is_bounded(seeing, monkeypatch):
     assert "Video 1 takes the request's media past" in await refusal(server, video(), image(RED))
 
 
-async def test_decoding_is_off_the_event_loop(seeing, monkeypatch):
-    threads, decode = [], loading.decode_image
+async def test_an_image_is_decoded_once_for_a_salt_and_off_the_event_loop(seeing, monkeypatch):
+    server, threads, decode = await seeing(), [], loading.decode_image
 
     def noting(*arguments):
         threads.append(threading.current_thread())
         return decode(*arguments)
 
     monkeypatch.setattr(loading, "decode_image", noting)
-    await (await seeing()).chat(messages=[user(image(RED))])
-    assert len(threads) == 1
-    assert threads[0] is not threading.current_thread()
+    for fields, decoded in [
+        ({"cache_salt": "a"}, 1),
+        ({"cache_salt": "a"}, 1),
+        ({"cache_salt": "b"}, 2),
+        ({"cache_salt": "a", "cache_prompt": False}, 3),
+    ]:
+        await server.chat(messages=[user(image(RED))], extra_body=fields)
+        assert (len(threads), pictures(server)) == (decoded, [RED.tobytes()])
+    assert threading.current_thread() not in threads
 
 
 async def test_a_remote_image_needs_its_host_allowed(seeing):
