@@ -9,11 +9,12 @@ RUN apt-get update && apt-get install -y --no-install-recommends build-essential
 RUN python -m venv /opt/tokenyard
 ENV PATH=/opt/tokenyard/bin:$PATH PIP_NO_CACHE_DIR=1
 WORKDIR /source
-COPY constraints.txt ./
+COPY constraints.txt worker/llamacpp/libraries-only.cmake ./
 # llama.cpp would otherwise use every instruction that this machine has. Without GGML_NATIVE, an
 # x86-64 build needs AVX2, as of 2013. EXTRA_CMAKE_ARGS asks for more or less, as -DGGML_AVX512=ON.
 ARG EXTRA_CMAKE_ARGS=
-RUN CMAKE_ARGS="-DGGML_NATIVE=OFF $EXTRA_CMAKE_ARGS" \
+RUN CMAKE_ARGS="-DCMAKE_PROJECT_llama.cpp_INCLUDE=/source/libraries-only.cmake \
+    -DGGML_NATIVE=OFF $EXTRA_CMAKE_ARGS" \
     pip install --constraint constraints.txt --no-binary llama-cpp-python llama-cpp-python
 COPY . .
 RUN pip install --constraint constraints.txt .

@@ -6,13 +6,14 @@ from typing import Literal
 from cluster.config.fields import Count, Section
 
 EngineChoice = Literal["auto", "vllm", "llamacpp"]
+WeightType = Literal["q4_0", "q4_k_m", "q8_0", "f16", "f32"]
 
 
 class LlamaCppArgs(Section):
     """The `engine_args` of a llama.cpp pool."""
 
     # Unset, it is q8_0, and f16 for an embedding model.
-    quantization: Literal["q8_0", "f16", "f32"] | None = None
+    quantization: WeightType | None = None
     kv_tokens: Count | None = None
     step_tokens: Count | None = None
     drafts: bool = True

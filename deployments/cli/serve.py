@@ -41,8 +41,8 @@ def serve(
     quantization: Annotated[
         str | None,
         typer.Option(
-            help="The weights' type: q8_0, f16 or f32 on llama.cpp, or with --engine vllm one of "
-            "its methods, such as fp8."
+            help="The weights' type: q4_0, q4_k_m, q8_0, f16 or f32 on llama.cpp, or with "
+            "--engine vllm one of its methods, such as fp8."
         ),
     ] = None,
     chat_format: Annotated[

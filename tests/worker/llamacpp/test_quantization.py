@@ -9,9 +9,13 @@ from gguf import LlamaFileType
 from cluster.config.schema import ModelConfig, PoolConfig
 from cluster.errors import ModelError
 from cluster.models.gguf_header import read_quantization
-from tests.models import embedding_folder
+from cluster.protocol.engine import GenerateRequest, Sampling
+from tests.models import embedding_folder, small_gguf
+from tests.router.api.conftest import small_tokenizer
 from tests.tiny_models import write_model
+from tests.worker.engines import run
 from tests.worker.llamacpp.tiny import write_tiny
+from worker.llamacpp.engine import LlamaCppEngine
 from worker.loading import load_engine
 from worker.replica_spec import ReplicaSpec
 
@@ -67,3 +71,18 @@ def test_the_tensors_outrank_a_header_that_is_wrong_or_silent(tmp_path, stated, 
     writer.write_tensors_to_file()
     writer.close()
     assert read_quantization(tmp_path / "model.gguf") == expected
+
+
+@pytest.mark.parametrize("quantization", ["q4_0", "q4_k_m"])
+async def test_four_bits_make_a_smaller_model_that_still_answers(quantization):
+    path = small_gguf(quantization)
+    assert path.stat().st_size < 0.75 * small_gguf().stat().st_size
+    assert not list(path.parent.glob("*.f16"))
+    tokenizer = small_tokenizer()
+    engine = LlamaCppEngine(path, context_length=64, max_sequences=1, threads=1)
+    prompt = tuple(tokenizer.encode("1, 2, 3, 4, 5,"))
+    answer = await run(engine, GenerateRequest("id", prompt, 6, Sampling(temperature=0)))
+    info = await engine.info()
+    await engine.close()
+    assert b"".join(map(tokenizer.bytes_of, answer.ids)) == b" 6, 7,"
+    assert (info.quantization, info.vocabulary) == (quantization, tokenizer.fingerprint)

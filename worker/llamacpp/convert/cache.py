@@ -8,6 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from cluster.config.engines import WeightType
 from cluster.errors import ModelError
 from cluster.models.files import ModelFiles, Progress, read_json, silent, weight_files
 from cluster.models.gguf_header import read_quantization
@@ -27,7 +28,7 @@ def cache_folder() -> Path:
 
 
 def ensure_gguf(
-    files: ModelFiles, quantization: Quantization | None = None, progress: Progress = silent
+    files: ModelFiles, quantization: WeightType | None = None, progress: Progress = silent
 ) -> Path:
     """The model as a GGUF file: its own if it is one, else a cached conversion."""
     if files.is_gguf:
@@ -44,7 +45,7 @@ def ensure_gguf(
 
 
 def ensure_projector(
-    files: ModelFiles, quantization: Quantization | None = None, progress: Progress = silent
+    files: ModelFiles, quantization: WeightType | None = None, progress: Progress = silent
 ) -> Path | None:
     """A cached conversion of a checkpoint's vision tower, if it has one."""
     if files.is_gguf or read_json(files.path / "config.json").get("model_type") not in VISION_TYPES:
@@ -55,7 +56,7 @@ def ensure_projector(
 
 
 def _ensure(
-    plan: Plan, label: str, files: ModelFiles, quantization: Quantization, progress: Progress
+    plan: Plan, label: str, files: ModelFiles, quantization: WeightType, progress: Progress
 ) -> Path:
     folder = cache_folder() / "gguf" / _name(files.path)
     try:
@@ -63,13 +64,28 @@ def _ensure(
         if target.exists():
             return target
         progress(f"Converting {files.source} to GGUF ({label})")
-        fill(target, label, lambda draft: write_gguf(plan, files, quantization, draft, progress))
+        fill(target, label, lambda draft: _write(plan, files, quantization, draft, progress))
     except OSError as error:
         raise ModelError(
             f"Cannot convert {files.source} into {folder} ({error}): "
             "free some space, or set TOKENYARD_CACHE to a folder that can be written"
         ) from error
     return target
+
+
+def _write(
+    plan: Plan, files: ModelFiles, quantization: WeightType, target: Path, progress: Progress
+) -> None:
+    if quantization != "q4_0" and quantization != "q4_k_m":
+        return write_gguf(plan, files, quantization, target, progress)
+    from worker.llamacpp.native.quantizer import quantize  # The rest needs no llama.cpp.
+
+    wide = target.with_suffix(".f16")
+    try:
+        write_gguf(plan, files, "f16", wide, progress)
+        return quantize(wide, target, quantization)
+    finally:
+        wide.unlink(missing_ok=True)
 
 
 def fill(target: Path, label: str, write: Callable[[Path], None]) -> None:
