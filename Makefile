@@ -67,7 +67,7 @@ vllm-cpu:
 	PYTHON='$(PYTHON)' .ci/vllm-venv
 
 .venv/runtime-$(DEVICE): pyproject.toml $(CONSTRAINTS)
-	@echo "Installing. The first time compiles llama.cpp, which takes about 10 minutes on 2 cores."
+	@echo "Installing. The first time compiles llama.cpp, which takes about 6 minutes on 2 cores."
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
 	$(INSTALL) $(PROJECT_$(DEVICE))
 	touch $@
