@@ -73,5 +73,5 @@ vllm-cpu:
 	touch $@
 
 .venv/dev-$(DEVICE): .venv/runtime-$(DEVICE)
-	$(INSTALL) '.[dev]' --no-compile
+	$(INSTALL) '.[dev]'
 	touch $@
