@@ -22,8 +22,9 @@ Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
 Json = dict[str, Any]
 
 _ABOUT = (
-    "A body is read as JSON under any content type. Unknown fields are ignored, and null means "
-    "unset. A key is needed only if the server has a keys file."
+    "A body is read as JSON under any content type. Null means unset. Another server's field "
+    "that would change the answer is refused, and other unknown fields are ignored. A key is "
+    "needed only if the server has keys."
 )
 _KEYS = {
     "bearer": {"type": "http", "scheme": "bearer"},

@@ -23,7 +23,7 @@ CHAT = {"messages": HELLO, "max_tokens": 8}
 USUAL = {
     ("/chat/completions", "/messages", "/count_tokens", "/inspect", "/render"): CHAT,
     ("/completions",): {"prompt": "Hi"},
-    ("/responses", "/embeddings"): {"input": "Hi"},
+    ("/responses", "/input_tokens", "/embeddings"): {"input": "Hi"},
     ("",): {"inputs": "Hi"},
 }
 
