@@ -31,8 +31,8 @@ def _infos(entry: Entry) -> list[EngineInfo]:
 
 def _context_length(entry: Entry) -> int | None:
     """A replica may take less than the model's own, so that is never given in its place."""
-    lengths = [entry.config.context_length] if not _infos(entry) else []
-    lengths += (info.context_length for info in _infos(entry))
+    lengths: list[int | None] = [info.context_length for info in _infos(entry)]
+    lengths = lengths or [entry.config.context_length]
     if entry.served and (embedder := entry.served.model.metadata.embedder):
         lengths.append(embedder.length)
     return min(filter(None, lengths), default=None)

@@ -31,9 +31,9 @@ async def create(
     served = await inference.models.open(context, body.model)
     responses = await store.open(context.caller.key) if body.store else None
     earlier, items = await _gather(store, context, body)
-    task, abort = await asyncio.to_thread(body.task, earlier + items), AbortHandle()
+    task, tools = await asyncio.to_thread(body.task, earlier + items)
+    abort = AbortHandle()
     settings = body.settings(served.name, served.model.metadata.sampling_defaults)
-    tools = await asyncio.to_thread(body.offered, earlier + items)
     output = Output(settings, tools, with_events=body.stream)
     async with AsyncExitStack() as reservation:
         if responses:
@@ -59,7 +59,7 @@ async def count_input(
 ) -> int:
     served = await inference.models.open(context, body.model)
     earlier, items = await _gather(store, context, body)
-    task = await asyncio.to_thread(body.task, earlier + items)
+    task, _ = await asyncio.to_thread(body.task, earlier + items)
     return await inference.prompt_length(context, served, task)
 
 

@@ -125,8 +125,11 @@ class ResponseRequest(Options):
                 'expected "none", "auto", "required", a tool by name, or allowed_tools'
             ) from None
 
-    def task(self, items: list[Json]) -> Task:
-        """`items` is the whole conversation, from its stored turns to this request's."""
+    def task(self, items: list[Json]) -> tuple[Task, dict[str, Offered]]:
+        """`items` is the whole conversation, from its stored turns to this request's.
+
+        With the task come its tools, by which the model's calls are named for the client.
+        """
         if self.background and not self.store:
             raise RequestError("A background response must be stored. Leave store on.", "store")
         messages = messages_of(items)
@@ -134,7 +137,7 @@ class ResponseRequest(Options):
             messages.insert(0, Message("system", self.instructions))
         if not messages:
             raise RequestError("input is required.", "input")
-        offered = self.offered(items)
+        offered = self._offered(items)
         tools, choice = self._tools(offered)
         # Any other call's input is known only once the call is whole.
         streams = self.stream and all(each.kind == "function_call" for each in offered.values())
@@ -154,7 +157,7 @@ class ResponseRequest(Options):
             raise RequestError(
                 f"text.format and {other} both constrain the answer. Send one.", other
             )
-        return replace(task, constraint=shape or task.constraint)
+        return replace(task, constraint=shape or task.constraint), offered
 
     def settings(self, model: str, sampling_defaults: Mapping[str, Any]) -> Json:
         """The fields that a response repeats."""
@@ -170,7 +173,7 @@ class ResponseRequest(Options):
             "text": text,
         }
 
-    def offered(self, items: list[Json]) -> dict[str, Offered]:
+    def _offered(self, items: list[Json]) -> dict[str, Offered]:
         """By the model's names for them. One that is loaded again takes its latest form."""
         declared = offered_by(self.tools)
         distinct_tools(each.tool for each in declared)
