@@ -96,6 +96,8 @@ def _pool(entry: Entry, pool: PoolConfig, group: Group | None) -> dict[str, Any]
         state = "failed"
     else:
         state = "asleep" if balancer and group and not group.target else "starting"
+    # The nodes of one pool may have different CPUs.
+    kernels = {replica.info.kernels for replica in balancer.serving} if balancer else set()
     return {
         "name": pool.label,
         "engine": pool.engine,
@@ -110,6 +112,7 @@ def _pool(entry: Entry, pool: PoolConfig, group: Group | None) -> dict[str, Any]
         "max": pool.replicas.max,
         "context_length": balancer and balancer.info and balancer.info.context_length,
         "quantization": (balancer and balancer.info and balancer.info.quantization) or None,
+        "kernels": ", ".join(sorted(filter(None, kernels))) or None,
         "last_loss": balancer and balancer.pool.last_loss,
         "last_scaling": group and group.last_scaling,
     }

@@ -7,6 +7,8 @@ from cluster.config.fields import Count, Section
 
 EngineChoice = Literal["auto", "vllm", "llamacpp"]
 WeightType = Literal["q4_0", "q4_k_m", "q8_0", "f16", "f32"]
+CacheType = Literal["f16", "q8_0"]
+KernelChoice = Literal["auto", "avx512", "avx2", "llamacpp"]
 
 
 class LlamaCppArgs(Section):
@@ -15,6 +17,8 @@ class LlamaCppArgs(Section):
     # Unset, it is q8_0, and f16 for an embedding model.
     quantization: WeightType | None = None
     kv_tokens: Count | None = None
+    kv_cache_type: CacheType = "f16"
+    kernels: KernelChoice = "auto"
     step_tokens: Count | None = None
     drafts: bool = True
     mmproj: str | None = None

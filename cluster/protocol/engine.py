@@ -226,6 +226,7 @@ class EngineInfo:
     kv_tokens: int = 0  # How many tokens its KV cache holds.
     # The type of the weights as loaded: "q8_0", "q4_k_m", "bf16", "awq" and so on.
     quantization: str = ""
+    kernels: str = ""  # On llama.cpp: "avx512" or "avx2" for ours, or "llamacpp" for its own.
     tasks: frozenset[ModelTask] = frozenset({ModelTask.GENERATE})
 
 

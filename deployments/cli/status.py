@@ -31,7 +31,7 @@ def _print_report(report: dict[str, Any]) -> None:
     pools = [(model["name"], pool) for model in models for pool in model["pools"]]
     columns: tuple[str, ...] = ("name", "state", "format", "dialect", "running", "waiting")
     print_table(("model", *columns[1:]), ([model.get(c) for c in columns] for model in models))
-    columns = ("engine", "quantization", "state", "ready", "target", "min", "max")
+    columns = ("engine", "quantization", "kernels", "state", "ready", "target", "min", "max")
     print_table(
         ("model", "pool", *columns), ([m, p["name"], *map(p.get, columns)] for m, p in pools)
     )

@@ -38,6 +38,7 @@ def _load(spec: ReplicaSpec, files: ModelFiles) -> Engine:
             context_length=spec.context_length,
             max_sequences=spec.sequence_limit,
             threads=spec.threads,
+            kernels=args.kernels,
             step_tokens=args.step_tokens,
         )
     return LlamaCppEngine(
@@ -46,6 +47,8 @@ def _load(spec: ReplicaSpec, files: ModelFiles) -> Engine:
         max_sequences=spec.sequence_limit,
         threads=spec.threads,
         kv_tokens=args.kv_tokens,
+        kv_cache_type=args.kv_cache_type,
+        kernels=args.kernels,
         step_tokens=args.step_tokens,
         drafts=args.drafts,
         mmproj=Mmproj(files.projector, args.max_image_side) if files.projector else None,

@@ -10,8 +10,8 @@ from copy import copy
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from cluster.config.engines import KernelChoice
 from cluster.errors import EngineError, ModelError, TokenyardError, UnavailableError
-from cluster.models.gguf_header import read_quantization
 from cluster.models.pooling import Embedder
 from cluster.protocol.engine import (
     EngineInfo,
@@ -24,6 +24,7 @@ from cluster.protocol.engine import (
 )
 from cluster.protocol.vocabulary import fingerprint
 from worker.checks import check_pooling, unsupported
+from worker.llamacpp.kernels.selection import select_kernels
 from worker.llamacpp.loading.planning import MAX_STEP_TOKENS, check_range
 from worker.llamacpp.native.model import LlamaModel
 from worker.llamacpp.native.pooler import Pooler
@@ -78,12 +79,14 @@ class LlamaCppEmbeddingEngine:
         context_length: int | None,
         max_sequences: int,
         threads: int,
+        kernels: KernelChoice = "auto",
         step_tokens: int | None = None,
     ) -> None:
         """Load the model, which blocks. It needs no event loop."""
         check_range("max_sequences", max_sequences, 1, MAX_SLOTS)
         check_range("threads", threads, 1, MAX_THREADS)
         check_range("step_tokens", step_tokens, 1, MAX_STEP_TOKENS)
+        select_kernels(kernels)
         self._shape = Shape(max_sequences, step_tokens or _STEP_TOKENS, threads)
         self._jobs: deque[Job] = deque()  # The event loop appends. All else is the thread's.
         self._steps = 0
@@ -103,7 +106,8 @@ class LlamaCppEmbeddingEngine:
                 "llamacpp",
                 length,
                 fingerprint(model.spellings()),
-                quantization=read_quantization(path),
+                quantization=model.quantization,
+                kernels=model.kernels,
                 tasks=frozenset({ModelTask.EMBED}),
             )
             self._resources = stack.pop_all()

@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack, aclosing
 from dataclasses import replace
 from pathlib import Path
 
+from cluster.config.engines import CacheType, KernelChoice
 from cluster.errors import EngineError, UnavailableError
 from cluster.protocol.engine import (
     EngineInfo,
@@ -24,6 +25,7 @@ from worker.llamacpp.core.loop import BackgroundJob
 from worker.llamacpp.core.output import Output
 from worker.llamacpp.core.request_state import RequestState
 from worker.llamacpp.core.submission import complete, submitted
+from worker.llamacpp.kernels.selection import select_kernels
 from worker.llamacpp.loading.assembly import assemble
 from worker.llamacpp.loading.planning import Mmproj, choose_shape, plan
 from worker.llamacpp.multimodal.layout import Layout, fit_context
@@ -42,13 +44,16 @@ class LlamaCppEngine:
         max_sequences: int,
         threads: int,
         kv_tokens: int | None = None,
+        kv_cache_type: CacheType = "f16",
+        kernels: KernelChoice = "auto",
         step_tokens: int | None = None,
         drafts: bool = True,
         max_adapters: int = 8,
         mmproj: Mmproj | None = None,
     ) -> None:
         """Load the model, which blocks. It needs no event loop."""
-        shape = choose_shape(max_sequences, step_tokens, threads)
+        select_kernels(kernels)
+        shape = replace(choose_shape(max_sequences, step_tokens, threads), cache_type=kv_cache_type)
         planned = plan(path, mmproj, shape, context_length, kv_tokens)
         self._parts = assemble(planned, drafts)
         self._info = replace(

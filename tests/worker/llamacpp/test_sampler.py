@@ -22,7 +22,7 @@ def random_row(seed, size=1000, spread=3):
 
 
 def kept(logits, **settings):
-    return filtered(logits - logits.max(), Sampling(**settings)) > 0
+    return filtered(logits, Sampling(**settings)) > 0
 
 
 def draws(logits, count, **settings):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from worker.llamacpp.core.cost_model import CostModel
 from worker.llamacpp.core.kv_cache import Slots
 from worker.llamacpp.core.scheduler import SCORING_ROWS, Scheduler, Sequence
 from worker.llamacpp.sampling.ngram import NgramProposer
@@ -66,9 +67,8 @@ class Rig:
         self.max_sequences, self.cells, self.step_tokens = max_sequences, cells, step_tokens
         self.cache = Cache(max_sequences + spare, kind)
         self.slots = Slots(self.cache, max_sequences + spare, cells)
-        self.scheduler = Scheduler(
-            self.slots, max_sequences, step_tokens, drafts and kind == "full", deep
-        )
+        costs = CostModel(deep=deep) if drafts and kind == "full" else None
+        self.scheduler = Scheduler(self.slots, max_sequences, step_tokens, costs)
         self.left = {}  # Tokens still to generate, the oldest sequence first.
         self.scored = {}
         self.proposer = {}
@@ -179,14 +179,6 @@ def test_a_long_prompt_does_not_stall_a_stream():
     for _ in range(10):
         assert [len(chunk.tokens) for chunk in rig.step()] == [1, 31]
     assert len(stream.tokens) == 12
-
-
-def test_deep_in_a_prompt_a_step_takes_whole_tiles():
-    rig = Rig(step_tokens=128, deep=100)
-    rig.add([1], output=50)
-    rig.step()
-    rig.add([2] * 400)
-    assert [len(rig.step()[1].tokens) for _ in range(5)] == [127, 64, 64, 64, 81]
 
 
 def test_identical_prompts_that_arrive_together_are_computed_once():

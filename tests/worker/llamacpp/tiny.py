@@ -3,7 +3,7 @@
 import gguf
 import numpy as np
 
-VOCABULARY, WIDTH, CONTEXT, WINDOW = 300, 64, 1024, 16
+VOCABULARY, WIDTH, HEADS, CONTEXT, WINDOW = 300, 64, 2, 1024, 16
 
 ATTENTION = {f"attn_{name}.weight": (WIDTH, WIDTH) for name in ("q", "k", "v", "output")}
 BIASES = {f"attn_{name}.bias": (WIDTH,) for name in "qkv"}
@@ -42,8 +42,8 @@ def write_tiny(path, architecture, long_rope_after=None):
     writer.add_embedding_length(WIDTH)
     writer.add_feed_forward_length(WIDTH)
     writer.add_block_count(2)
-    writer.add_head_count(2)
-    writer.add_head_count_kv([0, 2] if architecture == "jamba" else 2)
+    writer.add_head_count(HEADS)
+    writer.add_head_count_kv([0, HEADS] if architecture == "jamba" else HEADS)
     writer.add_layer_norm_rms_eps(1e-5)
     if architecture == "gemma2":
         writer.add_sliding_window(WINDOW)

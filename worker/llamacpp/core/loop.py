@@ -10,7 +10,6 @@ from itertools import groupby
 
 from cluster.errors import EngineError, TokenyardError, UnavailableError
 from cluster.protocol.engine import TokenBatch
-from worker.llamacpp.core.batching import divide
 from worker.llamacpp.core.request_state import RequestState
 from worker.llamacpp.core.scheduler import Chunk, Scheduler, Sequence
 from worker.llamacpp.native.context import Context
@@ -150,11 +149,10 @@ class Loop:
         )
         for adapter, group in groupby(chunks, lambda chunk: chunk.sequence.adapter):
             self._context.use(adapter)
-            for batch in divide(list(group), self.scheduler.deep, self.scheduler.distinct):
-                self._compute(batch.chunks, batch.filler)
+            self._compute(list(group))
 
-    def _compute(self, chunks: list[Chunk], filler: int) -> None:
-        logits = self._context.decode(chunks, filler)
+    def _compute(self, chunks: list[Chunk]) -> None:
+        logits = self._context.decode(chunks)
         self.steps += 1
         outcomes: list[tuple[Stream, Outcome]] = []
         ended = []

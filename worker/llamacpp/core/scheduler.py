@@ -5,11 +5,11 @@ on closing the gap. A new prompt, a stream's next token and a preempted sequence
 how wide their gap is.
 """
 
-import math
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from worker.llamacpp.core.cost_model import CostModel
 from worker.llamacpp.core.kv_cache import Prefix, Slot, Slots, common_length
 from worker.llamacpp.core.positions import Spans
 from worker.llamacpp.sampling.sampler import Floats
@@ -18,11 +18,7 @@ from worker.llamacpp.sampling.sampler import Floats
 SCORING_ROWS = 64
 # A shared prefix this long takes more time to compute again than to wait a step for.
 _WORTH_WAITING = 16
-# Reading the weights costs a call of llama.cpp about as much as computing this many tokens does.
-CALL_COST = 4
-TILE = 64  # See `batching`.
-
-# llama.cpp is at its fastest with one token for each sequence, and drafts must make up for that.
+# Drafts change the shape of a batch, so llama.cpp builds its graph again. They must save more.
 _LEAST_GAIN = 1
 
 
@@ -76,7 +72,6 @@ class _Budget:
     """What is left of a step, once each running sequence has had one token and one row."""
 
     tokens: int
-    deep: float
     rows: int = SCORING_ROWS
 
     def spend(self, sequence: Sequence, slot: Slot) -> Chunk:
@@ -90,22 +85,15 @@ class _Budget:
             end = sequence.spans.fit(start, end)
         # A span that cannot be divided overdraws the step.
         self.tokens = max(0, self.tokens - (end - start - 1))
-        if (
-            start > self.deep
-            and start + TILE < end < len(sequence.tokens)
-            and not sequence.embeddings
-        ):
-            # Deep in a prompt, whole tiles cost least, and a shorter step keeps streams going.
-            end -= (end - start) % TILE
         rows = end - start if sequence.scoring else int(end == len(sequence.tokens))
         return Chunk(sequence, slot.id, start, sequence.tokens[start:end], rows)
 
-    def add_drafts(self, chunks: list[Chunk]) -> list[Chunk]:
+    def add_drafts(self, chunks: list[Chunk], costs: CostModel) -> list[Chunk]:
         """A guess pays if it is likelier than its cost's share of what a sure token costs."""
-        overhead = CALL_COST / sum(len(chunk.tokens) for chunk in chunks)
+        overhead = costs.step / sum(len(chunk.tokens) for chunk in chunks)
         gain, drafted = 0.0, []
         for chunk in chunks:
-            cost = 1 + chunk.end / self.deep
+            cost = costs.token(chunk.end)
             sequence, chance, length = chunk.sequence, 1.0, 0
             most = min(len(sequence.draft), self.tokens, self.rows)
             while chunk.end == len(sequence.tokens) and length < most:
@@ -129,14 +117,9 @@ class Scheduler:
         slots: Slots,
         max_sequences: int,
         step_tokens: int,
-        drafts: bool = False,
-        deep: float = math.inf,
+        drafts: CostModel | None = None,
     ) -> None:
-        """With `drafts`, the cache must be able to take back any slot's last tokens.
-
-        `deep` is the length at which a token's attention costs as much as its weights.
-        """
-        self.deep = deep
+        """With `drafts`, the cache must be able to take back any slot's last tokens."""
         self.preemptions = self.draft_tokens = self.accepted_draft_tokens = 0
         self._slots = slots
         self._drafts = drafts
@@ -144,12 +127,6 @@ class Scheduler:
         self._step_tokens = step_tokens
         self._waiting: deque[Sequence] = deque()
         self._running: dict[Sequence, Slot] = {}  # Oldest first.
-
-    @property
-    def distinct(self) -> float:
-        """The part of the running sequences' tokens that have a cell of their own."""
-        held = sum(len(slot.tokens) for slot in self._running.values())
-        return self._slots.pinned / held if held else 1
 
     @property
     def waiting(self) -> int:
@@ -168,7 +145,7 @@ class Scheduler:
         """Plan a step, and clear the cells for it. Every running sequence advances."""
         while self._owed() > self._slots.room:
             self._preempt()
-        budget = _Budget(self._step_tokens - len(self._running), self.deep)
+        budget = _Budget(self._step_tokens - len(self._running))
         chunks = [budget.spend(sequence, slot) for sequence, slot in self._running.items()]
         while self._waiting and budget.tokens and len(self._running) < self._max_sequences:
             slot = self._admit(self._waiting[0])
@@ -178,7 +155,7 @@ class Scheduler:
             chunks.append(budget.spend(self._waiting.popleft(), slot))
         if self._drafts and any(chunk.sequence.draft for chunk in chunks):
             budget.tokens = min(budget.tokens, self._slots.room - self._owed())
-            chunks = budget.add_drafts(chunks)
+            chunks = budget.add_drafts(chunks, self._drafts)
         self._slots.evict(sum(len(chunk.tokens) for chunk in chunks))
         return chunks
 

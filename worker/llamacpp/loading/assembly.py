@@ -9,9 +9,9 @@ from functools import cache
 
 from llguidance import LLTokenizer
 
-from cluster.models.gguf_header import read_quantization
 from cluster.protocol.engine import Capability, EngineInfo
 from cluster.protocol.vocabulary import fingerprint
+from worker.llamacpp.core.cost_model import CostModel
 from worker.llamacpp.core.kv_cache import Slots
 from worker.llamacpp.core.loop import Loop
 from worker.llamacpp.core.scheduler import Scheduler
@@ -88,10 +88,10 @@ def _load(resources: ExitStack, plan: Plan, drafts: bool) -> Parts:
     )
     context = resources.enter_context(closing(Context(model, shape, sizes.kv_tokens)))
     slots = Slots(context, context.slots, sizes.kv_tokens)
-    drafts = drafts and context.takes_drafts
-    loop = Loop(
-        context, Scheduler(slots, shape.max_sequences, shape.step_tokens, drafts, context.deep)
-    )
+    costs = None
+    if drafts and context.takes_drafts:
+        costs = CostModel.of(model.weights, model.layers, model.width, own_kernels=model.packed)
+    loop = Loop(context, Scheduler(slots, shape.max_sequences, shape.step_tokens, costs))
     inspector = Inspector(model, shape.threads)
     capabilities, encoder = _CAPABILITIES | inspector.capabilities, None
     if mmproj := plan.mmproj:
@@ -107,7 +107,8 @@ def _load(resources: ExitStack, plan: Plan, drafts: bool) -> Parts:
         inspector.heads,
         inspector.width,
         inspector.block_values,
-        quantization=read_quantization(plan.path),
+        quantization=model.quantization,
+        kernels=model.kernels,
     )
     guidance, thread = cache(model.guidance), threading.current_thread()
     return Parts(info, model, context, slots, loop, inspector, encoder, guidance, thread)

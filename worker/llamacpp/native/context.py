@@ -1,7 +1,6 @@
 """The context that generates."""
 
 import ctypes
-import math
 from contextlib import ExitStack
 from typing import Any
 
@@ -12,11 +11,9 @@ from worker.llamacpp.core.positions import Spans
 from worker.llamacpp.core.scheduler import Chunk
 from worker.llamacpp.native.model import LlamaModel
 from worker.llamacpp.native.runner import Runner
-from worker.llamacpp.native.shape import Shape, generation_params, takes_back
+from worker.llamacpp.native.shape import Shape, generation_params
 from worker.llamacpp.sampling.sampler import Floats
 
-# Measured: attention to one cell costs as much as this many weights, for each dimension of a layer.
-_WEIGHTS_PER_CELL = 21
 _FLOATS = ctypes.POINTER(ctypes.c_float)
 _POSITIONS = ctypes.POINTER(llama.llama_pos)
 
@@ -50,16 +47,8 @@ class Context:
 
     @property
     def takes_drafts(self) -> bool:
-        return self.divisible and takes_back(self._model)
-
-    @property
-    def deep(self) -> float:
-        """The length at which a token's attention costs as much as its weights, if known."""
-        model = self._model
-        weights: int = llama.llama_model_n_params(model.pointer)
-        if not self.takes_drafts:
-            return math.inf
-        return weights / (_WEIGHTS_PER_CELL * model.layers * model.width)
+        """Whether tokens that were computed on trial can always be removed again."""
+        return self.divisible and not (self._model.recurrent or self._window)
 
     def use(self, adapter: int) -> None:
         """Compute with this adapter from now on, or with none if it is 0."""
@@ -72,7 +61,7 @@ class Context:
             self.use(0)
         self._model.free_adapter(adapter)
 
-    def decode(self, chunks: list[Chunk], filler: int = 0) -> Floats:
+    def decode(self, chunks: list[Chunk]) -> Floats:
         """The chunks' rows of logits, in order: a view, which is valid until the next call."""
         size = rows = 0
         for chunk in chunks:
@@ -83,13 +72,8 @@ class Context:
             position = spans.position(chunk.start)
             size = self._runner.fill(size, chunk.slot, position, chunk.tokens, chunk.rows)
             rows += chunk.rows
-        last = chunks[-1]
-        if filler:
-            size = self._runner.fill(size, last.slot, spans.position(last.end), [0] * filler, 0)
         if size:
             self._runner.compute(size)
-        if filler:
-            self.cut(last.slot, last.end)
         return self._runner.logits(rows)
 
     def _decode_media(self, chunk: Chunk) -> None:

@@ -9,8 +9,9 @@ from llguidance import LLTokenizer
 from llguidance.llamacpp import lltokenizer_from_vocab
 
 from cluster.errors import ModelError
-from cluster.models.gguf_header import read_header
+from cluster.models.gguf_header import read_header, read_quantization
 from cluster.protocol.vocabulary import as_wordpiece
+from worker.llamacpp.kernels.selection import LLAMA_CPP, selected_kernels
 from worker.llamacpp.native.log import Log, listening
 
 _ADDED = (
@@ -18,6 +19,7 @@ _ADDED = (
     | llama.LLAMA_TOKEN_ATTR_UNKNOWN
     | llama.LLAMA_TOKEN_ATTR_USER_DEFINED
 )
+_PACKED = ("q4_0", "q4_k", "q5_0", "q5_k", "q6_k", "q8_0")  # Files with mostly our types.
 
 
 class LlamaModel:
@@ -30,8 +32,12 @@ class LlamaModel:
         params.n_gpu_layers = 0
         if context_length and (overrides := _fixed_long_rope(path, context_length)):
             params.kv_overrides = overrides
-        if dry:
-            params.no_alloc = True
+        self.kernels = selected_kernels()
+        self.quantization = read_quantization(path)
+        self.packed = self.kernels != LLAMA_CPP and self.quantization.startswith(_PACKED)
+        params.no_alloc = dry
+        # A mapped file would stay in memory beside its packed copy.
+        if dry or self.packed:
             params.load_mode = llama.LLAMA_LOAD_MODE_NONE
         with listening() as log:
             llama.llama_backend_init()
@@ -47,6 +53,7 @@ class LlamaModel:
         self.vocabulary_size: int = llama.llama_vocab_n_tokens(vocabulary)
         self.adapters: dict[int, Any] = {}
         self.trained_length: int = llama.llama_model_n_ctx_train(pointer)
+        self.weights: int = llama.llama_model_n_params(pointer)
         self.layers: int = llama.llama_model_n_layer(pointer)
         self.width: int = llama.llama_model_n_embd(pointer)
         self.recurrent: bool = llama.llama_model_is_recurrent(

@@ -5,10 +5,12 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
+from gguf import GGMLQuantizationType
 from llama_cpp import llama_cpp as llama
 
+from cluster.config.engines import CacheType
 from cluster.errors import ModelError
-from worker.llamacpp.core.scheduler import SCORING_ROWS, TILE
+from worker.llamacpp.core.scheduler import SCORING_ROWS
 from worker.llamacpp.loading.sizing import CELL_MULTIPLE, Footprint
 from worker.llamacpp.native.model import LlamaModel
 
@@ -23,24 +25,20 @@ class Shape:
     step_tokens: int
     threads: int
     span_tokens: int = 0  # The most tokens of an image that must share one batch.
-
-
-def takes_back(model: LlamaModel) -> bool:
-    """Whether tokens that were computed on trial can always be removed again."""
-    return not (model.recurrent or llama.llama_model_n_swa(model.pointer))
+    cache_type: CacheType = "f16"
 
 
 def generation_params(model: LlamaModel, shape: Shape, cells: int) -> llama.llama_context_params:
     # Spare slots keep prefixes for nothing, except where each has a recurrent state of its own.
     spare = 0 if model.recurrent else max(8, shape.max_sequences)
-    filler = TILE if takes_back(model) else 0
     params: llama.llama_context_params = llama.llama_context_default_params()
-    params.n_ctx = math.ceil((cells + filler) / CELL_MULTIPLE) * CELL_MULTIPLE
+    params.n_ctx = math.ceil(cells / CELL_MULTIPLE) * CELL_MULTIPLE
     params.n_seq_max = min(MAX_SLOTS, shape.max_sequences + spare)
     params.n_outputs_max = max(params.n_seq_max, shape.max_sequences + SCORING_ROWS)
     params.n_batch = max(shape.step_tokens + 1, shape.span_tokens, params.n_outputs_max)
     params.n_ubatch = params.n_batch
     params.n_threads = params.n_threads_batch = shape.threads
+    params.type_k = params.type_v = GGMLQuantizationType[shape.cache_type.upper()]
     params.kv_unified = True
     # Sliding-window layers get as many cells as the others, so one count holds for all.
     params.swa_full = True

@@ -2,6 +2,7 @@
 
 They work on weights, which are probabilities scaled so that the likeliest token's is 1. Each
 selects the few tokens that can matter before it sorts, and keeps all that tie at its boundary.
+The first three, which nearly every request uses, are in `kernels/src/sampling.cpp`.
 """
 
 import math
@@ -9,56 +10,38 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from cluster.errors import EngineError
 from cluster.protocol.engine import Sampling
+from worker.llamacpp.kernels.sampling import Floats, weigh
 
-Floats = NDArray[np.float32]
 Ids = NDArray[np.intp]
 
-_FEW = 256
 _NEGLIGIBLE = 1e-7  # Beside a weight of 1, float32 cannot tell it from 0.
 
 
-def filtered(logs: Floats, sampling: Sampling) -> Floats:
-    """From the logs of the weights, which it may overwrite, to the weights that are kept."""
-    ids = None
-    # These two need no weights, which spares most of the exponentials.
-    floor = math.log(sampling.min_p) if sampling.min_p else -math.inf
-    if sampling.top_k:
-        floor = max(floor, kth_best(logs, sampling.top_k))
-    if floor > -math.inf:
-        ids = np.flatnonzero(logs >= floor)
-    kept = np.exp(logs, out=logs) if ids is None else np.exp(logs[ids])
-    for cut, share in (
-        (_top_p, sampling.top_p),
-        (_tail_free, sampling.tfs_z),
-        (_typical, sampling.typical_p),
-    ):
+def filtered(scores: Floats, sampling: Sampling) -> Floats:
+    """Each token's weight at the request's temperature, or 0 if it is cut."""
+    weights, best = weigh(
+        scores, sampling.temperature, sampling.min_p, sampling.top_k, sampling.top_p
+    )
+    check_best(best)
+    is_whole = not (sampling.min_p or sampling.top_k or sampling.top_p < 1)
+    for cut, share in (_tail_free, sampling.tfs_z), (_typical, sampling.typical_p):
         if share < 1:
-            places = cut(kept, share)
-            ids, kept = places if ids is None else ids[places], kept[places]
-    if ids is None:
-        return kept
-    logs.fill(0)
-    logs[ids] = kept
-    return logs
+            ids = np.arange(len(weights)) if is_whole else np.flatnonzero(weights)
+            ids, is_whole = ids[cut(weights[ids], share)], False
+            kept = weights[ids]
+            weights.fill(0)
+            weights[ids] = kept
+    return weights
 
 
-def kth_best(values: Floats, k: int) -> float:
-    rank = max(len(values) - k, 0)
-    return float(np.partition(values, rank)[rank])
-
-
-def _top_p(weights: Floats, share: float) -> Ids:
-    total = float(weights.sum())
-    # Most often a few tokens hold the share. Those below the second bound never have a part in
-    # it: all of them together weigh less than what is dropped.
-    for rivals in _FEW, len(weights):
-        ids = np.flatnonzero(weights >= min((1 - share) * total / rivals, 1))
-        heavy = weights[ids]
-        if heavy.sum() >= share * total:
-            break
-    ranked = np.sort(heavy)[::-1]
-    return ids[np.flatnonzero(heavy >= ranked[_reaching(ranked, share * total)])]
+def check_best(score: float) -> None:
+    if not math.isfinite(score):
+        raise EngineError(
+            f"No token can be sampled, as the best score is {score}: "
+            "check the penalties, the logit bias and the model's file."
+        )
 
 
 def _tail_free(weights: Floats, share: float) -> Ids:

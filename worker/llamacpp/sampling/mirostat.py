@@ -5,7 +5,8 @@ import math
 import numpy as np
 
 from cluster.protocol.engine import Sampling
-from worker.llamacpp.sampling.filters import Floats, kth_best
+from worker.llamacpp.kernels.sampling import Floats, weigh
+from worker.llamacpp.sampling.filters import check_best
 
 _FITTED = 100  # How many of the likeliest tokens version 1 fits Zipf's law to.
 
@@ -15,11 +16,13 @@ class Mirostat:
         self._sampling = sampling
         self._mu = 2 * sampling.mirostat_tau  # The most surprise to allow, in bits.
 
-    def filtered(self, logs: Floats) -> Floats:
+    def filtered(self, scores: Floats) -> Floats:
         """In place of `filters.filtered`."""
-        weights = np.exp(logs, out=logs)
+        weights, best = weigh(scores, self._sampling.temperature)
+        check_best(best)
         if self._sampling.mirostat == 1:
-            floor = kth_best(weights, self._k(weights))
+            rank = max(len(weights) - self._k(weights), 0)
+            floor = float(np.partition(weights, rank)[rank])
         else:
             floor = min(float(weights.sum()) * 2 ** -max(self._mu, 0), 1)
         weights *= weights >= floor

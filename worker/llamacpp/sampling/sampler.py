@@ -9,16 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cluster import watermark
-from cluster.errors import EngineError
 from cluster.protocol.engine import Sampling
 from cluster.protocol.inspection import GREEDY_BELOW
-from worker.llamacpp.sampling import filters
+from worker.llamacpp.kernels.sampling import draw
+from worker.llamacpp.sampling.filters import check_best, filtered
 from worker.llamacpp.sampling.mirostat import Mirostat
 
 Floats = NDArray[np.float32]
 Mask = NDArray[np.bool_]
-
-_BLOCK = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,20 +76,12 @@ class Sampler:
             scores = scores + np.multiply(green, watermark.BIAS, dtype=np.float32)
         if allowed is not None:
             scores = np.where(allowed, scores, -np.inf)
-        best = int(scores.argmax())
-        if not math.isfinite(scores[best]):
-            raise EngineError(
-                f"No token can be sampled, as the best score is {scores[best]}: "
-                "check the penalties, the logit bias and the model's file."
-            )
         if sampling.temperature < GREEDY_BELOW:
+            best = int(scores.argmax())
+            check_best(scores[best])
             return best
-        logs = scores - scores[best]
-        logs /= sampling.temperature
-        weights = (
-            self._mirostat.filtered(logs) if self._mirostat else filters.filtered(logs, sampling)
-        )
-        token, time = _draw(weights, np.random.default_rng((self._position, sampling.seed)))
+        weights = self._mirostat.filtered(scores) if self._mirostat else filtered(scores, sampling)
+        token, time = draw(weights, np.random.default_rng((self._position, sampling.seed)))
         self._last = _Choice(self._position, token, weights, time)
         return token
 
@@ -112,23 +102,3 @@ class Sampler:
             counts = np.fromiter(self._counts.values(), np.float32)
             scores[ids] -= counts * sampling.frequency_penalty + sampling.presence_penalty
         return scores
-
-
-def _draw(weights: Floats, random: np.random.Generator) -> tuple[int, float]:
-    """Draw a block of ids, then an id in it.
-
-    Logits vary a little with the batch they were computed in. That seldom changes who wins a race,
-    but it would shift every boundary of a cumulative sum. Two short races need far fewer random
-    numbers than one across the vocabulary.
-    """
-    blocks = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK))
-    start = _race(blocks, random)[0] * _BLOCK
-    winner, time = _race(weights[start : start + _BLOCK], random)
-    return start + winner, time
-
-
-def _race(weights: Floats, random: np.random.Generator) -> tuple[int, float]:
-    """The winner, and its time: a standard exponential number, whoever won."""
-    speeds = weights / random.standard_exponential(len(weights))
-    winner = int(speeds.argmax())
-    return winner, float(weights.sum() / speeds[winner])

@@ -1,0 +1,1 @@
+"""Our own CPU kernels, in C++: attention, quantized matrix products and sampling."""
