@@ -120,6 +120,8 @@ def _value(workload: Workload, round_: Round) -> float | None:
     match workload.measure:
         case "tokens a second":
             return _tokens_per_second(round_)
+        case "prompt tokens a second":
+            return sum(s.prompt_tokens for s in streams) / sum(s.arrivals[0] for s in streams)
         case "goodput a second":
             first, pace = workload.first_token_ms / 1000, workload.token_ms / 1000
             return (

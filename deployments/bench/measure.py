@@ -24,8 +24,9 @@ async def measure(
     *,
     patience: float = 120,
     progress: Callable[[str], None] = lambda _: None,
+    before_turn: Callable[[str], None] = lambda _: None,
 ) -> Run:
-    """A stream fails after `patience` seconds of silence."""
+    """A stream fails after `patience` seconds of silence. `before_turn` gets a server's name."""
     async with aiohttp.ClientSession(
         # A kept connection may be closed by its server while another has its turn, and a request
         # that lost that race would count as failed.
@@ -39,6 +40,7 @@ async def measure(
         for workload in workloads:
             for server in servers:
                 progress(f"{workload.name}: warming up {server.name}")
+                before_turn(server.name)
                 # Once there are results, a refusal is one more of them, and must not lose the rest.
                 if (failure := await _warm_up(session, server, workload)) and not results:
                     raise UnavailableError(f"{server.url} completed no request: {failure.reason}")
@@ -48,6 +50,7 @@ async def measure(
                     # The order flips each round, so that a machine's drift favours no server.
                     for server, done in measured if number % 2 else reversed(measured):
                         progress(f"{workload.name}, {level} at once, round {number}: {server.name}")
+                        before_turn(server.name)
                         run = _open_loop if workload.rate else _round
                         done.append(await run(session, server, workload, level, str(number)))
                 results += summarize(workload, level, measured)

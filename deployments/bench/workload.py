@@ -13,6 +13,7 @@ from deployments.bench import texts
 
 Measure = Literal[
     "tokens a second",
+    "prompt tokens a second",
     "requests a second",
     "p99 gap, ms",
     "median first token, ms",
@@ -127,6 +128,11 @@ WORKLOADS = {
     for workload in (
         Workload("unique"),
         Workload("sampled", temperature=0.7),
+        # The warm-up caches the system prompt, so this is decoding at its depth.
+        Workload("long-context", levels=(1,), system_words=3850, temperature=0.7),
+        Workload(
+            "prefill", "prompt tokens a second", levels=(1,), prompt_words=1950, output_tokens=2
+        ),
         Workload(
             "agent",
             "requests a second",

@@ -17,7 +17,7 @@ class CostModel:
     def of(cls, weights: int, layers: int, width: int, *, own_kernels: bool) -> Self:
         # Measured. The second is how many weights cost as much as attention to one cell does, for
         # each dimension of a layer.
-        step, weights_per_cell = (16, 8) if own_kernels else (4, 21)
+        step, weights_per_cell = (10, 5) if own_kernels else (4, 21)
         return cls(step, weights / (weights_per_cell * layers * width))
 
     def token(self, length: int) -> float:

@@ -13,7 +13,7 @@ namespace {
 constexpr size_t kBatchBytes = 256 << 10;
 // Up to so many activations, each thread quantizes all for itself, which saves a barrier.
 constexpr int64_t kFewValues = 16 << 10;
-constexpr int kTasksPerThread = 8;
+constexpr int kTasksPerThread = 4;
 constexpr int kPrefetchBytes = 4096;
 
 // Rows that meet the same weights.

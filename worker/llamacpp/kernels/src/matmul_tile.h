@@ -95,20 +95,18 @@ INLINE void multiply_group(const PanelBlock<Format>& weights, const Activations<
 template <class Format, int kRows>
 INLINE void multiply_block(const PanelBlock<Format>& weights, const Activations<Format>* rows,
                            Prefetcher& prefetcher, Floats (&products)[kRows][kPanelVectors]) {
-  _Pragma("GCC unroll 2") for (int group = 0; group < kGroups<Format>; group++) {
+  UNROLL for (int group = 0; group < kGroups<Format>; group++) {
     prefetcher.advance<sizeof weights / kGroups<Format>>();
     Ints sums[kRows][kPanelVectors];
     multiply_group(weights, rows, group, sums);
     UNROLL for (int v = 0; v < kPanelVectors; v++) {
-      if constexpr (kGroups<Format> == 1) {
-        UNROLL for (int row = 0; row < kRows; row++) {
-          products[row][v] = simd::to_floats(sums[row][v]);
-        }
-      } else {
-        const Lanes<Format> lanes = {weights, v * simd::kLanes};
-        const Floats scale = simd::to_floats(Format::scale(lanes, group));
-        UNROLL for (int row = 0; row < kRows; row++) {
-          products[row][v] += simd::to_floats(sums[row][v]) * scale;
+      UNROLL for (int row = 0; row < kRows; row++) {
+        const Floats sum = simd::to_floats(sums[row][v]);
+        if constexpr (kGroups<Format> == 1) {
+          products[row][v] = sum;
+        } else {
+          const Lanes<Format> lanes = {weights, v * simd::kLanes};
+          products[row][v] += sum * simd::to_floats(Format::scale(lanes, group));
         }
       }
     }
