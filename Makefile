@@ -1,3 +1,5 @@
+SHELL = bash
+.SHELLFLAGS = -o pipefail -c
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 # cuda where the driver lists a GPU, and otherwise cpu.
@@ -7,8 +9,10 @@ $(error DEVICE is '$(DEVICE)': choose cpu or cuda)
 endif
 CONSTRAINTS = constraints.txt constraints-$(DEVICE).txt
 LLAMA_ARGS = '-DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/worker/llamacpp/libraries-only.cmake'
-INSTALL = CMAKE_ARGS="$(LLAMA_ARGS) $$CMAKE_ARGS" \
-	.venv/bin/python -m pip install --quiet $(CONSTRAINTS:%=--constraint %) --editable
+PIP = .venv/bin/python -m pip install $(CONSTRAINTS:%=--constraint %)
+INSTALL = $(PIP) --quiet --editable
+# Of all that the build prints: every tenth file, and errors.
+PROGRESS = grep --line-buffered -oE '\[[0-9]*0/[0-9]+\] [A-Za-z]+|.*(rror|ERROR|already satisfied).*|^Successfully.*'
 KERNELS = worker/llamacpp/kernels
 PROJECT_cpu = .
 PROJECT_cuda = '.[cuda]'
@@ -70,8 +74,10 @@ vllm-cpu:
 	PYTHON='$(PYTHON)' .ci/vllm-venv
 
 .venv/runtime-$(DEVICE): pyproject.toml $(CONSTRAINTS) $(wildcard $(KERNELS)/src/* $(KERNELS)/build.py)
-	@echo "Installing. The first time compiles llama.cpp, which takes about 6 minutes on 2 cores."
+	@echo "Installing. The first time compiles llama.cpp, which takes about 4 minutes on 2 cores."
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
+	CMAKE_ARGS="$(LLAMA_ARGS) $$CMAKE_ARGS" $(PIP) --verbose --no-deps llama-cpp-python 2>&1 | $(PROGRESS)
+	@echo "Installing the other packages, and compiling Tokenyard's kernels."
 	$(INSTALL) $(PROJECT_$(DEVICE))
 	touch $@
 

@@ -41,9 +41,19 @@ _QUIET = {
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
-    "RAY_raylet_report_resources_period_milliseconds": "500",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
     "RAY_io_context_event_loop_lag_collection_interval_ms": "-1",
     "RAY_event_stats": "0",
+    # These serve an autoscaler, a dashboard, tasks or spilling, and none is in use here.
+    "RAY_gcs_pull_resource_loads_period_milliseconds": "30000",
+    "RAY_report_worker_backlog_interval_ms": "30000",
+    "RAY_raylet_check_gc_period_milliseconds": "5000",
+    "RAY_kill_idle_workers_interval_ms": "5000",
+    "RAY_local_fs_monitor_interval_ms": "5000",
+    "RAY_ray_events_report_interval_ms": "30000",
+    "RAY_io_context_monitor_probe_interval_ms": "10000",
+    "REPORTER_UPDATE_INTERVAL_MS": "600000",
+    "RAY_SERVE_EVENT_LOOP_MONITORING_INTERVAL_S": "60",
     "LOG_NAME_UPDATE_INTERVAL_S": "10",
 }
 

@@ -15,6 +15,7 @@ from deployments.bench.targets import Target
 from deployments.bench.workload import Body, Workload
 
 _WARM_UP_TOKENS = 8
+_WARM_UP_WORDS = 128
 
 
 async def measure(
@@ -63,6 +64,7 @@ async def _warm_up(
     """Also caches the system prompt, as a server in use has. Gives a failure if all failed."""
     level, tokens = max(workload.levels), min(workload.output_tokens, _WARM_UP_TOKENS)
     short = replace(workload, conversations=level, turns=1, output_tokens=tokens, joining_words=0)
+    short = replace(short, prompt_words=min(workload.prompt_words, _WARM_UP_WORDS))
     outcomes = (await _round(session, server, short, level, "warm-up")).outcomes
     failures = [outcome for outcome in outcomes if isinstance(outcome, Failure)]
     return failures[0] if len(failures) == len(outcomes) else None

@@ -36,9 +36,9 @@ def test_a_gpu_host_installs_vllm_even_over_an_install_for_the_cpu(make, tmp_pat
     (tmp_path / ".venv").mkdir()
     (tmp_path / ".venv/runtime-cpu").touch()
     assert "pip install" not in make("exit 127", "run")
-    install, serve = re.findall(r".*(?:pip install|tokenyard serve).*", make(H100, "run"))
+    _, install, serve = re.findall(r".*(?:pip install|tokenyard serve).*", make(H100, "run"))
     assert install.endswith(
-        "constraints.txt --constraint constraints-cuda.txt --editable '.[cuda]'"
+        "constraints.txt --constraint constraints-cuda.txt --quiet --editable '.[cuda]'"
     )
     assert "--engine" not in serve
 
@@ -54,7 +54,7 @@ def test_a_gpu_host_installs_vllm_even_over_an_install_for_the_cpu(make, tmp_pat
 )
 def test_without_a_gpu_nothing_for_cuda_is_installed(make, nvidia_smi, args):
     commands = make(nvidia_smi, "run", "test", *args)
-    assert "constraints-cpu.txt --editable .\n" in commands
+    assert "constraints-cpu.txt --quiet --editable .\n" in commands
     assert "cuda" not in commands
 
 

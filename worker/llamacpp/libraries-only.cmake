@@ -1,3 +1,24 @@
-# Included in llama.cpp's build. llama-cpp-python forces this option on in the cache, and never loads
-# the library, which takes much of the time to compile. A plain variable outranks the cache.
+# Included in llama.cpp's build, to shorten it.
+
+# llama-cpp-python forces this option on in the cache, and never loads the library, which takes much
+# of the time to compile. A plain variable outranks the cache.
 set(LLAMA_BUILD_COMMON OFF)
+
+# All arithmetic is in ggml, which keeps its optimization. These libraries load models and describe
+# graphs, and only a few of their files run for each token, cell or pixel.
+function(tokenyard_optimize_less target)
+  if(TARGET ${target} AND NOT MSVC)
+    target_compile_options(${target} PRIVATE -O1)
+    target_precompile_headers(${target} PRIVATE
+      <algorithm> <functional> <map> <memory> <set> <sstream> <string> <unordered_map> <vector>)
+    get_target_property(folder ${target} SOURCE_DIR)
+    list(TRANSFORM ARGN PREPEND ${folder}/)
+    set_property(SOURCE ${ARGN} TARGET_DIRECTORY ${target} APPEND PROPERTY COMPILE_OPTIONS -O3)
+  endif()
+endfunction()
+
+cmake_language(DEFER DIRECTORY ${CMAKE_SOURCE_DIR} CALL tokenyard_optimize_less llama
+  llama-batch.cpp llama-context.cpp llama-graph.cpp llama-kv-cache.cpp llama-memory-recurrent.cpp
+  llama-vocab.cpp unicode.cpp)
+cmake_language(DEFER DIRECTORY ${CMAKE_SOURCE_DIR} CALL tokenyard_optimize_less mtmd
+  mtmd-audio.cpp mtmd-image.cpp)

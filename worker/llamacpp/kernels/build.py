@@ -15,10 +15,10 @@ from pathlib import Path
 
 SOURCES = Path(__file__).with_name("src")
 
-_PORTABLE = ("cpu.cpp", "sampling.cpp")
+_PORTABLE = ("cpu.cpp", "sampling.cpp")  # The sources that build for any CPU.
 _AVX2 = ("-mavx2", "-mfma", "-mf16c", "-mpopcnt", "-ffp-contract=fast")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni")
-_FLAGS = {"avx512": _AVX512, "avx2": _AVX2, "portable": ("-ffp-contract=off",)}
+_FLAGS = {"avx512": _AVX512, "avx2": _AVX2, "portable": ()}
 _COMMON = ("-std=c++17", "-O2", "-fno-strict-aliasing", "-fvisibility=hidden", "-fPIC", "-shared")
 
 
@@ -43,10 +43,9 @@ def _compile(library: str, folder: Path, flags: Sequence[str]) -> Path:
     changed = max(path.stat().st_mtime for path in (Path(__file__), *SOURCES.iterdir()))
     if target.exists() and target.stat().st_mtime > changed:
         return target
-    portable = library == "portable"
-    sources = sorted(path for path in SOURCES.glob("*.cpp") if (path.name in _PORTABLE) == portable)
+    sources = _PORTABLE if library == "portable" else sorted(p.name for p in SOURCES.glob("*.cpp"))
     # As one translation unit, the headers are parsed once.
-    unit = "".join(f'#include "{source.name}"\n' for source in sources)
+    unit = "".join(f'#include "{source}"\n' for source in sources)
     compiler = shlex.split(os.environ.get("CXX", "c++"))
     options = [*_COMMON, *_FLAGS[library], *flags, f"-I{SOURCES}"]
     command = [*compiler, *options, "-x", "c++", "-", "-o", str(target), "-ldl"]

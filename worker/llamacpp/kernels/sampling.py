@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from worker.llamacpp.kernels.libraries import open_library
+from worker.llamacpp.kernels.libraries import instruction_sets, open_library
 
 Floats = NDArray[np.float32]
 
@@ -17,7 +17,7 @@ _BLOCK = 256
 @cache
 def _library() -> ctypes.PyDLL:
     # These calls keep the GIL, as getting it back could take longer than they do.
-    opened = open_library("portable")
+    opened = open_library(next(iter(instruction_sets()), "portable"))
     library = ctypes.PyDLL(opened._name, handle=opened._handle)
     library.tokenyard_weigh.restype = c_float
     library.tokenyard_weigh.argtypes = c_void_p, c_int, c_float, c_double, c_int, c_double, c_void_p

@@ -4,6 +4,7 @@ import asyncio
 from contextlib import closing
 from dataclasses import replace
 from functools import cache
+from pydoc_data.topics import topics
 
 import numpy as np
 import psutil
@@ -13,7 +14,6 @@ from cluster.errors import ConfigError, EngineError, ModelError
 from cluster.protocol.engine import Sampling
 from tests.models import small_gguf
 from tests.router.api.conftest import small_tokenizer
-from tests.serving import ROOT
 from tests.worker.llamacpp.answers import answer, request
 from worker.llamacpp.engine import LlamaCppEngine
 from worker.llamacpp.kernels import selection, self_check
@@ -28,7 +28,8 @@ TOKENS = 512
 
 @cache
 def text():
-    return small_tokenizer().encode((ROOT / "docs/architecture.md").read_text())[:TOKENS]
+    """From Python's language reference."""
+    return small_tokenizer().encode(topics["execmodel"])[:TOKENS]
 
 
 @cache

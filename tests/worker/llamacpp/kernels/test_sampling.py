@@ -3,9 +3,20 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from worker.llamacpp.kernels import sampling
+from worker.llamacpp.kernels.libraries import instruction_sets
 from worker.llamacpp.kernels.sampling import draw, weigh
 
 sizes = st.sampled_from([1, 3, 17, 255, 256, 257, 1000, 20_011])
+
+
+@pytest.fixture(scope="module", params=[*instruction_sets(), "portable"], autouse=True)
+def each_library(request):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sampling, "instruction_sets", lambda: [request.param])
+        sampling._library.cache_clear()
+        yield
+    sampling._library.cache_clear()
 
 
 def by_definition(scores, temperature, min_p, top_k, top_p):

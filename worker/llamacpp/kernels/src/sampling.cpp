@@ -1,6 +1,6 @@
 // The sampler's passes over the vocabulary.
 //
-// This is built for no particular CPU, so every replica draws the same token from the same logits.
+// It needs no ggml, and builds for any CPU.
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
@@ -11,28 +11,41 @@
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
+namespace sampling {
+
 namespace {
 
 constexpr int kBlock = 256;  // The ids that race as one. Seeded draws depend on it.
 
-using Floats = float __attribute__((vector_size(16)));
-using Words = uint32_t __attribute__((vector_size(16)));
+#if defined(__AVX512F__)
+constexpr int kWidth = 16;
+#elif defined(__AVX2__)
+constexpr int kWidth = 8;
+#else
+constexpr int kWidth = 4;
+#endif
 
-// Folds values 16 at a time, in four chains that do not wait for each other.
+using Floats = float __attribute__((vector_size(4 * kWidth)));
+using Words = uint32_t __attribute__((vector_size(4 * kWidth)));
+
+Floats load(const float* from) {
+  Floats vector;
+  std::memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
 template <class Combine>
 float fold(const float* values, int count, float start, Combine combine) {
-  Floats chains[4];
-  for (Floats& chain : chains) chain = start - Floats{};
+  Floats even = start - Floats{}, odd = even;  // Two chains that do not wait for each other.
   int at = 0;
-  for (; at + 16 <= count; at += 16) {
-    Floats next[4];
-    std::memcpy(next, values + at, sizeof next);
-    for (int i = 0; i < 4; i++) chains[i] = combine(chains[i], next[i]);
+  for (; at + 2 * kWidth <= count; at += 2 * kWidth) {
+    even = combine(even, load(values + at));
+    odd = combine(odd, load(values + at + kWidth));
   }
-  const Floats all = combine(combine(chains[0], chains[1]), combine(chains[2], chains[3]));
-  float result = combine(combine(all[0], all[1]), combine(all[2], all[3]));
-  for (; at < count; at++) result = combine(result, values[at]);
-  return result;
+  even = combine(even, odd);
+  for (int lane = 0; lane < kWidth; lane++) start = combine(start, even[lane]);
+  for (; at < count; at++) start = combine(start, values[at]);
+  return start;
 }
 
 float sum(const float* values, int count) { return fold(values, count, 0, std::plus<>()); }
@@ -50,6 +63,7 @@ Floats exp(Floats x) {
   const Floats shifted = x * 1.44269504f + (0x1.8p23f + 127), whole = shifted - (0x1.8p23f + 127);
   const Floats f = x - whole * 0.693359375f + whole * 2.12194440e-4f;  // ln 2, in two parts.
   Floats series = 1.f / 5040 - Floats{};
+#pragma GCC unroll 7
   for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f}) {
     series = series * f + term;
   }
@@ -95,9 +109,8 @@ struct Distribution {
 
   void weigh_all(float* weights) const {
     int id = 0;
-    for (Floats vector; id + 4 <= size; id += 4) {
-      std::memcpy(&vector, scores + id, sizeof vector);
-      vector = exp(log_weight(vector));
+    for (; id + kWidth <= size; id += kWidth) {
+      const Floats vector = exp(log_weight(load(scores + id)));
       std::memcpy(weights + id, &vector, sizeof vector);
     }
     for (; id < size; id++) weights[id] = exp(Floats{log_weight(scores[id])})[0];
@@ -137,7 +150,12 @@ void cut_to_top_p(float* weights, int size, double share) {
     if (std::accumulate(heavy.begin(), heavy.end(), 0.0) >= share * total) break;
   }
   const float floor = weight_reaching(heavy, share * total);
-  for (int id = 0; id < size; id++) weights[id] = weights[id] >= floor ? weights[id] : 0;
+  int id = 0;
+  for (; id + kWidth <= size; id += kWidth) {
+    const Floats vector = load(weights + id), kept = vector >= floor ? vector : Floats{};
+    std::memcpy(weights + id, &kept, sizeof kept);
+  }
+  for (; id < size; id++) weights[id] = weights[id] >= floor ? weights[id] : 0;
 }
 
 // Of racers whose weights are their speeds, over these distances.
@@ -202,3 +220,5 @@ EXPORT int tokenyard_draw(const float* weights, int size, const double* distance
   *time = blocks[block] * distances[place] / weights[first + place];
   return first + place;
 }
+
+}  // namespace sampling
