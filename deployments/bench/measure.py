@@ -29,9 +29,9 @@ async def measure(
 ) -> Run:
     """A stream fails after `patience` seconds of silence. `before_turn` gets a server's name."""
     async with aiohttp.ClientSession(
-        # A kept connection may be closed by its server while another has its turn, and a request
-        # that lost that race would count as failed.
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=1),
+        # Some servers close a connection after a stream without saying so, and the next request on
+        # it would count as failed.
+        connector=aiohttp.TCPConnector(limit=0, force_close=True),
         timeout=aiohttp.ClientTimeout(sock_connect=min(patience, 10), sock_read=patience),
         # Cookies know no ports, so one server's would reach its neighbour.
         cookie_jar=aiohttp.DummyCookieJar(),

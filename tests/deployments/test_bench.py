@@ -335,6 +335,12 @@ def test_each_workload_is_compared_by_its_own_measure(workload, value):
     assert (result.figures.value, result.figures.output_tokens) == (pytest.approx(value), 151)
 
 
+def test_prefill_is_prompt_tokens_over_the_time_to_the_first_token():
+    streams = [Stream(2, (0.5, 3.0), prompt_tokens=1000), Stream(2, (1.5, 4.0), prompt_tokens=3000)]
+    (result,) = summarize(WORKLOADS["prefill"], 1, [(SERVER, [Round(9, streams)])])
+    assert result.figures.value == 2000
+
+
 def test_figures_count_tokens_and_take_the_median_round():
     stream = Stream(tokens=11, arrivals=(0.1, 0.2, 0.6))
     slow = [Round(seconds, [stream, stream]) for seconds in (1, 22, 2)]

@@ -22,6 +22,7 @@ from tests.fleet import answers
 from tests.models import small_folder
 from tests.serving import alive, run, serving, wait_for
 from tests.tiny_adapters import write_adapter
+from worker.llamacpp.kernels.libraries import instruction_sets
 
 FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
 STORY = [{"role": "user", "content": "Tell me a long story about a lighthouse."}]
@@ -259,6 +260,14 @@ def test_status_and_bench_read_it(server):
     assert str(server.replicas()[0]["pid"]) in run("status", server.url).stdout
     result = run("bench", server.url, "-c", 2, "--rounds", 1, "--output-tokens", 4)
     assert result.returncode == 0, result.stderr
+
+
+def test_status_names_the_cpu_kernels(server):
+    pool, expected = server.pool("chat"), None
+    if pool["engine"] == "llamacpp":
+        expected = next(iter(instruction_sets()), "llamacpp")
+        assert re.search(rf"q8_0 +{expected} +ready", run("status", server.url).stdout)
+    assert pool["kernels"] == expected
 
 
 def test_a_taken_port_is_one_line(server):

@@ -48,9 +48,10 @@ def _compile(library: str, folder: Path, flags: Sequence[str]) -> Path:
     unit = "".join(f'#include "{source}"\n' for source in sources)
     compiler = shlex.split(os.environ.get("CXX", "c++"))
     options = [*_COMMON, *_FLAGS[library], *flags, f"-I{SOURCES}"]
-    command = [*compiler, *options, "-x", "c++", "-", "-o", str(target), "-ldl"]
+    partial = target.with_name(f"{os.getpid()}-{target.name}")  # Two installs may share a clone.
+    command = [*compiler, *options, "-x", "c++", "-", "-o", str(partial), "-ldl"]
     subprocess.run(command, input=unit, text=True, check=True)
-    return target
+    return partial.replace(target)
 
 
 if __name__ == "__main__":
