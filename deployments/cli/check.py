@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from cluster.errors import RequestError
+from cluster.errors import ConfigError, RequestError
 from deployments.cli.client import ApiKey, Client
 from deployments.cli.status import print_table
 
@@ -14,17 +14,28 @@ def check(
     target: Annotated[
         str,
         typer.Argument(
-            metavar="MODEL|URL", help="A running server, or a model or config to start for this."
+            metavar="MODEL|URL|TEMPLATE.jinja",
+            help="A running server, a model or config to start for this, or a chat template.",
         ),
     ],
     model: Annotated[str | None, typer.Option(help="Which model. The default is all.")] = None,
     api_key: ApiKey = None,
+    weights: Annotated[
+        bool, typer.Option(help="Without them, only the chat template is checked.")
+    ] = True,
 ) -> None:
     """Certify a model before it gets traffic. Exits with 1 if a check fails."""
     from deployments.certification import certify
 
+    is_url = target.startswith(("http://", "https://"))
+    if not weights and is_url:
+        raise ConfigError("--no-weights takes a model or a config, and not a running server.")
+    if not is_url and (not weights or target.lower().endswith(".jinja")):
+        from deployments.cli.template_check import check_templates
+
+        raise typer.Exit(0 if check_templates(target, model) else 1)
     with ExitStack() as stack:
-        if not target.startswith(("http://", "https://")):
+        if not is_url:
             from deployments.cli.launch import Launch
             from deployments.cli.target import config_of
             from deployments.environment import free_ports

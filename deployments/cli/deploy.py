@@ -84,7 +84,9 @@ class Deployer:
         """Download and convert here, where the user sees progress. Replicas find it cached."""
         chosen = Model.load(model).describe_format()
         self._say(f"{model.name}: format {chosen['format']} ({chosen['format_reason']})")
-        if "dialect" in chosen:
+        if problem := chosen.get("dialect_problem"):
+            self._say(f"warning: {model.name} refuses requests with tools. {problem}")
+        elif "dialect" in chosen:
             reason = chosen["dialect_reason"]
             self._say(f"{model.name}: tool calls as {chosen['dialect']} ({reason})")
         for pool in model.pools:

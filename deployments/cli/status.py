@@ -47,6 +47,9 @@ def _print_report(report: dict[str, Any]) -> None:
         for key, label in _REMARKS.items():
             if pool.get(key):
                 print(f"{model} ({pool['name']}) {label}: {pool[key]}")
+    for model in models:
+        if problem := model.get("dialect_problem"):
+            print(f"{model['name']} refuses requests with tools. {problem}")
     for problem in report["problems"]:
         print(problem)
 

@@ -1,5 +1,6 @@
 """A chat format, which turns a conversation into a prompt."""
 
+import re
 import secrets
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
@@ -15,6 +16,8 @@ from router.tokenizer.quoting import TokenFinder
 from router.types.conversation import Conversation
 
 _NO_MARKERS = TokenFinder(())
+# Some vocabularies also add runs of whitespace, and words.
+_FRAMING_TOKEN = re.compile(r"[^\w\s].*[^\w\s]")
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +34,8 @@ class ChatFormat:
     reason: str
     dialect: Dialect
     dialect_reason: str
+    dialect_problem: str = ""  # If set, no call can be read, and a request with tools is refused.
+    proof: tuple[tuple[str, bool], ...] = ()  # See `DialectChoice`.
     stops: tuple[str, ...]  # Besides the model's EOS and the dialect's ends of turn.
     can_reason: bool
     without_tools: Writer
@@ -42,8 +47,12 @@ class ChatFormat:
 
     def for_tokens(self, added: Collection[str]) -> "ChatFormat":
         """The format for a tokenizer with these added tokens."""
-        tags = self.tags | self.dialect.markers | PROMPT_TAGS
-        return replace(self, markers=TokenFinder(tag for tag in tags if tag in added))
+        framing = "\0".join(self.dialect.framing)
+        own = [token for token in added if token in framing and _FRAMING_TOKEN.search(token)]
+        dialect = replace(self.dialect, other_markers=(*self.dialect.other_markers, *own))
+        tags = self.tags | dialect.markers | PROMPT_TAGS
+        markers = TokenFinder(tag for tag in tags if tag in added)
+        return replace(self, dialect=dialect, markers=markers)
 
     def render(self, conversation: Conversation, quote: Quote) -> str:
         """The prompt, with `quote` applied to all of the request's text and to none of ours."""
@@ -53,6 +62,10 @@ class ChatFormat:
         self, conversation: Conversation, quote: Quote
     ) -> tuple[str, tuple[Spot, ...]]:
         """The prompt, and where in it the placeholders are."""
+        if self.dialect_problem and conversation.tools:
+            raise RequestError(
+                f"This model's calls cannot be read. {self.dialect_problem}", "tools"
+            )
         writer = self.with_tools if conversation.tools else self.without_tools
         if not writer.abilities.history:
             conversation = _one_turn(conversation, writer.abilities)
@@ -69,14 +82,14 @@ class ChatFormat:
 
     def _adapted(self, conversation: Conversation, writer: Writer, quote: Quote) -> Conversation:
         abilities = writer.abilities
-        if self.dialect.name == "kimi-k2":
-            # Its templates take any id, but the model copies the shape, which holds the name.
+        if "{name}" in self.dialect.id_format:
+            # A template may take any id, but its model copies the shape, which holds the name.
             abilities = replace(abilities, ids="numbered")
         messages = arranged(conversation.messages, abilities)
         if conversation.documents and not abilities.documents:
             messages = with_instructions(messages, _listed(conversation), abilities)
         conversation = quoted(replace(conversation, messages=messages), quote, self.markers)
-        return with_tool_prompt(conversation, abilities, self.dialect.name)
+        return with_tool_prompt(conversation, abilities, self.dialect)
 
 
 def _listed(conversation: Conversation) -> str:

@@ -4,12 +4,15 @@ Each question lists its possible answers, the commonest first. The first answer 
 marked word goes missing is kept, and the next question builds on it.
 """
 
+import re
 from collections.abc import Iterable, Mapping
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
 from cluster.errors import ModelError, RequestError
-from router.formats.template import REASONING_PART, ChatTemplate
+from router.formats.parser.dialect import MARKER
+from router.formats.template import REASONING_BLOCK, REASONING_PART, ChatTemplate
 from router.formats.turns import Abilities, SystemPlace
 from router.types.conversation import Conversation, Message, Tool, ToolCall
 
@@ -31,7 +34,9 @@ _SECOND_CALL = ToolCall("zqcall002", "zqtool", '{"zqkey": "zqother"}')
 _SECOND_RESULT = Message("tool", "zqsecond", "zqtool", tool_call_id="zqcall002")
 
 # What arguments and content look like when a template was handed the wrong form.
-_GARBLED = ("'zqkey': 'zqvalue'", "'type': 'text'", r"\"zqvalue\"")
+_GARBLED = re.compile(
+    r"""'zqkey': 'zqvalue'|\\"zqvalue\\"|["']type["']: ["']text["']|["']blocks["']:"""
+)
 
 _REASONING_KEYS = (
     "reasoning_content",
@@ -40,6 +45,7 @@ _REASONING_KEYS = (
     "thought",
     "tool_plan",
     REASONING_PART,
+    REASONING_BLOCK,
 )
 _THINKING_SWITCHES = (
     ("enable_thinking", True, False),
@@ -60,14 +66,15 @@ class _Trial:
     def prompt(self, *messages: Message, **options: Any) -> str:
         """What the template writes, or nothing if it refuses."""
         try:
-            return self.template.write(Conversation(messages, self.tools, thinking=True, **options))
+            conversation = Conversation(messages, self.tools, thinking=True, **options)
+            return self.template.write(deepcopy(conversation))
         except RequestError as error:
             self.refusal = self.refusal or " ".join(str(error.__cause__).split())
             return ""
 
     def shows(self, words: str, *messages: Message) -> bool:
         prompt = self.prompt(*messages)
-        if any(garbled in prompt for garbled in _GARBLED):
+        if _GARBLED.search(prompt):
             return False
         if prompt.count("None") > self.offering().prompt(_USER).count("None"):
             return False
@@ -152,6 +159,11 @@ def _learn_calls(trial: _Trial) -> bool:
         for content in ("", None)
     ]
     if trial.settle(forms, "zqvalue", _USER, _CALL, _RESULT):
+        # Some write an empty message for an empty string, which their model never does.
+        before, markers = trial.template, len(MARKER.findall(trial.prompt(_USER, _CALL, _RESULT)))
+        if trial.settle([{"silent_call": None}], "zqvalue", _USER, _CALL, _RESULT):
+            is_shorter = len(MARKER.findall(trial.prompt(_USER, _CALL, _RESULT))) < markers
+            trial.template = trial.template if is_shorter else before
         return True
     # Any template shows the arguments of a call that is written as a turn. Few show its name.
     call = replace(_CALL, tool_calls=(replace(_CALL.tool_calls[0], name="zqcalled"),))
@@ -225,4 +237,8 @@ def _learn_call_turns(trial: _Trial, abilities: Abilities) -> Abilities:
     call = replace(_CALL, tool_calls=(replace(_CALL.tool_calls[0], id=long_id),))
     if not trial.shows("zqvalue", _USER, call, replace(_RESULT, tool_call_id=long_id)):
         abilities = replace(abilities, ids="nine characters")
+    renamed = replace(_CALL, tool_calls=(replace(_CALL.tool_calls[0], name="zqcalled"),))
+    turn = trial.prompt(_USER, renamed, _RESULT).partition("zqvalue")[0]
+    if "zqcall001" in turn and "zqcalled" not in turn:  # So the name must be in the id.
+        abilities = replace(abilities, ids="numbered")
     return abilities

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment
 
 
 class _GenerationTag(Extension):
@@ -42,7 +42,9 @@ def _strftime_now(pattern: str) -> str:
     return datetime.now().strftime(pattern)
 
 
-_SANDBOX = ImmutableSandboxedEnvironment(
+# Unlike transformers', it lets a template change its lists, as llama.cpp does and the templates in
+# GGUF files expect. So each rendering must get data of its own.
+_SANDBOX = SandboxedEnvironment(
     trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
 )
 _SANDBOX.filters["tojson"] = _tojson

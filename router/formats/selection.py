@@ -8,10 +8,11 @@ from jinja2 import TemplateSyntaxError
 
 from cluster.errors import ConfigError, ModelError
 from router.formats.chat_format import ChatFormat, Writer
+from router.formats.derivation import choose_dialect
 from router.formats.markup import PlainMarkup, ToolMarkup
 from router.formats.media_probe import probe_media
 from router.formats.named import NAMED_FORMATS
-from router.formats.parser import Dialect, dialect_named, identify
+from router.formats.parser import Dialect, dialect_named
 from router.formats.parser.dialect import MARKER
 from router.formats.placements import (
     BY_MODEL_TYPE,
@@ -207,20 +208,20 @@ def _templated(
             source: (template.reading(key), can) for source, (template, can) in probed.items()
         }
     writers = {source: Writer(template.write, can) for source, (template, can) in probed.items()}
-    if configured:
-        dialect, dialect_reason = configured, "tool_parser names it"
-    else:
-        dialect, dialect_reason = _dialect_of(tool_source, writers[tool_source].abilities)
+    writer = writers[tool_source]
+    choice = choose_dialect(tool_source, writer.write, writer.abilities, configured)
     return ChatFormat(
         name=name,
         reason=reason,
-        dialect=dialect,
-        dialect_reason=dialect_reason,
+        dialect=choice.dialect,
+        dialect_reason=choice.reason,
+        dialect_problem=choice.problem,
+        proof=choice.proof,
         stops=(),
         can_reason=any(
             template.shapes.thinking
             or template.shapes.reasoning_key
-            or any(tags.close.strip() in source for tags in dialect.thinking)
+            or any(tags.close.strip() in source for tags in choice.dialect.thinking)
             for source, (template, _) in probed.items()
         ),
         without_tools=writers[plain_source],
@@ -244,15 +245,3 @@ def _probed(source: str, metadata: Metadata) -> tuple[ChatTemplate, Abilities]:
     except TemplateSyntaxError as error:
         raise ModelError(f"line {error.lineno}: {str(error.message).rstrip('.')}") from error
     return probe(ChatTemplate(jinja, metadata.special_tokens))
-
-
-def _dialect_of(source: str, abilities: Abilities) -> tuple[Dialect, str]:
-    found = identify(source)
-    # GLM-4 is known by its opening tokens, which templates that have no tools share.
-    if found and (abilities.tools or found[0].name != "glm4"):
-        return found
-    if abilities.tools:
-        reason = "the template has tools in no known dialect; set tool_parser if calls are missed"
-    else:
-        reason = "the template has no tools of its own"
-    return dialect_named("hermes"), reason

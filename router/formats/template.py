@@ -12,6 +12,7 @@ from router.formats.turns import named_results
 from router.types.conversation import Conversation, Message, Tool, ToolCall
 
 REASONING_PART = "a part of the content"
+REASONING_BLOCK = "a block of the content"
 
 _OURS = frozenset({"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"})
 
@@ -29,7 +30,7 @@ class Shapes:
     silent_call: Literal[""] | None = ""  # The content of a turn that has only calls.
     result_role: str = "tool"
     named_results: bool = False
-    reasoning_key: str | None = None  # Or REASONING_PART. None where it was not seen to read any.
+    reasoning_key: str | None = None  # Or a part, or a block. None if it reads none.
     always_reasoning: bool = False  # Whether that key must be there even when empty.
     # The variables that switch thinking on (under True) and off (under False).
     thinking: Mapping[bool | None, Mapping[str, Any]] = field(default_factory=dict)
@@ -101,7 +102,12 @@ class ChatTemplate:
             entry["tool_calls"] = [self._call(call) for call in message.tool_calls]
             if not message.content and shapes.silent_call is None:
                 entry["content"] = None
-        if message.reasoning and shapes.reasoning_key == REASONING_PART:
+        if message.role == "assistant" and shapes.reasoning_key == REASONING_BLOCK:
+            # Such a template takes blocks in all of the assistant's turns, or in none.
+            texts = {"thoughts": message.reasoning, "response": message.content}
+            blocks = [{"type": kind, "text": text} for kind, text in texts.items() if text]
+            entry["content"] = {"blocks": blocks}
+        elif message.reasoning and shapes.reasoning_key == REASONING_PART:
             entry["content"] = [
                 {"type": "thinking", "thinking": message.reasoning},
                 {"type": "text", "text": message.content},

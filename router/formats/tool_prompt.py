@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import groupby
 
-from cluster.errors import RequestError
+from router.formats.parser import Dialect, dialect_named, write_calls
 from router.formats.parser.dialect import MARKER
 from router.formats.template import describe
 from router.formats.turns import Abilities, named_results, paragraphs, with_instructions
@@ -27,61 +27,8 @@ _RESULT = "The tool {name} returned:\n<tool_response>\n{content}\n</tool_respons
 PROMPT_TAGS = frozenset(MARKER.findall(_INSTRUCTIONS + _RESULT))
 
 
-@dataclass(frozen=True, slots=True)
-class Spelling:
-    """How a dialect whose arguments are JSON writes a turn's calls."""
-
-    call: str
-    opening: str = ""
-    between: str = "\n"
-    closing: str = ""
-
-    def write(self, calls: Sequence[ToolCall]) -> str:
-        written = (
-            self.call.format(
-                id=call.id,
-                name=call.name,
-                json_name=json.dumps(call.name, ensure_ascii=False),
-                arguments=call.arguments,
-            )
-            for call in calls
-        )
-        return self.opening + self.between.join(written) + self.closing
-
-
-_OBJECT = '{{"name": {json_name}, "arguments": {arguments}}}'
-_LLAMA_OBJECT = '{{"name": {json_name}, "parameters": {arguments}}}'
-
-SPELLINGS = {
-    # An array in one tag is the form that SmolLM2 was trained on.
-    "hermes": Spelling(_OBJECT, "<tool_call>[", ", ", "]</tool_call>"),
-    "llama3": Spelling(_LLAMA_OBJECT, between="; "),
-    "mistral": Spelling(_OBJECT, "[TOOL_CALLS][", ", ", "]"),
-    "deepseek-v3": Spelling(f"```json\n{_LLAMA_OBJECT}\n```"),
-    "deepseek-r1": Spelling(
-        "<｜tool▁call▁begin｜>function<｜tool▁sep｜>{name}\n"
-        "```json\n{arguments}\n```<｜tool▁call▁end｜>",
-        opening="<｜tool▁calls▁begin｜>",
-        closing="<｜tool▁calls▁end｜>",
-    ),
-    "deepseek-v3.1": Spelling(
-        "<｜tool▁call▁begin｜>{name}<｜tool▁sep｜>{arguments}<｜tool▁call▁end｜>",
-        opening="<｜tool▁calls▁begin｜>",
-        between="",
-        closing="<｜tool▁calls▁end｜>",
-    ),
-    "kimi-k2": Spelling(
-        "<|tool_call_begin|>{id}<|tool_call_argument_begin|>{arguments}<|tool_call_end|>",
-        opening="<|tool_calls_section_begin|>",
-        between="",
-        closing="<|tool_calls_section_end|>",
-    ),
-    "chatml-function-calling": Spelling("functions.{name}:\n{arguments}"),
-}
-
-
 def with_tool_prompt(
-    conversation: Conversation, abilities: Abilities, dialect: str
+    conversation: Conversation, abilities: Abilities, dialect: Dialect
 ) -> Conversation:
     """Writes into plain turns whatever the format cannot. The conversation is already quoted."""
     messages, tools = conversation.messages, conversation.tools
@@ -92,26 +39,16 @@ def with_tool_prompt(
     if tools and not abilities.tools:
         instructions = _INSTRUCTIONS.format(
             tools=json.dumps([describe(tool) for tool in tools], ensure_ascii=False),
-            example=_spelling(dialect).write([_EXAMPLE]),
+            example=write_calls(dialect, [_EXAMPLE]),
         )
         messages, tools = with_instructions(messages, instructions, abilities), ()
     return replace(conversation, messages=messages, tools=tools)
 
 
-def _spelling(dialect: str) -> Spelling:
-    if dialect not in SPELLINGS:
-        raise RequestError(
-            f"This model's chat format has no tools, and they cannot be prompted for in the "
-            f"{dialect} dialect; set the model's tool_parser to one of {', '.join(SPELLINGS)}.",
-            "tools",
-        )
-    return SPELLINGS[dialect]
-
-
-def _calls_as_text(message: Message, dialect: str) -> Message:
+def _calls_as_text(message: Message, dialect: Dialect) -> Message:
     if not message.tool_calls:
         return message
-    calls = _spelling(dialect).write(message.tool_calls)
+    calls = write_calls(dialect if dialect.forms else dialect_named("hermes"), message.tool_calls)
     return replace(message, content=paragraphs(message.content, calls), tool_calls=())
 
 

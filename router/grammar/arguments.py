@@ -2,14 +2,17 @@
 
 import json
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
-from router.formats.parser import JSON, Form, LiteralCall, Notation, TaggedCall
+from router.formats.parser import JSON, PYTHON, Form, LiteralCall, Notation, TaggedCall
 from router.formats.parser.schema import ALL_TYPES, ArgumentTypes, type_of
 from router.formats.parser.tags import TAGGED_KEY
 from router.formats.parser.values import BARE_KEY, as_json
+from router.formats.parser.writing import write_value
 from router.grammar.lark import (
     ANY_BYTES,
+    PYTHON_STRING,
     Grammar,
     Lexeme,
     UnenforceableError,
@@ -57,7 +60,9 @@ def _ends_raw_text(form: Form, body: TaggedCall) -> Lexeme:
 
 def tagged_arguments(grammar: Grammar, form: Form, body: TaggedCall, schema: Any, root: Any) -> str:
     tags = _Tags(grammar, form, body, root)
-    objects = [tags.members(shape.schema) for shape in _argument_shapes(schema, root)]
+    objects = [tags.members(shape.schema) for shape in argument_shapes(schema, root)]
+    if body.empty and not schema.get("required"):
+        objects.append(grammar.join(literal(body.empty)))
     return f"{grammar.rule(*objects)} {grammar.join(*grammar.framing(body.gap + body.end))}"
 
 
@@ -66,12 +71,12 @@ def literal_arguments(grammar: Grammar, body: LiteralCall, schema: Any, root: An
     literals = _Literals(grammar, body.notation, root)
     objects = [
         literals.members(shape.schema, body.assign, bare_keys=True)
-        for shape in _argument_shapes(schema, root)
+        for shape in argument_shapes(schema, root)
     ]
     return f"{grammar.rule(*objects)} {grammar.join(literal(body.close))}"
 
 
-def _argument_shapes(schema: Any, root: Any) -> list[Shape]:
+def argument_shapes(schema: Any, root: Any) -> list[Shape]:
     found = shapes(schema, root)
     for shape in found:
         if extra := shape.schema.keys() - _SIMPLE_OBJECT:
@@ -82,7 +87,9 @@ def _argument_shapes(schema: Any, root: Any) -> list[Shape]:
     return found
 
 
-def _members(schema: Mapping[str, Any], member: _Member) -> tuple[dict[str, tuple[str, bool]], str]:
+def members_of(
+    schema: Mapping[str, Any], member: _Member
+) -> tuple[dict[str, tuple[str, bool]], str]:
     """Each declared key's grammar and whether it is required, and that of other keys, if any."""
     others = schema.get("additionalProperties", "properties" not in schema)
     required = dict.fromkeys(schema.get("required", ()))
@@ -120,18 +127,21 @@ class _Literals:
     def members(self, schema: Mapping[str, Any], assign: str, *, bare_keys: bool) -> str:
         def spelled(key: str) -> Lexeme:
             is_bare = bare_keys and key and key == key.strip() and BARE_KEY.fullmatch(key)
-            return literal(key if is_bare else json.dumps(key, ensure_ascii=False))
+            ways = [json.dumps(key, ensure_ascii=False), *[repr(key)] * (self._notation == PYTHON)]
+            return literal(key) if is_bare else one_of(map(literal, ways))
 
         def member(key: str | None, value_schema: Any) -> str:
             if key is None:
-                free = regex(_FREE_KEY if bare_keys else r'"[^"\\\x00-\x1f]{0,64}"')
+                quotes = "\"'" if self._notation == PYTHON else '"'
+                in_quotes = "|".join(rf"{q}[^\"'\\\x00-\x1f]{{0,64}}{q}" for q in quotes)
+                free = regex(_FREE_KEY if bare_keys else in_quotes)
                 name = all_of(free, but=map(spelled, _declared(schema)))
             else:
                 name = spelled(key)
-            value = self._value(value_schema)
+            value = self.value(value_schema)
             return value and self._grammar.join(name, literal(assign), value)
 
-        items, free = _members(schema, member)
+        items, free = members_of(schema, member)
         keys = sorted(items, key=str.lower) if self._notation.sorted_keys else list(items)
         return self._with_commas([items[key] for key in keys], free)
 
@@ -151,7 +161,7 @@ class _Literals:
         if self._parts > MAX_PARTS:
             raise UnenforceableError(f"it is too large (over {MAX_PARTS} keys and kinds of value)")
 
-    def _value(self, schema: Any) -> str:
+    def value(self, schema: Any) -> str:
         """Empty if no value fits."""
         if (key := json.dumps(schema)) not in self._rules:
             self._count_part()
@@ -172,11 +182,13 @@ class _Literals:
                 return self._constant(None)
             case "string" if notation.raw_quote and (text := raw_string(schema)):
                 return self._raw(all_of(text, but=[containing(quoted(notation.raw_quote))]))
+            case "string" if notation == PYTHON and len(schema) == 1:
+                return grammar.join(PYTHON_STRING)
             case "object" if schema.keys() <= _SIMPLE_OBJECT:
                 members = self.members(schema, f":{notation.space}", bare_keys=notation.bare_keys)
                 return f'"{{" {members} "}}"'
             case "array" if schema.keys() <= _SIMPLE_ARRAY and _has_uniform_items(schema):
-                if item := self._value(schema.get("items", True)):
+                if item := self.value(schema.get("items", True)):
                     least, most = int(schema.get("minItems", 0)), schema.get("maxItems")
                     count = f"{max(least - 1, 0)},{'' if most is None else int(most) - 1}"
                     return (
@@ -188,9 +200,11 @@ class _Literals:
         quote = self._notation.raw_quote
         if quote and isinstance(value, str) and quote not in value:
             return self._raw(literal(value))
+        # Templates write what is nested with `tojson` as often as in their own notation.
         text = json.dumps(value, ensure_ascii=False)
         native = dict(zip(JSON.constants, self._notation.constants, strict=True))
-        return self._grammar.join(literal(native.get(text, text)))
+        own = repr(value) if self._notation == PYTHON else native.get(text, text)
+        return self._grammar.join(one_of(map(literal, dict.fromkeys([own, text]))))
 
     def _raw(self, text: Lexeme) -> str:
         quote = self._grammar.framing(self._notation.raw_quote)
@@ -211,6 +225,7 @@ class _Tags:
         self._root = root
         self._types = ArgumentTypes(root)
         self._close = grammar.framing(body.padding + body.value_close)
+        self._python = _Literals(grammar, PYTHON, root)
 
     def members(self, schema: Mapping[str, Any]) -> str:
         grammar, body = self._grammar, self._body
@@ -235,7 +250,7 @@ class _Tags:
             ]
             return grammar.rule(*options) if options else ""
 
-        items, free = _members(schema, member)
+        items, free = members_of(schema, member)
         sequence = [item if required else f"{item}?" for item, required in items.values()]
         return " ".join([*sequence, f"{free}*"] if free else sequence)
 
@@ -273,8 +288,20 @@ class _Tags:
         join = self._grammar.join
         return (
             [*(self._closed(one_of(strings)) if strings else []), *bounded],
-            [join(_json(self._grammar, other, self._root), *self._close) for other in others],
+            [join(self._literal(other), *self._close) for other in others],
         )
+
+    def _literal(self, schema: Any) -> str:
+        """A value that is no string, as the template prints it."""
+        grammar, python_types = self._grammar, self._body.python_types
+        words = {"boolean": [True, False], "null": [None]}.get(str(schema.get("type")))
+        words = schema["enum"] if schema.keys() == {"enum"} else words
+        if words and any(type_of(word) in python_types for word in words):
+            return grammar.join(one_of(literal(write_value(self._body, word)) for word in words))
+        if schema.get("type") in python_types:
+            with suppress(UnenforceableError):  # JSON takes a larger schema.
+                return self._python.value(schema)
+        return _json(grammar, schema, self._root)
 
     def _closed(self, text: Lexeme) -> list[str]:
         grammar, body = self._grammar, self._body
@@ -314,14 +341,18 @@ class _Tags:
         return literal(text)
 
     def _misread(self, rivals: frozenset[str]) -> list[Lexeme]:
-        """Strings that the parser would take for something else."""
-        found = []
-        # A string must also stop being possible where the tag after a scalar starts, or the
-        # lexer would stay with the string.
-        tag = quoted((self._body.padding + self._body.value_close)[0])
-        for kind in sorted(rivals):
-            if kind in _SCALAR_TEXT:
-                found.append(regex(rf"[ \t\r\n]*({_SCALAR_TEXT[kind]})([ \t\r\n]*|{tag}(?s:.*))"))
-            else:
-                found.append(regex(rf"[ \t\r\n]*{_CONTAINER_START[kind]}(?s:.*)"))
-        return found
+        return misread(rivals, (self._body.padding + self._body.value_close)[0])
+
+
+def misread(rivals: frozenset[str], closer_start: str) -> list[Lexeme]:
+    """Strings that the parser would take for a value of one of these other types."""
+    found = []
+    # A string must also stop being possible where the tag after a scalar starts, or the lexer
+    # would stay with the string.
+    tag = quoted(closer_start)
+    for kind in sorted(rivals):
+        if kind in _SCALAR_TEXT:
+            found.append(regex(rf"[ \t\r\n]*({_SCALAR_TEXT[kind]})([ \t\r\n]*|{tag}(?s:.*))"))
+        else:
+            found.append(regex(rf"[ \t\r\n]*{_CONTAINER_START[kind]}(?s:.*)"))
+    return found

@@ -6,10 +6,20 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from router.formats.parser import JSON, Dialect, Form, JsonCall, LiteralCall, NamedJson, TaggedCall
+from router.formats.parser import (
+    JSON,
+    Dialect,
+    Form,
+    JsonCall,
+    LiteralCall,
+    NamedJson,
+    NestedTags,
+    TaggedCall,
+)
 from router.formats.parser.cursor import words
-from router.formats.parser.dialect import MARKER
+from router.formats.parser.dialect import ID, MARKER
 from router.grammar.arguments import literal_arguments, tagged_arguments
+from router.grammar.elements import Elements
 from router.grammar.lark import (
     ANY_TEXT,
     GAP,
@@ -22,6 +32,7 @@ from router.grammar.lark import (
     json_source,
     literal,
     one_of,
+    optional,
     phrase_pattern,
     quoted,
     regex,
@@ -63,7 +74,7 @@ class CallRules:
         root = tool.parameters or {"properties": {}}
         check_schema(root)
         schema = _arguments_schema(root)
-        has_bare_name = any(not isinstance(form.body, JsonCall) for form in self._calls)
+        has_bare_name = not all(map(_is_object, self._calls))
         if has_bare_name and not _BARE_NAME.fullmatch(tool.name):
             raise UnenforceableError(
                 "this model writes a tool's name without quotes, so it may hold only letters, "
@@ -98,6 +109,7 @@ class CallRules:
             *(
                 grammar.join(*grammar.framing(form.opening), self.any(form), self.more(form))
                 for form in self._calls
+                if form.forced
             )
         )
 
@@ -109,11 +121,13 @@ class CallRules:
         text, *objects = map(grammar.lexeme, self._texts(first))
         options = [grammar.join(all_of(text, but=[regex(GAP)]))]  # No turn is empty.
         options += map(grammar.join, objects)
+        if dialect.headers.last:
+            options.append(grammar.join(text, *grammar.framing(dialect.headers.last)))
         if dialect.headers.next:
             onward = grammar.framing(dialect.headers.next[0])
             options.append(grammar.join(text, *onward, self.calls()))
         for form, calls in self._calls.items():
-            if form.leading and form not in first:
+            if not form.forced or (form.leading and form not in first):
                 continue
             after_text = form.marked or len(calls) <= MAX_TOOLS_AFTER_TEXT
             before = text if after_text and not form.leading else regex(GAP)
@@ -134,7 +148,7 @@ class CallRules:
         starts = [phrase_pattern(tags.open) for tags in self._dialect.thinking]
         signs, objects = self._call_signs(), []
         for form in first:
-            if isinstance(form.body, JsonCall):  # The name need not be its first key.
+            if _is_object(form):  # The name need not be its first key.
                 starts.append(rf"{phrase_pattern(form.opening)}{GAP}\{{")
                 but = [containing(*signs, self._unmarked_sign(form))]
                 objects.append(all_of(*starting(starts[-1]), but=but))
@@ -159,8 +173,9 @@ class CallRules:
 
     def _unmarked_sign(self, form: Form) -> str:
         names = "|".join(map(quoted, self._names))
-        if isinstance(form.body, JsonCall):
-            return rf'"name"{GAP}:{GAP}"(({names})"|[^"\\\n]*\\)'
+        if isinstance(form.body, JsonCall) and _is_object(form):
+            key = rf'"{quoted(form.body.name_key)}"{GAP}:' if form.body.name_key else r"\{"
+            return rf'{key}{GAP}"(({names})"|[^"\\\n]*\\)'
         after = GAP + quoted(form.body.open) if isinstance(form.body, LiteralCall) else ""
         return f"{phrase_pattern(form.opening)}{GAP}({names}){after}"
 
@@ -172,7 +187,7 @@ class CallRules:
         for call in self._calls[form]:
             head = [*map(join, call.head)]
             # What all tools share is written once, as the parser's work grows with the choices.
-            start, own = (head[:-1], head[-1:]) if isinstance(form.body, JsonCall) else ([], head)
+            start, own = (head[:-1], head[-1:]) if _is_object(form) else ([], head)
             by_start.setdefault(" ".join(start), []).append(" ".join([*own, call.rest]))
         rule = self._grammar.rule
         return rule(*(f"{start} {rule(*calls)}" for start, calls in by_start.items()))
@@ -184,6 +199,10 @@ class CallRules:
         closed = form.close in self._dialect.ends_of_turn or isinstance(form.body, TaggedCall)
         close = "" if closed else form.close
         end = grammar.join(*grammar.spaced(close + form.section_close))
+        if close and form.section_close:  # Some templates leave a section of one call open.
+            end = grammar.rule(end, grammar.join(*grammar.spaced(close)))
+        if grammar.exact and (last := self._dialect.headers.last) and not form.section_close:
+            end += f" ({grammar.join(*grammar.framing(last))})?"
         if grammar.exact:
             repeats = self._parallel
         else:  # Text may follow, and so another call is a new opening, unless they share a section.
@@ -195,15 +214,17 @@ class CallRules:
         return f"({grammar.join(*between, self.any(form))})* {end}"
 
     def _call(self, form: Form, name: str, arguments: str) -> CallRule:
+        call = self._body(form, name, arguments)
+        if not form.after_recipient:
+            return call
+        rest = " ".join([*map(self._grammar.join, call.head), call.rest])
+        return CallRule((literal(name), *self._grammar.framing(form.after_recipient)), rest)
+
+    def _body(self, form: Form, name: str, arguments: str) -> CallRule:
         grammar, body = self._grammar, form.body
         match body:
             case JsonCall():
-                keys = [body.arguments_key] if grammar.exact else ["arguments", "parameters"]
-                key = one_of(literal(json.dumps(key)) for key in keys)
-                comma = regex(", ?") if grammar.exact else sequence(grammar.spaced(", "))
-                end = grammar.spaced("}" if grammar.exact else " }")
-                rest = grammar.join(comma, key, regex(": ?"), arguments, *end)
-                return CallRule(self._json_head(name, form), rest)
+                return self._json_call(form, body, name, arguments)
             case NamedJson():
                 ways = body.between[:1] if grammar.exact else body.between
                 if not form.marked:  # Only what follows a name shows that it is one.
@@ -211,8 +232,9 @@ class CallRules:
                     return CallRule(head, arguments)
                 between = grammar.rule(*(grammar.join(*grammar.spaced(way)) for way in ways))
                 return CallRule((literal(name),), grammar.join(self._id(body), between, arguments))
-            case TaggedCall():
-                return CallRule((literal(name), *grammar.framing(body.name_close)), arguments)
+            case TaggedCall() | NestedTags():
+                close = body.name_close if grammar.exact else body.name_close.rstrip()
+                return CallRule((literal(name), *grammar.framing(close)), arguments)
             case LiteralCall():
                 return CallRule((literal(name), *grammar.framing(body.open)), arguments)
 
@@ -222,6 +244,8 @@ class CallRules:
             case TaggedCall() as body:
                 arguments = tagged_arguments(grammar, form, body, schema, root)
                 return f"{arguments} {grammar.join(*grammar.framing(form.close))}"
+            case NestedTags() as body:
+                return Elements(grammar, body, root, strict=True).arguments(schema)
             case LiteralCall() as body:
                 return literal_arguments(grammar, body, schema, root)
         return grammar.rule(json_source(standalone(schema, root)))
@@ -230,6 +254,8 @@ class CallRules:
         grammar, body = self._grammar, form.body
         if isinstance(body, TaggedCall):
             return LooseTags(grammar, form, body, schema).arguments(schema)
+        if isinstance(body, NestedTags):
+            return Elements(grammar, body, schema, strict=False).arguments(schema)
         notation = body.notation if isinstance(body, LiteralCall) else JSON
         values = LooseValues(grammar, notation, schema, indented=not grammar.exact)
         shapes = object_shapes(schema, schema)
@@ -238,19 +264,39 @@ class CallRules:
             return f"{values.opening('')} {grammar.rule(*lists)}"
         return values.one_of([Shape("object", {"type": "object", **shape}) for shape in shapes])
 
-    def _json_head(self, name: str, form: Form) -> tuple[Piece, ...]:
-        exact = self._grammar.exact
+    def _json_call(self, form: Form, body: JsonCall, name: str, arguments: str) -> CallRule:
+        grammar, exact = self._grammar, self._grammar.exact
+        colon, spelled = regex(": ?"), literal(json.dumps(name, ensure_ascii=False))
+        comma = regex(", ?") if exact else sequence(grammar.spaced(", "))
+        opening, end = (
+            grammar.spaced("{" if exact else "{ "),
+            grammar.spaced("}" if exact else " }"),
+        )
+        if not body.name_key:
+            return CallRule((*opening, spelled), grammar.join(colon, arguments, *end))
         # Llama often puts a type first. Free text could not become a call once it had done so.
-        typed = [] if form.marked and exact else [regex('("type": "function", )?')]
-        spelled = literal(json.dumps(name, ensure_ascii=False))
-        opening = self._grammar.spaced("{" if exact else "{ ")
-        return (*opening, *typed, literal('"name"'), regex(": ?"), spelled)
+        opening += [] if form.marked and exact else [regex('("type": "function", )?')]
+        if body.id_key:
+            call_id = [literal(json.dumps(body.id_key)), colon, *grammar.framing(f'"{ID}"')]
+            if body.id_first:
+                opening.append(optional([*call_id, comma]))
+            else:
+                end = [optional([comma, *call_id]), *end]
+        keys = [body.arguments_key, *([] if exact else ["arguments", "parameters"])]
+        key = one_of(literal(json.dumps(key)) for key in dict.fromkeys(keys))
+        head = (*opening, literal(json.dumps(body.name_key)), colon, spelled)
+        return CallRule(head, grammar.join(comma, key, colon, arguments, *end))
 
     def _id(self, body: NamedJson) -> str:
         if not body.id_open:
             return ""
         call_id = self._grammar.join(*self._grammar.framing(body.id_open), regex(body.id_pattern))
         return call_id if body.id_required else f"({call_id})?"
+
+
+def _is_object(form: Form) -> bool:
+    """Whether a call is one JSON object and nothing else."""
+    return isinstance(form.body, JsonCall) and not form.after_recipient
 
 
 def _arguments_schema(root: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -54,6 +54,8 @@ class FreeTurn:
             if reasoning_open:
                 thoughts += self._reasoning([], tags.close, message)
         options += [f"{grammar.join(*grammar.spaced(n))} {message}" for n in dialect.headers.next]
+        if dialect.headers.last:
+            options.append(grammar.join(*grammar.spaced(dialect.headers.last)))
         grammar.define(message, " | ".join(options))
         return grammar.rule(*thoughts) if thoughts else message
 
@@ -113,8 +115,12 @@ class FreeTurn:
         headers = dialect.headers
         # Here the header's place is also that of a tool's name, and other text has no meaning.
         if headers.required or (headers.next and any(map(str.strip, headers.answer))):
-            answers = (grammar.join(*grammar.spaced(header)) for header in headers.answer)
-            return f"{grammar.rule(*answers)} {prose}"
+            starts = [grammar.join(*grammar.spaced(header)) for header in headers.answer]
+            starts += (
+                f"{grammar.join(*grammar.spaced(form.opening))} {self._call(form)}"
+                for form in self._marked
+            )
+            return f"{grammar.rule(*starts)} {prose}"
         heads = [self._any_head(form) for form in dialect.forms if not form.marked]
         thinking = [tags.open for tags in dialect.thinking]
         heads += [regex(GAP + phrase_pattern(tag)) for tag in thinking]
@@ -126,12 +132,16 @@ class FreeTurn:
         options = self._ends(first, message)
         return grammar.rule(*options, *([f"{grammar.rule(*steps)} {prose}"] if steps else []))
 
+    def _call(self, form: Form) -> str:
+        """From after its opening."""
+        return f"{self._calls.any(form)} {self._calls.more(form)}"
+
     def _steps(self, text: Lexeme, token: str) -> list[str]:
         """Text, and then something after which text goes on."""
         grammar = self._grammar
         steps = [grammar.join(text, token)] if token else []
         for form in self._marked:
-            call = f"{self._calls.any(form)} {self._calls.more(form)}"
+            call = self._call(form)
             for opening in dict.fromkeys(filter(None, (form.opening, form.open))):
                 steps += [grammar.join(text, *way, call) for way in self._spellings(opening)]
         in_sentence = all_of(text, sequence([ANY_TEXT, _BEFORE_MENTION]))
@@ -145,7 +155,11 @@ class FreeTurn:
         """Text that ends the turn, or leads to another message."""
         grammar = self._grammar
         onward = (grammar.spaced(framing.lstrip()) for framing in self._dialect.headers.next)
-        return [grammar.join(text), *(grammar.join(text, *way, message) for way in onward)]
+        ends = [[], *filter(None, [grammar.spaced(self._dialect.headers.last)])]
+        return [
+            *(grammar.join(text, *end) for end in ends),
+            *(grammar.join(text, *way, message) for way in onward),
+        ]
 
     def _spellings(self, framing: str) -> list[list[Piece]]:
         return self._grammar.spellings(framing, self._grammar.spaced)

@@ -14,6 +14,7 @@ from typing import Any
 from llguidance import LLMatcher, LLTokenizer, regex_to_lark
 
 from router.formats.parser.cursor import words
+from router.formats.parser.dialect import ID, NUMBER, PLACEHOLDER, TYPE
 
 MAX_SOURCE = 1 << 20
 MAX_PATTERN = 1 << 14
@@ -28,6 +29,11 @@ _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_sep
 
 GAP = r"[ \t\r\n]*"
 _LAYOUT = r"[ \t\r\n]{0,8}"  # Bounded, so that it cannot use up max_tokens.
+_PLACEHOLDERS = {
+    ID: "[A-Za-z0-9_.:-]{1,64}",
+    NUMBER: "[0-9]{1,6}",
+    TYPE: "(number|integer|boolean|null|array|object)",
+}
 
 
 class UnenforceableError(Exception):
@@ -61,11 +67,15 @@ def quoted(text: str) -> str:
 
 def phrase_pattern(framing: str) -> str:
     """A pattern for the framing as the parser takes it."""
-    return GAP.join(map(quoted, words(framing)))
+    return GAP.join(_PLACEHOLDERS.get(word) or quoted(word) for word in words(framing))
 
 
 def sequence(pieces: Iterable[Piece]) -> Lexeme:
     return Lexeme(f"({' '.join(p.source for p in pieces if isinstance(p, Lexeme))})")
+
+
+def optional(pieces: Iterable[Piece]) -> Lexeme:
+    return Lexeme(f"({sequence(pieces).source}?)")
 
 
 def one_of(lexemes: Iterable[Lexeme]) -> Lexeme:
@@ -84,10 +94,29 @@ def containing(*patterns: str) -> Lexeme:
 ANY_TEXT = regex("(?s:.*)")
 # Unlike that of any text, llguidance sees at once that the negation of this matches nothing.
 ANY_BYTES = Lexeme(r"(~/[^\s\S]/)")
+_ESCAPE = r"\\([^xuUN]|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U000[0-9a-fA-F]{5})"
+PYTHON_STRING = one_of(
+    regex(pattern)
+    for q in "\"'"
+    for pattern in (
+        rf"{q}([^{q}\\\n]|{_ESCAPE})*{q}",
+        rf"{q}{{3}}({q}{{0,2}}([^{q}\\]|{_ESCAPE}))*{q}{{3}}",
+    )
+)
 
 
 def json_source(schema: Mapping[str, Any]) -> str:
     return f"%json {json.dumps({**schema, 'x-guidance': _JSON_OPTIONS})}"
+
+
+def _exactly(text: str) -> list[Lexeme]:
+    parts = filter(None, PLACEHOLDER.split(text))
+    return [regex(_PLACEHOLDERS[p]) if p in _PLACEHOLDERS else literal(p) for p in parts]
+
+
+def _with_any_layout(text: str) -> list[Lexeme]:
+    parts = re.split(r"(\s+)", text)
+    return [p for part in parts for p in ([regex(_LAYOUT)] if part.isspace() else _exactly(part))]
 
 
 class Grammar:
@@ -110,16 +139,17 @@ class Grammar:
 
     def framing(self, text: str) -> list[Piece]:
         """A dialect's own text. Nothing from a user may come this way, and become a token."""
-        parts = filter(None, self._token_text.split(text))
-        return [f"<[{self._tokens[p]}]>" if p in self._tokens else literal(p) for p in parts]
+        return self._spell(text, _exactly)
 
     def spaced(self, text: str) -> list[Piece]:
         """Framing in which whitespace is only layout."""
-        spell = self.framing
-        if self.exact:
-            return spell(text)
-        parts = filter(None, re.split(r"(\s+)", text))
-        return [p for part in parts for p in ([regex(_LAYOUT)] if part.isspace() else spell(part))]
+        return self._spell(text, _exactly if self.exact else _with_any_layout)
+
+    def _spell(self, text: str, spell: Callable[[str], list[Lexeme]]) -> list[Piece]:
+        pieces: list[Piece] = []
+        for part in self._token_text.split(text):
+            pieces += [f"<[{self._tokens[part]}]>"] if part in self._tokens else spell(part)
+        return pieces
 
     def spellings(self, text: str, spell: Callable[[str], list[Piece]]) -> list[list[Piece]]:
         """The parser cannot tell a marker's token from its letters, so both are the marker."""

@@ -13,6 +13,7 @@ from router.formats.parser import JSON, PYTHON, Notation
 from router.formats.parser.values import BARE_KEY
 from router.grammar.lark import (
     ANY_TEXT,
+    PYTHON_STRING,
     Grammar,
     Lexeme,
     all_of,
@@ -35,15 +36,6 @@ _NUMBERS = {
     "integer": regex(r"-?(0|[1-9]\d*)"),
     "number": regex(r"-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?"),
 }
-_ESCAPE = r"\\([^xuUN]|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U000[0-9a-fA-F]{5})"
-_PYTHON_STRING = one_of(
-    regex(pattern)
-    for q in "\"'"
-    for pattern in (
-        rf"{q}([^{q}\\\n]|{_ESCAPE})*{q}",
-        rf"{q}{{3}}({q}{{0,2}}([^{q}\\]|{_ESCAPE}))*{q}{{3}}",
-    )
-)
 _LETTER = r"""[^\x00-\x20"'=:,<>()\[\]{}]"""
 _BARE_KEY = regex(f"{_LETTER}( ?{_LETTER}){{0,63}}")
 _INDENT = r"( |\n[ \t]{0,40})?"
@@ -158,7 +150,7 @@ class LooseValues:
         return one_of(map(literal, dict.fromkeys(ways)))
 
     def _string(self) -> Lexeme:
-        return _PYTHON_STRING if self._notation == PYTHON else _JSON_STRING
+        return PYTHON_STRING if self._notation == PYTHON else _JSON_STRING
 
     def _shape(self, shape: Shape) -> str:
         grammar, notation, schema = self._grammar, self._notation, shape.schema

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import reduce
 from typing import Any
 
-from router.formats.parser import JSON, Form, TaggedCall
+from router.formats.parser import JSON, PYTHON, Form, TaggedCall
 from router.formats.parser.tags import TAGGED_KEY, has_key_tags
 from router.grammar.arguments import MAX_COUNTED
 from router.grammar.lark import (
@@ -40,7 +40,8 @@ class LooseTags:
         self._grammar = grammar
         self._body = body
         self._root = root
-        self._values = LooseValues(grammar, JSON, root, indented=True)
+        notation = PYTHON if {"array", "object"} & set(body.python_types) else JSON
+        self._values = LooseValues(grammar, notation, root, indented=True)
         self._closing = body.end + form.close
 
     def arguments(self, schema: Any) -> str:
@@ -56,8 +57,9 @@ class LooseTags:
                 "required": list(filter(TAGGED_KEY.fullmatch, schema.get("required", ()))),
             }
         )
-        key_open = grammar.join(*grammar.spaced(body.gap + body.key_open))
-        end = grammar.join(*grammar.spaced(body.gap + self._closing))
+        gap = body.gap or body.name_close[len(body.name_close.rstrip()) :]
+        key_open = grammar.join(*grammar.spaced(gap + body.key_open))
+        end = grammar.join(*grammar.spaced(body.empty + gap + self._closing))
         # What follows a closed value, and what follows a key's opening tag.
         rest, keyed = grammar.reserve(), grammar.reserve()
         count = len(members.declared)

@@ -133,7 +133,9 @@ class _Turn:
 
         param = constraint.param if constraint and not tools else "tools"
         with _blaming(param, param):
-            options = [calls.calls()] if tools else []
+            # A template may put a line break of its own before calls, after that of the reasoning.
+            layout = "" if dialect.headers.answer else '"\\n"?'
+            options = [f"{layout} {calls.calls()}"] if tools else []
             if not required:
                 header = _answer_header(grammar, dialect, has_tools=bool(tools))
                 options.append(f"{header} {answer or calls.text_then_calls()}")

@@ -108,10 +108,12 @@ class Model:
         if self.format is None:
             return {"format": "none", "format_reason": "the model has no chat template"}
         media = {"placement_reason": self.format.placement_reason} if self.format.placement else {}
+        problem = self.format.dialect_problem
         return {
             "format": self.format.name,
             "format_reason": self.format.reason,
             "dialect": self.format.dialect.name,
             "dialect_reason": self.format.dialect_reason,
+            **({"dialect_problem": problem} if problem else {}),
             **media,
         }

@@ -10,6 +10,7 @@ from router.formats.parser.dialect import (
     JsonCall,
     LiteralCall,
     NamedJson,
+    NestedTags,
     Notation,
     TaggedCall,
     Thinking,
@@ -18,6 +19,7 @@ from router.formats.parser.dialect import (
 )
 from router.formats.parser.parser import Parser
 from router.formats.parser.registry import dialect_named, dialect_names, identify
+from router.formats.parser.writing import write_calls
 
 __all__ = [
     "GEMMA",
@@ -29,6 +31,7 @@ __all__ = [
     "JsonCall",
     "LiteralCall",
     "NamedJson",
+    "NestedTags",
     "Notation",
     "Parser",
     "TaggedCall",
@@ -38,4 +41,5 @@ __all__ = [
     "dialect_names",
     "identify",
     "reasoning_is_open",
+    "write_calls",
 ]

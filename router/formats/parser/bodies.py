@@ -5,7 +5,16 @@ import re
 from collections.abc import Sequence
 
 from router.formats.parser.cursor import SPACE, BrokenCallError, Cursor, Reading, Write
-from router.formats.parser.dialect import JSON, Form, JsonCall, LiteralCall, NamedJson, TaggedCall
+from router.formats.parser.dialect import (
+    JSON,
+    Form,
+    JsonCall,
+    LiteralCall,
+    NamedJson,
+    NestedTags,
+    TaggedCall,
+)
+from router.formats.parser.elements import Elements
 from router.formats.parser.output import Calls
 from router.formats.parser.schema import ArgumentTypes
 from router.formats.parser.tags import TaggedArguments
@@ -13,6 +22,7 @@ from router.formats.parser.values import as_json, read_members, read_string, rea
 from router.types.conversation import Tool
 
 _ID = re.compile(r"[A-Za-z0-9_-]*")
+_IN_NAME = re.compile(r"[\w./-]")
 
 
 class Bodies:
@@ -23,11 +33,21 @@ class Bodies:
         # One name may be the start of another.
         self._names = sorted(self._tools, key=len, reverse=True)
         self._types: dict[str, ArgumentTypes] = {}
+        self._recipient: str | None = None
 
     def read(self, form: Form) -> Reading[None]:
+        self._recipient = None
+        if form.after_recipient:
+            self._recipient = yield from self._name()
+            yield from self._cursor.expect(form.after_recipient)
         match form.body:
-            case JsonCall():
-                yield from self._json_call(form.marked)
+            case JsonCall(name_key=""):
+                yield from self._keyed_by_name()
+            case JsonCall() as body:
+                yield from self._json_call(body, form.marked)
+            case NestedTags() as body:
+                name = yield from self._name_in_tag(body.name_close)
+                yield from Elements(self._cursor, body, self._calls.write).read(self._types[name])
             case NamedJson() as body:
                 yield from self._named_json(body)
             case TaggedCall() as body:
@@ -41,8 +61,10 @@ class Bodies:
 
     def _name(self) -> Reading[str]:
         yield from self._cursor.span(SPACE)
-        name = yield from self._cursor.accept(*self._names)
-        if name is None:
+        return self._checked((yield from self._cursor.accept(*self._names)))
+
+    def _checked(self, name: str | None) -> str:
+        if name is None or name not in self._tools or self._recipient not in (None, name):
             raise BrokenCallError
         return name
 
@@ -54,7 +76,14 @@ class Bodies:
             raise BrokenCallError
         return "".join(pieces)
 
-    def _json_call(self, marked: bool) -> Reading[None]:
+    def _keyed_by_name(self) -> Reading[None]:
+        yield from self._cursor.expect("{")
+        name = self._checked(json.loads((yield from self._json_string())))
+        yield from self._cursor.expect(":")
+        yield from self._json_arguments(name, None, marked=False)
+        yield from self._cursor.expect("}")
+
+    def _json_call(self, body: JsonCall, marked: bool) -> Reading[None]:
         cursor, calls = self._cursor, self._calls
         name: str | None = None
         early: list[str] = []  # Arguments that came before the name.
@@ -63,17 +92,15 @@ class Bodies:
         while True:
             key = (yield from self._json_string())[1:-1]
             yield from cursor.expect(":")
-            if key == "name" and name is None:
-                name = json.loads((yield from self._json_string()))
-                if name not in self._tools:
-                    raise BrokenCallError
-            elif key in ("arguments", "parameters") and not has_arguments:
+            if key == body.name_key and name is None:
+                name = self._checked(json.loads((yield from self._json_string())))
+            elif key in (body.arguments_key, "arguments", "parameters") and not has_arguments:
                 has_arguments = True
                 if name is not None:
                     yield from self._json_arguments(name, None, marked)
                 else:
                     yield from self._json_arguments(None, early.append, marked)
-            elif key == "id":
+            elif key == (body.id_key or "id"):
                 has_id = True
                 yield from read_value(cursor, JSON, lambda _: None)
             # Any other key may be an argument, which the call would lack.
@@ -120,17 +147,21 @@ class Bodies:
         yield from read_members(self._cursor, body.notation, write, body.assign, body.close)
 
     def _tagged_call(self, form: Form, body: TaggedCall) -> Reading[None]:
-        cursor = self._cursor
+        name = yield from self._name_in_tag(body.name_close)
+        arguments = TaggedArguments(self._cursor, form, body, self._types[name], self._calls.write)
+        yield from arguments.read(strict=self._tools[name].strict)
+
+    def _name_in_tag(self, close: str) -> Reading[str]:
+        """Begin the call, whose values will need their schema."""
         name = yield from self._name()
-        yield from cursor.expect(body.name_close)
+        yield from self._cursor.expect(close)
         # Where nothing closes the name, only what follows shows that it was the whole name.
-        if not body.name_close and (yield from cursor.peek()) not in "< \t\r\n":
+        if not close.strip() and _IN_NAME.match((yield from self._cursor.peek())):
             raise BrokenCallError
         if name not in self._types:
             self._types[name] = ArgumentTypes(self._tools[name].parameters)
         self._calls.begin(name)
-        arguments = TaggedArguments(cursor, form, body, self._types[name], self._calls.write)
-        yield from arguments.read(strict=self._tools[name].strict)
+        return name
 
 
 def _is_encodable(text: str) -> bool:

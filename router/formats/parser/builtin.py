@@ -1,4 +1,8 @@
-"""The dialects that ship with Tokenyard, in the order in which templates are tested for them."""
+"""The named dialects, for `tool_parser` and for templates that write no calls.
+
+They also hold what a template cannot show: the other ways in which its model writes a call.
+Signs are tested from the top down, and a prompt teaches a dialect's first form.
+"""
 
 from router.formats.parser.dialect import (
     GEMMA,
@@ -166,6 +170,7 @@ BUILTIN = (
     Dialect(
         "hermes",
         (
+            # An array in one tag is what SmolLM2 was trained on.
             Form(
                 JsonCall(),
                 section_open="<tool_call>[",
@@ -232,18 +237,24 @@ BUILTIN = (
     Dialect(
         "pythonic",
         (
+            _python_list(),
             _python_list("<|python_start|>", "<|python_end|>"),
             _python_list("<|python_tag|>"),
-            _python_list(),
         ),
         ends_of_turn=("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|eom|>"),
         signs=(("[func_name1(",),),
     ),
     Dialect(
+        "lfm2",
+        (_python_list("<|tool_call_start|>", "<|tool_call_end|>"),),
+        ends_of_turn=("<|im_end|>",),
+        signs=(("<|tool_call_start|>",), ("List of tools: ", "<|im_start|>")),
+    ),
+    Dialect(
         "llama3",
         (
-            Form(JsonCall("parameters"), section_open="<|python_tag|>", separator="; "),
             Form(JsonCall("parameters"), separator="; ", leading=True, marked=False),
+            Form(JsonCall("parameters"), section_open="<|python_tag|>", separator="; "),
         ),
         ends_of_turn=("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"),
         signs=(("dictionary of argument name",),),

@@ -10,7 +10,7 @@ from collections.abc import Callable, Generator, Iterable
 from functools import cache
 from typing import TypeVar
 
-from router.formats.parser.dialect import MARKER
+from router.formats.parser.dialect import MARKER, PLACEHOLDER
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
@@ -19,6 +19,7 @@ Write = Callable[[str], None]
 # A longer run of whitespace is not part of any framing.
 MAX_GAP = 64
 _GAP = rf"[ \t\r\n]{{0,{MAX_GAP}}}"
+_ANY_ID = r"[A-Za-z0-9_.:-]{0,128}"
 SPACE = re.compile(r"[ \t\r\n]*")
 
 
@@ -28,11 +29,14 @@ class BrokenCallError(Exception):
 
 def words(framing: str) -> list[str]:
     """The parts of some framing between which whitespace is free."""
-    return [word for part in MARKER.split(framing) for word in part.split()]
+    parts = (part for each in MARKER.split(framing) for part in PLACEHOLDER.split(each))
+    return [word for part in parts for word in part.split()]
 
 
 def _or_end(text: str) -> str:
     """A pattern for `text`, or for as much of it as the input has room for."""
+    if PLACEHOLDER.fullmatch(text):
+        return _ANY_ID
     return "".join(rf"(?:{re.escape(character)}|\Z)" for character in text)
 
 

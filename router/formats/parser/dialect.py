@@ -1,7 +1,8 @@
 """What a dialect is made of. The parser and the grammars both work from this data.
 
 Framing is spelled as the model's template spells it, and a grammar forces that spelling. The
-parser takes the whitespace in it as optional, and allows whitespace around markers.
+parser takes the whitespace in it as optional, and allows whitespace around markers. It may hold the
+placeholders `{id}` and `{number}`, for a call's id and its position, but not at its end.
 """
 
 import re
@@ -14,6 +15,9 @@ from typing import Any
 
 # What a vocabulary may hold as a single token.
 MARKER = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\])")
+
+ID, NUMBER, TYPE = "{id}", "{number}", "{type}"
+PLACEHOLDER = re.compile(r"(\{(?:id|number|type)\})")
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,13 +42,17 @@ class JsonCall:
     """`{"name": NAME, "arguments": {...}}`"""
 
     arguments_key: str = "arguments"
+    name_key: str = "name"  # If empty, the call is `{NAME: {...}}`.
+    id_key: str = ""  # Of an id that the model writes too.
+    id_first: bool = False  # Or else it is last.
+    space: str = " "  # After each comma and colon.
 
 
 @dataclass(frozen=True, slots=True)
 class NamedJson:
     """`NAME`, perhaps an id, one of `between`, then the arguments as JSON."""
 
-    between: tuple[str, ...]
+    between: tuple[str, ...]  # A forced call has the first.
     id_open: str = ""
     id_pattern: str = ""  # What a grammar allows as the id.
     id_required: bool = False
@@ -62,7 +70,22 @@ class TaggedCall:
     padding: str = ""  # Layout on each side of a value.
     gap: str = "\n"  # Layout before each argument, and before `end`.
     # If set, this opens every value but a string. Otherwise the tool's schema tells them apart.
+    # It may hold `{type}`, for the name of the value's type.
     json_open: str = ""
+    python_types: tuple[str, ...] = ()  # JSON's types that are written as Python prints them.
+    quotes: tuple[str, str] = ("", "")  # Around a string that holds markup, as CDATA is.
+    empty: str = ""  # More layout, in a call with no arguments.
+
+
+@dataclass(frozen=True, slots=True)
+class NestedTags:
+    """`NAME`, then `<key>value</key>` for each argument. Lists and objects are elements too."""
+
+    name_close: str
+    end: str
+    prefix: str = ""  # Before each tag.
+    item: str = "item"  # The tag of a list's items.
+    gap: str = ""  # Layout before each opening tag, and before the closing tag of a container.
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,11 +98,14 @@ class LiteralCall:
     close: str = ")"
 
 
+Body = JsonCall | NamedJson | TaggedCall | NestedTags | LiteralCall
+
+
 @dataclass(frozen=True, slots=True)
 class Form:
     """One way to write calls: `section_open (open BODY close) separator ... section_close`."""
 
-    body: JsonCall | NamedJson | TaggedCall | LiteralCall
+    body: Body
     open: str = ""
     close: str = ""
     section_open: str = ""
@@ -89,6 +115,9 @@ class Form:
     # Its opening is nothing that an ordinary answer would contain. If it is, the calls count after
     # text only where they start a line and end the turn.
     marked: bool = True
+    # If set, the tool's name comes after `open` too, as a message's recipient, and then this.
+    after_recipient: str = ""
+    forced: bool = True  # Whether a required or strict call may take this form.
 
     @property
     def opening(self) -> str:
@@ -97,8 +126,9 @@ class Form:
     @property
     def triggers(self) -> tuple[str, ...]:
         """The framing that shows where calls may start, also in the middle of a broken section."""
-        found = tuple(text.strip() for text in (self.section_open, self.open) if text.strip())
-        return found or ("{" if isinstance(self.body, JsonCall) else "",)
+        starts = (PLACEHOLDER.split(text)[0].strip() for text in (self.section_open, self.open))
+        is_object = isinstance(self.body, JsonCall) and not self.after_recipient
+        return tuple(filter(None, starts)) or ("{" if is_object else "",)
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,6 +145,7 @@ class Headers:
     next: tuple[str, ...] = ()  # Ends a message and leads up to the next one's header.
     required: bool = False  # The prompt never supplies the answer's header.
     after_thinking: str = ""
+    last: str = ""  # The one of `next` that ends the last message, before the end of the turn.
 
 
 @dataclass(frozen=True)
@@ -122,7 +153,8 @@ class Dialect:
     name: str
     forms: tuple[Form, ...]  # Tried in order.
     ends_of_turn: tuple[str, ...]
-    # A template is of this dialect if it contains every string of one of these groups.
+    # A template is of this dialect if it contains every string of one of these groups. For a
+    # built-in dialect, that counts only where the template writes no calls.
     signs: tuple[tuple[str, ...], ...] = ()
     thinking: tuple[Thinking, ...] = (Thinking("<think>", "</think>"),)
     headers: Headers = Headers()
@@ -135,9 +167,12 @@ class Dialect:
     @cached_property
     def markers(self) -> frozenset[str]:
         """Text that the parser must see even where it is a special token."""
+        return frozenset(self.other_markers).union(*map(MARKER.findall, self.framing))
+
+    @cached_property
+    def framing(self) -> frozenset[str]:
         parts = (*map(astuple, self.forms), *map(astuple, self.thinking), astuple(self.headers))
-        framing = _strings(parts)
-        return frozenset(self.other_markers).union(*map(MARKER.findall, framing))
+        return frozenset(_strings(parts))
 
 
 def _strings(fields: tuple[Any, ...]) -> Iterator[str]:

@@ -51,6 +51,8 @@ class Parser:
         self._sections = Sections(self._cursor, dialect, tools, self._calls, self._content)
         self._candidates = Candidates(self._cursor, dialect, tools)
         triggers = [trigger for form in inline_forms for trigger in form.triggers]
+        ends = tuple(framing.strip() for framing in dialect.headers.next)
+        self._like_message_ends = [trigger for trigger in triggers if trigger.startswith(ends)]
         stops = [words(framing)[0] for framing in (*triggers, *dialect.headers.next)]
         # A brace starts JSON, in whose strings a marker is only text.
         self._stops = tuple(dict.fromkeys([*stops, "{"])) if stops else ()
@@ -126,7 +128,7 @@ class Parser:
     def _message(self) -> Reading[bool]:
         """Read a message from its header on. Return whether another follows."""
         cursor, headers = self._cursor, self._dialect.headers
-        if (yield from cursor.skip(*headers.next)):
+        if (yield from self._next_message()):
             return True
         if headers.next and (yield from self._reasoning()):
             return True
@@ -139,7 +141,7 @@ class Parser:
             forms = self._marked_forms if self._past_start else self._forms
             self._past_start = False
             while (called := (yield from self._sections.read(forms))) is True:
-                if (yield from cursor.skip(*headers.next)):
+                if (yield from self._next_message()):
                     return True
             if called is None:
                 yield from cursor.skip(*headers.answer, line=True)
@@ -148,6 +150,13 @@ class Parser:
             yield from cursor.copy_until((), self._write)
             return False
         return (yield from self._prose())
+
+    def _next_message(self) -> Reading[bool]:
+        """Read past the end of a message, unless the same words begin a call."""
+        for trigger in self._like_message_ends:
+            if (yield from self._cursor.framing_end(trigger)) is not None:
+                return False
+        return (yield from self._cursor.skip(*self._dialect.headers.next))
 
     def _write(self, _: str = "") -> None:
         """Whatever has been read, and not taken as framing, is content."""
@@ -161,7 +170,7 @@ class Parser:
             if found is None:
                 yield from Brackets().copy(cursor, self._write)
         while stop := (yield from cursor.copy_until(self._stops, self._write)):
-            if (yield from cursor.skip(*self._dialect.headers.next)):
+            if (yield from self._next_message()):
                 self._content.framing()
                 return True
             if (yield from self._sections.read(self._marked_forms)) is not None:

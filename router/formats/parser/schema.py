@@ -35,9 +35,10 @@ def referent(root: Any, reference: Any) -> Any:
 class ArgumentTypes:
     """Reads a schema that nobody has validated: what it cannot follow says nothing."""
 
-    def __init__(self, parameters: Mapping[str, Any] | None) -> None:
-        self._root = parameters
-        objects = self._parts(parameters)
+    def __init__(self, root: Any, *schemas: Any) -> None:
+        """Of the members and items of `schemas`, which are parts of `root`, or else of `root`."""
+        self._root = root
+        objects = self._parts(*schemas or [root])
         declared: dict[str, list[Any]] = {}
         for part in objects:
             if isinstance(part.get("properties"), Mapping):
@@ -45,6 +46,9 @@ class ArgumentTypes:
                     declared.setdefault(key, []).append(schema)
         self.declared = declared
         self._others = [part.get("additionalProperties") for part in objects]
+        for part in objects if schemas else ():
+            leading = part.get("prefixItems")
+            self._others += [part.get("items"), *(leading if isinstance(leading, list) else ())]
         self._known: dict[str | None, frozenset[str]] = {}
 
     def of(self, key: str | None) -> frozenset[str]:
@@ -54,6 +58,10 @@ class ArgumentTypes:
             stated = map(_stated_types, self._parts_of(key))
             self._known[key] = frozenset().union(*stated) or ALL_TYPES
         return self._known[key]
+
+    def inside(self, key: str) -> "ArgumentTypes":
+        """For what the argument contains. A key that it does not declare stands for an item."""
+        return ArgumentTypes(self._root, None, *self.declared.get(key, self._others))
 
     def takes_fractions(self, key: str) -> bool:
         """False if the only numbers that an argument may be are integers."""

@@ -58,7 +58,8 @@ class Sections:
                 cursor.take()
                 return True
             cursor.take()
-            follows = form.open if form.section_open else ""
+            is_listed = isinstance(form.body, JsonCall) and form.section_close
+            follows = (form.open or ("{" if is_listed else "")) if form.section_open else ""
             if not (separated or (follows and (yield from cursor.framing_end(follows)))):
                 return True
 

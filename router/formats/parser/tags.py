@@ -6,7 +6,7 @@ from router.formats.parser.brackets import Brackets
 from router.formats.parser.cursor import MAX_GAP, BrokenCallError, Cursor, Reading, Write, words
 from router.formats.parser.dialect import MARKER, Form, TaggedCall
 from router.formats.parser.schema import ArgumentTypes
-from router.formats.parser.values import as_json, escape
+from router.formats.parser.values import as_json, escape, read_raw_string
 
 TAGGED_KEY = re.compile(r'[^<>"\n]*')
 _MAX_KEY = 256  # How far to look ahead for the end of a tag inside a value.
@@ -25,6 +25,16 @@ _TYPE_BY_INITIAL = {
 def has_key_tags(body: TaggedCall) -> bool:
     """Whether a key has a closing tag of its own, and so is unmistakable anywhere in a line."""
     return MARKER.search(body.value_open) is not None
+
+
+def typed(text: str, schema: ArgumentTypes, key: str) -> str:
+    """The JSON for a value that is written without quotes."""
+    value, types = as_json(text), schema.of(key)
+    if value and "string" in types:
+        is_version = _FRACTION.match(value) and not schema.takes_fractions(key)  # Such as 1.10.
+        if is_version or _TYPE_BY_INITIAL.get(value[0], "number") not in types - {"string"}:
+            value = None
+    return value or f'"{escape(text)}"'
 
 
 class TaggedArguments:
@@ -52,11 +62,11 @@ class TaggedArguments:
                 raise BrokenCallError
             self._write(f'{", " if self._keys else ""}"{escape(key)}": ')
             self._keys.add(key)
-            if body.json_open and (yield from cursor.skip(body.json_open)):
-                types = None
-            else:
-                yield from cursor.expect(body.value_open)
+            if (yield from cursor.skip(body.value_open)):
                 types = _STRING if body.json_open else self._types.of(key)
+            else:
+                yield from cursor.expect(body.json_open or body.value_open)
+                types = None
             yield from self._value(key, types)
         yield from cursor.expect(body.end)
         self._write("}")
@@ -65,6 +75,10 @@ class TaggedArguments:
         """`types` is None where the tag itself says that the value is JSON."""
         cursor, write = self._cursor, self._write
         yield from cursor.accept(self._body.padding)
+        opening, closing = self._body.quotes
+        if opening and (yield from cursor.accept(opening)):
+            yield from read_raw_string(cursor, (closing + self._body.value_close,), write)
+            return
         if types == _STRING:
             write('"')
             yield from self._raw_text(lambda text: write(escape(text)))
@@ -76,16 +90,11 @@ class TaggedArguments:
             yield from Brackets().copy(cursor, pieces.append)  # Its strings may hold the closer.
         yield from self._raw_text(pieces.append)
         text = "".join(pieces)
-        value = as_json(text)
-        if types is None or "string" not in types:
-            # A word of the wrong type is the client's to refuse, as it would be in a JSON dialect.
-            if value is None and (types is None or kind in ("array", "object")):
-                raise BrokenCallError
-        elif value and _TYPE_BY_INITIAL.get(value[0], "number") not in types - {"string"}:
-            value = None
-        elif value and _FRACTION.match(value) and not self._types.takes_fractions(key):
-            value = None  # Such as the version 1.10, where a string or an integer belongs.
-        write(value or f'"{escape(text)}"')
+        # A word of the wrong type is the client's to refuse, as it would be in a JSON dialect.
+        needs_json = types is None or ("string" not in types and kind in ("array", "object"))
+        if needs_json and as_json(text) is None:
+            raise BrokenCallError
+        write(typed(text, self._types, key) if types else as_json(text) or "")
 
     def _raw_text(self, write: Write) -> Reading[None]:
         """Read past the closing tag, or up to where it is plainly missing."""

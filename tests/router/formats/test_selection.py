@@ -1,6 +1,6 @@
 import pytest
 
-from cluster.errors import ConfigError, ModelError
+from cluster.errors import ConfigError, ModelError, RequestError
 from router.formats.selection import NoFormatError, select_format
 from router.models.metadata import Metadata
 from tests.router.formats.conversations import BELL, CHATML, named, render, templated, user
@@ -82,5 +82,11 @@ def test_a_plain_template_gets_hermes_unless_the_config_says_otherwise():
     )
 
 
-def test_tools_in_an_unknown_dialect_are_reported():
-    assert "no known dialect" in templated("{{ tools | tojson }}" + CHATML).dialect_reason
+def test_tools_in_an_unknown_dialect_are_refused_until_it_is_named():
+    source = "{{ tools | tojson }}" + CHATML
+    unknown = templated(source)
+    assert "Hi" in render(unknown, user("Hi"))
+    with pytest.raises(RequestError, match=r"not show how they are called.*tool_parser") as refusal:
+        render(unknown, user("Hi"), tools=[BELL])
+    assert refusal.value.param == "tools"
+    assert "ring_bell" in render(templated(source, "hermes"), user("Hi"), tools=[BELL])

@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 
 from cluster.errors import ModelError, RequestError
 from router.formats.events import Call
-from router.formats.parser import Parser, dialect_named
+from router.formats.parser import Parser, dialect_named, write_calls
 from router.formats.selection import format_names
-from router.formats.tool_prompt import SPELLINGS
 from router.tokenizer.quoting import MARK, TokenFinder, unquote
 from router.types.conversation import Message, Tool, ToolCall
 from tests.router.formats.conversations import (
@@ -27,6 +26,7 @@ from tests.router.formats.conversations import (
     templated,
     user,
 )
+from tests.router.parser.reading import DIALECTS
 
 TURN = "[{{ m.role }}:{{ m.content }}]"
 LOOP = (user("Go."), assistant("", ring("east")), result("Rung."))
@@ -56,7 +56,9 @@ def test_the_sandbox_has_what_transformers_gives_a_template():
     assert prompt == f'<s>{datetime.now().year}{{"b": "<é>", "a": 1}}\nab'
 
 
-@pytest.mark.parametrize("escape", ["messages.append(1)", "''.__class__.__mro__"])
+@pytest.mark.parametrize(
+    "escape", ["messages.append.__self__.__class__.__base__", "''.__class__.__mro__"]
+)
 def test_a_template_stays_in_the_sandbox(escape):
     with pytest.raises(ModelError, match="unsafe"):
         templated("{{ " + escape + " }}" + each(TURN))
@@ -218,20 +220,36 @@ def test_a_template_without_tools_gets_them_in_plain_turns():
     assert re.search(r"ring_bell.*Rung\..*Well\?", turns[3][1], re.DOTALL)
 
 
-@pytest.mark.parametrize("dialect", SPELLINGS)
-def test_the_parser_reads_calls_as_our_prompt_teaches_them(dialect):
+@pytest.mark.parametrize("name", DIALECTS)
+def test_the_parser_reads_calls_as_our_prompt_teaches_them(name):
     calls = [ring("east", "functions.ring_bell:0"), ring("west", "functions.ring_bell:1")]
-    parser = Parser(dialect_named(dialect), [BELL])
-    events = parser.feed(SPELLINGS[dialect].write(calls)) + parser.finish()
-    found = [(e.name, json.loads(e.arguments)) for e in events if isinstance(e, Call)]
-    assert found == [("ring_bell", {"tower": "east"}), ("ring_bell", {"tower": "west"})]
+    dialect = dialect_named(name)
+    calls = calls[:1] if dialect.one_call else calls
+    written = write_calls(dialect, calls)
+    assert written in render(templated(CHATML, name), user("Go."), assistant("", *calls))
+    parser = Parser(dialect, [BELL])
+    events = parser.feed(written) + parser.finish()
+    assert events == [Call(at, call.name, call.arguments) for at, call in enumerate(calls)]
 
 
-def test_a_dialect_that_we_cannot_teach_is_refused_only_when_tools_are_sent():
-    chat_format = templated(CHATML, "harmony")
-    assert "Hi" in render(chat_format, user("Hi"))
-    with pytest.raises(RequestError, match=r"harmony.*tool_parser"):
-        render(chat_format, user("Hi"), tools=[BELL])
+def test_a_template_may_change_its_lists_but_not_the_request():
+    source = (
+        "{% set names = [] %}{% for tool in tools or [] %}"
+        "{% set _ = names.append(tool.function.name) %}{{ tool | tojson }}"
+        "{% set _ = tool.function.parameters and tool.function.parameters.clear() %}"
+        "{% endfor %}<tool_call>{{ names | join }}!" + CHATML
+    )
+    chat_format = templated(source)
+    first, second = (render(chat_format, user("Hi"), tools=[BELL]) for _ in range(2))
+    assert "ring_bell!" in first
+    assert "tower" in second
+
+
+def test_reasoning_is_not_sent_as_a_list_to_a_template_that_would_print_it():
+    content = "{{ m.content if m.content is string else m.content | tojson }}"
+    turns = user("Hi"), assistant("Hello.", reasoning="Ponder."), user("Bye")
+    prompt = render(templated(CHATML.replace("{{ m.content }}", content)), *turns)
+    assert "assistant\nHello.<|im_end|>" in prompt
 
 
 EVERYTHING = (

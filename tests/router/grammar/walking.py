@@ -2,7 +2,6 @@
 
 import random
 import re
-from dataclasses import astuple
 from functools import cache
 
 import numpy as np
@@ -11,7 +10,6 @@ from llguidance import LLMatcher, grammar_from
 
 from router.formats.parser import dialect_named
 from router.formats.parser.builtin import BUILTIN
-from router.formats.parser.dialect import _strings
 from router.grammar import build_grammar
 from router.tokenizer.huggingface import HuggingFaceTokenizer
 from router.types.conversation import ToolChoice
@@ -45,7 +43,7 @@ def grammar_for(dialect, tools=(), choice=None, constraint=None, vocabulary="pla
     )
 
 
-def _matcher(grammar, guidance):
+def new_matcher(grammar, guidance):
     matcher = LLMatcher(guidance, grammar_from("grammar", grammar), log_level=0)  # As vLLM does.
     assert not matcher.is_error(), matcher.get_error()
     return matcher
@@ -59,7 +57,7 @@ def _mask(matcher):
 
 def allows(grammar, text, vocabulary="plain"):
     tokenizer = tokenizer_for(vocabulary)
-    matcher = _matcher(grammar, tokenizer.guidance())
+    matcher = new_matcher(grammar, tokenizer.guidance())
     tokens = tokenizer.encode_rendered(text)
     return all(_mask(matcher)[t] and matcher.consume_token(t) for t in tokens) and (
         matcher.is_accepting()
@@ -72,12 +70,12 @@ def walk(grammar, dialect, seed, vocabulary="plain", temptations=(), start=""):
     tokenizer = tokenizer_for(vocabulary)
     guidance = tokenizer.guidance()
     row = dialect_named(dialect)
-    framing = set(_strings(tuple(map(astuple, (*row.forms, *row.thinking, row.headers)))))
+    framing = row.framing
     closers = sorted(text for text in framing if re.search(r'</|/THINK|\|"\||end\||l\|>', text))
     texts = [*sorted(filter(None, framing)), *closers * 3, *_ENDINGS, *temptations]
     snippets = [tokenizer.encode_rendered(text) for text in texts]
     endings = [tokenizer.encode_rendered(text) for text in (*closers, '"', "}", "]", ")")]
-    matcher = _matcher(grammar, guidance)
+    matcher = new_matcher(grammar, guidance)
     output, planned = tokenizer.encode_rendered(start), []
     assert matcher.consume_tokens(output), matcher.get_error()
     for _ in range(4000):

@@ -1,4 +1,3 @@
-import json
 import re
 
 import pytest
@@ -13,6 +12,7 @@ from router.formats.parser import (
     registry,
 )
 from router.types.conversation import Tool
+from tests.router.formats.conversations import BELL, CHATML, render, templated, user
 from tests.router.parser.reading import DIALECTS, read
 from tests.router.parser.writing import write_calls
 
@@ -37,16 +37,18 @@ def install(tmp_path, monkeypatch):
         (info / "METADATA").write_text("Name: acme\nVersion: 1\n")
         (info / "entry_points.txt").write_text(f"[tokenyard.dialects]\nacme = {target}\n")
         monkeypatch.syspath_prepend(tmp_path)
-        registry._dialects.cache_clear()
+        registry.plugins.cache_clear()
 
     yield install
-    registry._dialects.cache_clear()
+    registry.plugins.cache_clear()
 
 
 def test_a_package_adds_a_dialect(install):
     install("acme_dialect:ACME")
     assert "acme" in dialect_names()
-    assert identify("<tool_call> <call> <args>")[0].name == "acme"
+    assert templated("{# <tool_call> <call> <args> #}" + CHATML).dialect.name == "acme"
+    prompt = render(templated(CHATML, "acme"), user("Hi"), tools=[BELL])
+    assert '<call>tool_name<args>{"parameter": "value"}</call>' in prompt
     assert read("acme", [Tool("f")], '<call>f<args>{"a": 1}</call>').calls == [("f", {"a": 1})]
 
 
@@ -82,25 +84,6 @@ def test_each_dialect_is_told_from_the_others(name):
 
 def test_a_template_without_tools_has_no_dialect():
     assert identify("<|im_start|>{{ message.content }}<|im_end|>") is None
-
-
-@pytest.mark.parametrize(
-    ("family", "name"),
-    [
-        ("qwen3", "hermes"),
-        ("qwen3-coder", "qwen3-xml"),
-        ("seed-oss", "seed-oss"),
-        ("deepseek-v3.1", "deepseek-v3.1"),
-        ("minimax-m2", "minimax-m2"),
-        ("glm-4.7", "glm4.5"),
-        ("gpt-oss", "harmony"),
-        ("huatuogpt-o1-llama-3.1", "llama3"),
-    ],
-)
-def test_published_templates(reference_data, family, name):
-    templates = json.loads((reference_data / "chat-templates.json").read_text(encoding="utf-8"))
-    template = {key.lower(): text for key, text in templates.items()}[family]
-    assert identify(template)[0].name == name
 
 
 @pytest.mark.parametrize(

@@ -63,6 +63,10 @@ _SPELLINGS = {
         "[", "NAME(ARGS)", ", ", "]",
         lambda arguments: ", ".join(f"{key}={_python(v)}" for key, v in arguments.items()),
     ),
+    "lfm2": (
+        "<|tool_call_start|>[", "NAME(ARGS)", ", ", "]<|tool_call_end|>",
+        lambda arguments: ", ".join(f"{key}={_python(v)}" for key, v in arguments.items()),
+    ),
     "llama3": ("", '{"name": "NAME", "parameters": ARGS}', "; ", "", _json),
     "mistral": ("", "[TOOL_CALLS]NAME[ARGS]ARGS", "", "", _json),
     "deepseek-r1": (
