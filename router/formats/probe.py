@@ -239,6 +239,7 @@ def _learn_call_turns(trial: _Trial, abilities: Abilities) -> Abilities:
         abilities = replace(abilities, ids="nine characters")
     renamed = replace(_CALL, tool_calls=(replace(_CALL.tool_calls[0], name="zqcalled"),))
     turn = trial.prompt(_USER, renamed, _RESULT).partition("zqvalue")[0]
-    if "zqcall001" in turn and "zqcalled" not in turn:  # So the name must be in the id.
+    # Then the name must be in the id.
+    if abilities.ids == "any" and "zqcall001" in turn and "zqcalled" not in turn:
         abilities = replace(abilities, ids="numbered")
     return abilities

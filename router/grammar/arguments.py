@@ -34,6 +34,8 @@ MAX_PARTS = 500
 # With a longer `maxLength`, to keep tags out of a string too is more work than llguidance allows.
 MAX_COUNTED = 32
 
+CONSTANTS: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
+
 _SIMPLE_OBJECT = {"type", "properties", "required", "additionalProperties"}
 _SIMPLE_ARRAY = {"type", "items", "minItems", "maxItems"}
 _FREE_KEY = r"[A-Za-z_][\w-]{0,63}"
@@ -294,7 +296,7 @@ class _Tags:
     def _literal(self, schema: Any) -> str:
         """A value that is no string, as the template prints it."""
         grammar, python_types = self._grammar, self._body.python_types
-        words = {"boolean": [True, False], "null": [None]}.get(str(schema.get("type")))
+        words = CONSTANTS.get(str(schema.get("type")))
         words = schema["enum"] if schema.keys() == {"enum"} else words
         if words and any(type_of(word) in python_types for word in words):
             return grammar.join(one_of(literal(write_value(self._body, word)) for word in words))
@@ -341,7 +343,12 @@ class _Tags:
         return literal(text)
 
     def _misread(self, rivals: frozenset[str]) -> list[Lexeme]:
-        return misread(rivals, (self._body.padding + self._body.value_close)[0])
+        body = self._body
+        found = misread(rivals, (body.padding + body.value_close)[0])
+        opening, closing = map(quoted, body.quotes)
+        if opening:  # A quote that is left open.
+            found.append(all_of(regex(f"{opening}(?s:.*)"), but=[regex(f"(?s:.*){closing}")]))
+        return found
 
 
 def misread(rivals: frozenset[str], closer_start: str) -> list[Lexeme]:

@@ -7,7 +7,7 @@ from typing import Any
 from router.formats.parser import NestedTags
 from router.formats.parser.elements import ELEMENT_NAME, EMPTY
 from router.formats.parser.schema import ALL_TYPES, ArgumentTypes, type_of
-from router.grammar.arguments import MAX_PARTS, argument_shapes, members_of, misread
+from router.grammar.arguments import CONSTANTS, MAX_PARTS, argument_shapes, members_of, misread
 from router.grammar.lark import (
     Grammar,
     Lexeme,
@@ -20,13 +20,11 @@ from router.grammar.lark import (
     quoted,
     regex,
 )
-from router.grammar.loose import MAX_DEPTH, Members, loose_raw_string, object_shapes
+from router.grammar.loose import MAX_DEPTH, NUMBERS, Members, loose_raw_string, object_shapes
 from router.grammar.relaxed import relaxed_shapes
 from router.grammar.shapes import Shape, raw_string, shapes
 
 _ANY_NAME = r"[A-Za-z_][\w-]{0,63}"
-_NUMBERS = {"integer": r"-?(0|[1-9]\d*)", "number": r"-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?"}
-_CONSTANTS = {"boolean": [True, False], "null": [None]}
 _SIMPLE = {
     "array": {"type", "items", "minItems", "maxItems"},
     "object": {"type", "properties", "required", "additionalProperties"},
@@ -110,8 +108,8 @@ class Elements:
         if shape.kind == "number" and len(schema) > 1:
             return grammar.join(grammar.rule(json_source(schema)), *close)
         if shape.kind == "number":
-            return grammar.join(regex(_NUMBERS[schema["type"]]), *close)
-        if words := schema.get("enum") or _CONSTANTS.get(shape.kind):
+            return grammar.join(NUMBERS[schema["type"]], *close)
+        if words := schema.get("enum") or CONSTANTS.get(shape.kind):
             spelled = (word if isinstance(word, str) else json.dumps(word) for word in words)
             if self._strict and any(type_of(word) in _SIMPLE for word in words):
                 raise UnenforceableError(f"at {key!r}, a list or an object cannot be a constant")
@@ -121,7 +119,7 @@ class Elements:
             raise UnenforceableError(
                 f"at {key!r}, {', '.join(sorted(schema))} cannot be applied to an element"
             )
-        tags = quoted(f"{self._body.prefix}<" if self._body.prefix else f"</{key or ''}")
+        tags = quoted(self._body.prefix or f"</{key or ''}")
         rivals = types - {"string", *_SIMPLE} if self._strict else frozenset()
         but = [containing(tags), *misread(rivals, (self._body.prefix + "<")[0])]
         return grammar.join(all_of(text, but=but), *close)

@@ -95,13 +95,9 @@ ANY_TEXT = regex("(?s:.*)")
 # Unlike that of any text, llguidance sees at once that the negation of this matches nothing.
 ANY_BYTES = Lexeme(r"(~/[^\s\S]/)")
 _ESCAPE = r"\\([^xuUN]|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U000[0-9a-fA-F]{5})"
-PYTHON_STRING = one_of(
-    regex(pattern)
-    for q in "\"'"
-    for pattern in (
-        rf"{q}([^{q}\\\n]|{_ESCAPE})*{q}",
-        rf"{q}{{3}}({q}{{0,2}}([^{q}\\]|{_ESCAPE}))*{q}{{3}}",
-    )
+PYTHON_STRING = one_of(regex(rf"{q}([^{q}\\\n]|{_ESCAPE})*{q}") for q in "\"'")
+PYTHON_LONG_STRING = one_of(
+    regex(rf"{q}{{3}}({q}{{0,2}}([^{q}\\]|{_ESCAPE}))*{q}{{3}}") for q in "\"'"
 )
 
 

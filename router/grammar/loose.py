@@ -13,6 +13,7 @@ from router.formats.parser import JSON, PYTHON, Notation
 from router.formats.parser.values import BARE_KEY
 from router.grammar.lark import (
     ANY_TEXT,
+    PYTHON_LONG_STRING,
     PYTHON_STRING,
     Grammar,
     Lexeme,
@@ -32,7 +33,7 @@ MAX_VALUES = 1000
 MAX_COUNT = 100  # Of the items that a list must have, or of those that it may.
 
 _JSON_STRING = regex(r'"([^"\\\x00-\x1f]|\\(["\\/bfnrt]|u[0-9a-fA-F]{4}))*"')
-_NUMBERS = {
+NUMBERS = {
     "integer": regex(r"-?(0|[1-9]\d*)"),
     "number": regex(r"-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?"),
 }
@@ -150,7 +151,8 @@ class LooseValues:
         return one_of(map(literal, dict.fromkeys(ways)))
 
     def _string(self) -> Lexeme:
-        return PYTHON_STRING if self._notation == PYTHON else _JSON_STRING
+        is_python = self._notation == PYTHON
+        return one_of([PYTHON_STRING, PYTHON_LONG_STRING]) if is_python else _JSON_STRING
 
     def _shape(self, shape: Shape) -> str:
         grammar, notation, schema = self._grammar, self._notation, shape.schema
@@ -169,7 +171,7 @@ class LooseValues:
             case "string" if notation.raw_quote:
                 return self._raw(loose_raw_string(schema))
         if len(schema) == 1:
-            return grammar.join(_NUMBERS.get(schema["type"]) or self._string())
+            return grammar.join(NUMBERS.get(schema["type"]) or self._string())
         return grammar.rule(json_source(schema))
 
     def _array(self, schema: Mapping[str, Any]) -> str:

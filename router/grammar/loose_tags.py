@@ -7,7 +7,7 @@ from typing import Any
 
 from router.formats.parser import JSON, PYTHON, Form, TaggedCall
 from router.formats.parser.tags import TAGGED_KEY, has_key_tags
-from router.grammar.arguments import MAX_COUNTED
+from router.grammar.arguments import CONSTANTS, MAX_COUNTED
 from router.grammar.lark import (
     ANY_TEXT,
     Grammar,
@@ -26,7 +26,6 @@ from router.grammar.shapes import Shape
 
 _FREE_KEY = regex(r'[^<>"\n]{1,64}')
 _NO_TAG = regex(r"[^<\n]|\n[^<]")
-_CONSTANTS = {"boolean": (True, False), "null": (None,)}
 
 
 class LooseTags:
@@ -150,8 +149,8 @@ class LooseTags:
         if body.json_open:
             others += [Shape("enum", {"enum": constants})] if constants else []
         else:
-            constants += [value for shape in others for value in _CONSTANTS.get(shape.kind, ())]
-            others = [shape for shape in others if shape.kind not in _CONSTANTS]
+            constants += [value for shape in others for value in CONSTANTS.get(shape.kind, ())]
+            others = [shape for shape in others if shape.kind not in CONSTANTS]
             # No tag tells them apart, and the lexer would stay with a string that starts alike.
             if texts and others:
                 return ANY_TEXT, []

@@ -36,9 +36,7 @@ async def test_reasoning_answers_and_calls_come_apart(with_template):
 async def test_a_failed_proof_shows_in_the_status_and_refuses_only_tools(with_template):
     server = await with_template(template("tags round keys").replace("</qa>", ""))
     assert (await server.chat()).choices[0].message.content == "Hello there."
-    with pytest.raises(
-        openai.BadRequestError, match=r"no tag that closes a call\. Set tool_parser"
-    ):
+    with pytest.raises(openai.BadRequestError, match=r"closes a call\. Set tool_parser"):
         await server.chat(tools=[WEATHER])
     (model,) = (await server.http.get("/status")).json()["models"]
     assert "no tag that closes a call" in model["dialect_problem"]

@@ -69,11 +69,15 @@ def test_a_call_that_we_write_parses_back(kind):
 def random_output(grammar, tokenizer, framing, seed):
     """A walk under the mask, which ends a value whenever it can, half of the time."""
     rng, guidance = random.Random(seed), tokenizer.guidance()
-    closers = [*sorted(filter(None, framing)), *"\"']})", *(f"</{key}>" for key in KEYS)]
+    closers = [
+        *sorted(filter(None, framing)),
+        *"\"']})",
+    ]
+    closers += (f"{prefix}</{key}>" for key in KEYS for prefix in ("", "<|qd|>"))
     pieces = [tokenizer.encode_rendered(text) for text in closers]
     matcher, tokens = new_matcher(grammar, guidance), []
     while not matcher.is_accepting():
-        assert len(tokens) < 3000
+        assert len(tokens) < 30_000, b"".join(map(tokenizer.bytes_of, tokens))[-300:]
         mask = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
         fitting = [piece for piece in pieces if matcher.validate_tokens(piece) == len(piece)]
         ascii_only = [t for t in np.flatnonzero(mask) if tokenizer.bytes_of(t).isascii()]

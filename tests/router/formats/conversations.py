@@ -46,6 +46,12 @@ def templated(source, tool_parser="auto"):
     return select_format(metadata, tool_parser=tool_parser)
 
 
+def for_rendering(source):
+    """With a dialect named if none can be proved, as tools are otherwise refused."""
+    chat_format = templated(source)
+    return templated(source, "hermes") if chat_format.dialect_problem else chat_format
+
+
 def named(name, **options):
     return select_format(Metadata("llama", special_tokens=SPECIAL_TOKENS), name, **options)
 

@@ -11,12 +11,12 @@ from router.formats.named import NAMED_FORMATS
 from tests.router.formats.conversations import (
     BELL,
     assistant,
+    for_rendering,
     named,
     render,
     result,
     ring,
     system,
-    templated,
     user,
 )
 
@@ -28,7 +28,7 @@ ROUNDS = st.lists(st.tuples(st.booleans(), st.booleans()), min_size=1, max_size=
 def formats(reference_data):
     sources = json.loads((reference_data / "chat-templates.json").read_bytes())
     published = {source: name for name, source in sources.items()}
-    every = {name: templated(source) for source, name in published.items()}
+    every = {name: for_rendering(source) for source, name in published.items()}
     every |= {name: named(name) for name in NAMED_FORMATS}
     return {name: each for name, each in every.items() if each.with_tools.abilities.history}
 

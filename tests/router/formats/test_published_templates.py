@@ -15,12 +15,12 @@ from tests.router.formats.conversations import (
     SCHEMA,
     SPECIAL_TOKENS,
     assistant,
+    for_rendering,
     lost_words,
     render,
     result,
     ring,
     system,
-    templated,
     user,
 )
 
@@ -37,7 +37,7 @@ GLM4 = {"glm4-0414", "glm4-chat", "glm4-chat-1m"}
 @pytest.fixture(scope="module")
 def published(reference_data):
     sources = json.loads((reference_data / "chat-templates.json").read_text(encoding="utf-8"))
-    load = cache(templated)
+    load = cache(for_rendering)
     return [(name, source, load(source)) for name, source in sources.items()]
 
 

@@ -18,6 +18,7 @@ from tests.router.formats.conversations import (
     BELL,
     CHATML,
     assistant,
+    for_rendering,
     named,
     render,
     result,
@@ -169,10 +170,11 @@ def test_ids_get_nine_characters_where_the_template_demands_it():
 
 
 def test_ids_are_numbered_for_kimi_and_otherwise_left_alone():
-    source = with_tools(**SHOW_IDS)
+    source = with_tools("{{ c.function.name }}" + SHOW_IDS["call"], SHOW_IDS["turn"])
     assert ids_in(templated(source)) == ["call_1"] * 4
     numbered = [f"functions.ring_bell:{number}" for number in (0, 0, 1, 1)]
     assert ids_in(templated(source, "kimi-k2")) == numbered
+    assert ids_in(templated(with_tools(**SHOW_IDS))) == numbered  # It writes no name.
 
 
 def test_parallel_calls_become_a_series_where_the_template_takes_one():
@@ -264,7 +266,7 @@ EVERYTHING = (
 @pytest.mark.parametrize("which", ["everything", "plain", *format_names()])
 def test_all_of_the_requests_text_is_quoted_and_none_of_the_markup(which):
     sources = {"everything": EVERYTHING, "plain": CHATML}
-    chat_format = templated(sources[which]) if which in sources else named(which)
+    chat_format = for_rendering(sources[which]) if which in sources else named(which)
     schema = {"properties": {"☠": {"description": "☠", "enum": ["☠"]}}}
     history = (
         system("☠"),
@@ -314,7 +316,7 @@ MESSAGES = st.one_of(
     ),
 )
 # No system turn, one call a turn, and no text beside it.
-FUSSY = templated(
+FUSSY = for_rendering(
     with_tools(
         refuse("loop.length > 1") + "{{ c.function.arguments }}",
         refuse("m.role == 'system'") + "{% if not m.tool_calls %}" + TURN + "{% endif %}",

@@ -111,7 +111,8 @@ def test_a_broken_or_undeclared_call_stays_in_content(dialect, old, new):
 
     turn = read(dialect, TOOLS, damaged([FIRST]))
     assert (turn.content, turn.calls) == (damaged([FIRST]), [])
-    if dialect not in ("pythonic", "chatml-function-calling"):  # There it has begun as text.
+    # In these, what follows has begun as text.
+    if dialect not in ("pythonic", "lfm2", "chatml-function-calling"):
         turn = read(dialect, TOOLS, damaged([FIRST, SECOND]))
         assert turn.calls == [SECOND]
         assert "north" in turn.content

@@ -64,4 +64,4 @@ class Attention:
 
 
 def relative_error(result: Array, expected: Array) -> float:
-    return float(np.linalg.norm(result - expected) / max(np.linalg.norm(expected), 1e-30))
+    return float(np.linalg.norm(result - expected) / np.linalg.norm(expected))
