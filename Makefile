@@ -12,7 +12,7 @@ LLAMA_ARGS = '-DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/worker/llamacpp/librar
 PIP = .venv/bin/python -m pip install $(CONSTRAINTS:%=--constraint %)
 INSTALL = $(PIP) --quiet --editable
 # Of all that the build prints: every tenth file, and errors.
-PROGRESS = grep --line-buffered -oE '\[[0-9]*0/[0-9]+\] [A-Za-z]+|.*(rror|ERROR|already satisfied).*|^Successfully.*'
+PROGRESS = grep --line-buffered -oE '\[[0-9]*0/[0-9]+\]|.*(error:|ERROR|already satisfied|Successfully i).*'
 KERNELS = worker/llamacpp/kernels
 PROJECT_cpu = .
 PROJECT_cuda = '.[cuda]'

@@ -13,7 +13,9 @@ function(tokenyard_optimize_less target)
       <algorithm> <functional> <map> <memory> <set> <sstream> <string> <unordered_map> <vector>)
     get_target_property(folder ${target} SOURCE_DIR)
     list(TRANSFORM ARGN PREPEND ${folder}/)
-    set_property(SOURCE ${ARGN} TARGET_DIRECTORY ${target} APPEND PROPERTY COMPILE_OPTIONS -O3)
+    # GCC 12 crashes on headers that were precompiled at another level.
+    set_source_files_properties(${ARGN} TARGET_DIRECTORY ${target}
+      PROPERTIES COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON)
   endif()
 endfunction()
 

@@ -5,17 +5,20 @@ import re
 from router.formats.parser.cursor import Cursor, Reading, Write
 
 _NOTABLE_OUTSIDE = re.compile(r"[^ \t\r\n0-9,:.+\-Etruefalsn]")
-_NOTABLE_INSIDE = re.compile(r'["\\\n]')
+_NOTABLE_OUTSIDE_PYTHON = re.compile(r"[^ \t\r\n0-9,:.+\-EtruefalsnTFNo]")
+_NOTABLE_INSIDE = {quote: re.compile(rf"[{quote}\\\n]") for quote in "\"'"}
 
 
 class Brackets:
     """Follows text from an opening bracket or quote, until that closes or the text is not JSON."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, or_python: bool = False) -> None:
+        self._quotes = "\"'" if or_python else '"'
+        self._outside = _NOTABLE_OUTSIDE_PYTHON if or_python else _NOTABLE_OUTSIDE
         self.closed = False
         self._lost = False
         self._depth = 0
-        self._in_string = False
+        self._quote = ""  # That of the string which is open.
         self._escaped = False
 
     def scan(self, text: str, position: int = 0) -> int:
@@ -25,13 +28,13 @@ class Brackets:
                 self._escaped = False
                 position += 1
                 continue
-            notable = _NOTABLE_INSIDE if self._in_string else _NOTABLE_OUTSIDE
+            notable = _NOTABLE_INSIDE[self._quote] if self._quote else self._outside
             match = notable.search(text, position)
             if not match:
                 return len(text)
-            if match[0] == '"':
-                self._in_string = not self._in_string
-            elif match[0] == "\\" and self._in_string:
+            if match[0] in self._quotes:
+                self._quote = "" if self._quote else match[0]
+            elif match[0] == "\\" and self._quote:
                 self._escaped = True
             elif match[0] in "{[]}":
                 self._depth += 1 if match[0] in "{[" else -1
@@ -39,7 +42,7 @@ class Brackets:
                 self._lost = True
                 return match.start()
             position = match.end()
-            self.closed = self._depth <= 0 and not self._in_string
+            self.closed = self._depth <= 0 and not self._quote
         return position
 
     def copy(self, cursor: Cursor, write: Write) -> Reading[None]:

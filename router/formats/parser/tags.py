@@ -87,7 +87,10 @@ class TaggedArguments:
         pieces: list[str] = []
         kind = _TYPE_BY_INITIAL.get((yield from cursor.peek()))
         if kind in ("array", "object") and (types is None or kind in types):
-            yield from Brackets().copy(cursor, pieces.append)  # Its strings may hold the closer.
+            # Its strings may hold the closer.
+            yield from Brackets(or_python=kind in self._body.python_types).copy(
+                cursor, pieces.append
+            )
         yield from self._raw_text(pieces.append)
         text = "".join(pieces)
         # A word of the wrong type is the client's to refuse, as it would be in a JSON dialect.

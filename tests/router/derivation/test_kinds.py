@@ -69,10 +69,7 @@ def test_a_call_that_we_write_parses_back(kind):
 def random_output(grammar, tokenizer, framing, seed):
     """A walk under the mask, which ends a value whenever it can, half of the time."""
     rng, guidance = random.Random(seed), tokenizer.guidance()
-    closers = [
-        *sorted(filter(None, framing)),
-        *"\"']})",
-    ]
+    closers = [*sorted(filter(None, framing)), *"\"']})", "]]></qb>"]
     closers += (f"{prefix}</{key}>" for key in KEYS for prefix in ("", "<|qd|>"))
     pieces = [tokenizer.encode_rendered(text) for text in closers]
     matcher, tokens = new_matcher(grammar, guidance), []
