@@ -18,7 +18,6 @@ from router.formats.parser import (
 )
 from router.formats.parser.cursor import words
 from router.formats.parser.dialect import ID, MARKER
-from router.grammar.arguments import literal_arguments, tagged_arguments
 from router.grammar.elements import Elements
 from router.grammar.lark import (
     ANY_TEXT,
@@ -38,10 +37,12 @@ from router.grammar.lark import (
     regex,
     sequence,
 )
+from router.grammar.literals import literal_arguments
 from router.grammar.loose import LooseValues, object_shapes
 from router.grammar.loose_tags import LooseTags
 from router.grammar.schemas import check_schema, standalone
 from router.grammar.shapes import Shape
+from router.grammar.tags import tagged_arguments
 from router.types.conversation import Tool
 
 # Where only a name shows that a call has opened, each tool needs its own lexeme for the text

@@ -7,7 +7,17 @@ from typing import Any
 from router.formats.parser import NestedTags
 from router.formats.parser.elements import ELEMENT_NAME, EMPTY
 from router.formats.parser.schema import ALL_TYPES, ArgumentTypes, type_of
-from router.grammar.arguments import CONSTANTS, MAX_PARTS, argument_shapes, members_of, misread
+from router.grammar.arguments import (
+    CONSTANTS,
+    FREE_KEY,
+    MAX_PARTS,
+    SIMPLE_ARRAY,
+    SIMPLE_OBJECT,
+    argument_shapes,
+    declared_keys,
+    members_of,
+    misread,
+)
 from router.grammar.lark import (
     Grammar,
     Lexeme,
@@ -24,11 +34,7 @@ from router.grammar.loose import MAX_DEPTH, NUMBERS, Members, loose_raw_string, 
 from router.grammar.relaxed import relaxed_shapes
 from router.grammar.shapes import Shape, raw_string, shapes
 
-_ANY_NAME = r"[A-Za-z_][\w-]{0,63}"
-_SIMPLE = {
-    "array": {"type", "items", "minItems", "maxItems"},
-    "object": {"type", "properties", "required", "additionalProperties"},
-}
+_SIMPLE = {"array": SIMPLE_ARRAY, "object": SIMPLE_OBJECT}
 
 
 class Elements:
@@ -57,7 +63,7 @@ class Elements:
 
     def _members(self, schema: Mapping[str, Any], end: str) -> str:
         if self._strict:
-            declared = [*schema.get("properties", ()), *schema.get("required", ())]
+            declared = declared_keys(schema)
             items, free = members_of(schema, lambda key, v: self._element(key, v, declared))
             listed = [item if required else f"{item}?" for item, required in items.values()]
             return " ".join([*listed, *([f"{free}*"] if free else []), end])
@@ -87,7 +93,7 @@ class Elements:
                 raise UnenforceableError(f"it is too large (over {MAX_PARTS} keys)")
             found = (shapes if self._strict else relaxed_shapes)(schema, self._root)
             self._rules[known] = rule = grammar.reserve() if found else ""
-            name = literal(key) if key else all_of(regex(_ANY_NAME), but=map(literal, taken or ()))
+            name = literal(key) if key else all_of(regex(FREE_KEY), but=map(literal, taken or ()))
             opening = grammar.join(*self._gap, *grammar.framing(tag), name, literal(">"))
             self._depth += 1
             values = [self._value(key, name, shape, schema) for shape in found]
