@@ -118,7 +118,8 @@ async def test_one_token_of_a_chat_can_be_looked_into(real_server):
     reply = await inspect(real_server, **settings, targets=ids[:3], last=1, outputs=outputs)
     (token,) = reply["tokens"]
     assert token["text"] == entries[2]["token"]
-    assert token["confidence"] == pytest.approx(entries[2]["confidence"], abs=0.02)
+    # Attention is computed another way here, which moves the rounding of activations to 8 bits.
+    assert token["confidence"] == pytest.approx(entries[2]["confidence"], abs=0.06)
     assert [each["id"] for each in reply["prompt"][-2:]] == ids[:2]
     assert len(token["attention"][0][0]) == len(reply["prompt"])
 

@@ -233,8 +233,8 @@ def test_only_attention_layers_cost_memory_for_each_token(tmp_path, architecture
     ("spoil", "reason"),
     [
         (lambda path: path.unlink(), "No such file"),
-        (lambda path: path.write_text("<html>Not found</html>"), "invalid magic"),
-        (lambda path: path.write_bytes(path.read_bytes()[:-5000]), "corrupted or incomplete"),
+        (lambda path: path.write_text("<html>Not found</html>"), "not a GGUF file"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-5000]), "cut short or damaged"),
         (lambda path: write_tiny(path, "novel"), "unknown model architecture: 'novel'"),
     ],
 )

@@ -1,6 +1,8 @@
 """The kernels inside whole models."""
 
 import asyncio
+import logging
+import re
 from contextlib import closing
 from dataclasses import replace
 from functools import cache
@@ -73,14 +75,16 @@ def test_real_text_diverges_from_float32_no_more_than_with_llama_cpp(kernels, we
     assert 0 < ours <= 1.1 * theirs
 
 
-def test_the_weights_are_in_memory_once(kernels):
-    path, process = small_gguf(), psutil.Process()
+def test_the_weights_are_in_memory_once(kernels, caplog):
+    path = small_gguf()
     select_kernels(kernels.name)
-    with closing(LlamaModel(path)):
-        loaded = process.memory_info().rss
-        assert str(path) not in {each.path for each in process.memory_maps()}
+    with caplog.at_level(logging.DEBUG, "worker.llamacpp.native"), closing(LlamaModel(path)):
+        assert str(path) not in {each.path for each in psutil.Process().memory_maps()}
+    buffers = dict(re.findall(r"(\w+) model buffer size = ([\d.]+) MiB", caplog.text))
+    mebibytes = path.stat().st_size / 2**20
     # The table of embeddings, which is also the output layer, is a fifth of this model.
-    assert 0.9 < (loaded - process.memory_info().rss) / path.stat().st_size < 1.15
+    assert 0.95 * mebibytes < float(buffers["TOKENYARD"]) < mebibytes
+    assert sum(map(float, buffers.values())) < mebibytes
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "qwen2vl", "jamba"])
