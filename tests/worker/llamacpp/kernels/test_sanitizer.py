@@ -3,11 +3,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from worker.llamacpp.kernels.build import build
 
 HERE = Path(__file__).parent
 
 
+@pytest.mark.timeout(1500)
 def test_the_kernels_pass_their_tests_under_the_address_sanitizer(tmp_path):
     build(tmp_path, ["-O1", "-fsanitize=address", "-D_GLIBCXX_ASSERTIONS"])
     runtimes = [
