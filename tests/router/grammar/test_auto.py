@@ -81,7 +81,7 @@ def test_any_walk_from_an_open_call_gives_a_valid_one(dialect, vocabulary):
     for seed, tool in enumerate(tools):
         call = write_calls(dialect, [(tool.name, {"KEY": 1})])
         start = call[: call.index("KEY")].rstrip('"')
-        text = walk(grammar, dialect, f"{dialect} {vocabulary} {seed}", vocabulary, start=start)
+        text = walk(grammar, dialect, f"{dialect}{vocabulary}{seed}", vocabulary, start=start)
         (name, arguments), *_ = read(dialect, TOOLS, text).calls or [(text, None)]
         assert name == tool.name
         jsonschema.validate(arguments, tool.parameters)

@@ -17,7 +17,7 @@ from tests.models import small_folder
 
 # The dialects' markers as ordinary text, as special tokens, and as added tokens without the flag.
 VOCABULARIES = ["plain", "special", "added"]
-_ENDINGS = ['"', "'", "}", "]", ")", ",", "\n", "null", "12", "True", "[", "{", " ", "\\"]
+_ENDINGS = ['"', "}", "]", ")", ",", "\n", "null", "12", "True", "[", "{", " ", "\\"]
 
 
 @cache
@@ -72,9 +72,10 @@ def walk(grammar, dialect, seed, vocabulary="plain", temptations=(), start=""):
     row = dialect_named(dialect)
     framing = row.framing
     closers = sorted(text for text in framing if re.search(r'</|/THINK|\|"\||end\||l\|>', text))
-    texts = [*sorted(filter(None, framing)), *closers * 3, *_ENDINGS, *temptations]
+    quotes = ["'"] if "'" in framing else []  # Python's
+    texts = [*sorted(filter(None, framing)), *closers * 3, *_ENDINGS, *quotes, *temptations]
     snippets = [tokenizer.encode_rendered(text) for text in texts]
-    endings = [tokenizer.encode_rendered(text) for text in (*closers, '"', "'", "}", "]", ")")]
+    endings = [tokenizer.encode_rendered(text) for text in (*closers, '"', *quotes, "}", "]", ")")]
     matcher = new_matcher(grammar, guidance)
     output, planned = tokenizer.encode_rendered(start), []
     assert matcher.consume_tokens(output), matcher.get_error()
