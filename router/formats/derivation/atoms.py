@@ -59,6 +59,11 @@ def first_marker(text: str) -> str:
     return found[0] if (found := MARKER.search(text)) else ""
 
 
+def final_marker(text: str) -> str:
+    """The marker with which the text ends, if any."""
+    return next((end for end in from_each_marker(text) if MARKER.fullmatch(end)), "")
+
+
 def leading_space(text: str) -> str:
     return text.removesuffix(text.lstrip()) if text.strip() else text
 

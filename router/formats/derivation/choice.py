@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from router.formats.derivation.atoms import same
 from router.formats.derivation.calls import CallReader
-from router.formats.derivation.layout import Layout
+from router.formats.derivation.layout import DERIVED, Layout
 from router.formats.derivation.proof import Example, examples
 from router.formats.derivation.samples import TYPED, Samples, UnknownSyntaxError
 from router.formats.parser import (
@@ -44,14 +44,14 @@ def choose_dialect(
     if named := (configured, "tool_parser names it") if configured else identify(source, plugins()):
         dialect, reason = _with_turns(named[0], samples, turns), named[1]
         proof = _proof(dialect, turns)
-        if unread := next((subject for subject, held in proof if not held), None):
+        if unread := _first_unread(proof):
             reason += f", though it does not read {unread} as the template writes that"
         return DialectChoice(dialect, reason, proof=proof)
     try:
         dialect, reason = _derived(samples, source, turns)
         proof = _proof(dialect, turns)
-        for subject in (subject for subject, held in proof if not held):
-            raise UnknownSyntaxError(f"writes {subject} in a way that does not parse back")
+        if unread := _first_unread(proof):
+            raise UnknownSyntaxError(f"writes {unread} in a way that does not parse back")
     except UnknownSyntaxError as error:
         dialect = _with_turns(Dialect("none", (), ()), samples, turns)
         guess = f", perhaps {found[0].name}" if (found := identify(source)) else ""
@@ -66,10 +66,14 @@ def choose_dialect(
 def _with_turns(named: Dialect, samples: Samples, turns: Sequence[Example]) -> Dialect:
     """With the template's own reasoning and answers, if it does not read those as it is."""
     answers = [turn for turn in turns if not turn.expected.calls]
-    for dialect in named, _named_in(Layout(samples, None).dialect(), named, named.forms):
-        if all(turn.holds_in(dialect) for turn in answers):
-            return dialect
-    return named
+    if all(turn.holds_in(named) for turn in answers):
+        return named
+    adapted = _named_in(Layout(samples, None).dialect(), named, named.forms)
+    return adapted if all(turn.holds_in(adapted) for turn in answers) else named
+
+
+def _first_unread(proof: Sequence[tuple[str, bool]]) -> str:
+    return next((subject for subject, held in proof if not held), "")
 
 
 def _proof(dialect: Dialect, turns: Sequence[Example]) -> tuple[tuple[str, bool], ...]:
@@ -102,7 +106,7 @@ def _taught(samples: Samples, source: str) -> tuple[Dialect, str]:
         return found or (dialect_named("hermes"), "the template has no tools of its own")
     if asked := _JSON_LIST.search(samples.instructions()):
         form = Form(JsonCall(), section_open=f"{asked[1]}[", separator=", ", section_close="]")
-        return Dialect("derived", (form,), ()), f"the template asks for {asked[0]}"
+        return Dialect(DERIVED, (form,), ()), f"the template asks for {asked[0]}"
     if found := identify(source):
         return found
     raise UnknownSyntaxError("lists tools, but does not show how they are called")

@@ -6,6 +6,7 @@ from dataclasses import replace
 from router.formats.derivation.atoms import (
     common_start,
     ends_with,
+    final_marker,
     first_marker,
     from_each_marker,
     leading_space,
@@ -114,7 +115,7 @@ class Layout:
         )
         if not (last := last.strip()):
             return "", first_marker(followed)
-        end = next((end for end in from_each_marker(last) if MARKER.fullmatch(end)), last)
+        end = final_marker(last) or last
         return last.removesuffix(end).strip(), end
 
     def _with_calls(self, dialect: Dialect, sample: CallSample, last: str) -> Dialect:
@@ -174,7 +175,7 @@ class Layout:
         after = sample.after.last
         if usual and usual in after:
             return after.partition(usual)[0], usual
-        final = next((end for end in from_each_marker(after.rstrip()) if MARKER.fullmatch(end)), "")
+        final = final_marker(after.rstrip())
         is_closer = final.replace("/", "") in sample.before or final in (sample.between or "")
         if self._answer.last.partition(ANSWER)[2].strip() and not is_closer:
             return after.rstrip().removesuffix(final), final

@@ -1,7 +1,7 @@
 """Proves a dialect, by parsing back what the template writes."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +10,7 @@ from router.formats.derivation.calls import shown
 from router.formats.derivation.samples import ANSWER, NAMES, THOUGHT, TYPED, Samples, Turn, tools
 from router.formats.events import Call, Content, Reasoning
 from router.formats.parser import Dialect, Parser
-from router.types.conversation import ToolCall
+from router.types.conversation import Tool, ToolCall
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,11 +41,13 @@ class Example:
 
     def holds_in(self, dialect: Dialect) -> bool:
         text, opened = self.output(dialect)
-        return parse(dialect, [text], reasoning_open=opened) == self.expected
+        return parse(dialect, tools(), [text], reasoning_open=opened) == self.expected
 
 
-def parse(dialect: Dialect, chunks: list[str], *, reasoning_open: bool) -> Parsed:
-    parser = Parser(dialect, tools(), reasoning_open=reasoning_open)
+def parse(
+    dialect: Dialect, offered: Sequence[Tool], chunks: Iterable[str], *, reasoning_open: bool
+) -> Parsed:
+    parser = Parser(dialect, offered, reasoning_open=reasoning_open)
     events = [event for chunk in chunks for event in parser.feed(chunk)] + parser.finish()
     reasoning, content = (
         "".join(event.text for event in events if isinstance(event, kind)).strip()

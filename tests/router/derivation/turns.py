@@ -7,10 +7,8 @@ from functools import cache
 import tokenizers
 
 from router.formats.derivation.calls import shown
-from router.formats.derivation.proof import Example, Parsed
+from router.formats.derivation.proof import Example, Parsed, parse
 from router.formats.derivation.samples import Samples
-from router.formats.events import Call, Content, Reasoning
-from router.formats.parser import Parser
 from router.grammar import build_grammar
 from router.tokenizer.huggingface import HuggingFaceTokenizer
 from router.types.conversation import Tool, ToolCall, ToolChoice
@@ -89,14 +87,7 @@ def outputs(chat_format):
 
 
 def parsed(dialect, chunks, reasoning_open=False, tools=TOOLS):
-    parser = Parser(dialect, tools, reasoning_open=reasoning_open)
-    events = [event for chunk in chunks for event in parser.feed(chunk)] + parser.finish()
-    reasoning, content = (
-        "".join(e.text for e in events if isinstance(e, kind)).strip()
-        for kind in (Reasoning, Content)
-    )
-    calls = [(e.name, json.loads(e.arguments)) for e in events if isinstance(e, Call)]
-    return Parsed(reasoning, content, calls)
+    return parse(dialect, tools, chunks, reasoning_open=reasoning_open)
 
 
 def round_trips(chat_format):
