@@ -29,6 +29,13 @@ class Nodes:
     def processes(self):
         return filter(alive, psutil.Process(self._process.pid).children(recursive=True))
 
+    def titled(self, title):
+        found = []
+        for process in self.processes():
+            with suppress(psutil.NoSuchProcess):
+                found += [process] * "".join(process.cmdline()).startswith(title)
+        return found
+
     def kill(self, node_id):
         print(node_id, file=self._process.stdin, flush=True)
         assert self._process.stdout.readline() == "killed\n"

@@ -263,7 +263,8 @@ def test_a_lost_node_costs_its_replicas_only_for_a_while(server, cluster):
 
 @pytest.mark.parametrize("title", ["ray::Coordinator", "ray::ServeController"])
 async def test_it_serves_on_without(server, cluster, title):
-    (victim,) = (p for p in cluster.processes() if p.cmdline() and p.cmdline()[0].startswith(title))
+    # The coordinator may have been on the lost node, and Ray may still be restarting it.
+    (victim,) = wait_for(lambda: cluster.titled(title))
     victim.kill()
     async with server.async_client() as client:
         await asyncio.gather(*(answers.counting(client) for _ in range(4)))
