@@ -61,6 +61,8 @@ def anchored(config: Config, folder: Path) -> Config:
         for section in model, *model["pools"], *(model["adapters"] or {}).values():
             section["source"] = source(section["source"])
         for pool in model["pools"]:
+            if path := pool["kv_cache"]["path"]:
+                pool["kv_cache"]["path"] = absolute(path)
             for key, value in pool["engine_args"].items():
                 if key in ENGINES[pool["engine"]].path_arguments:
                     pool["engine_args"][key] = source(value)

@@ -20,8 +20,8 @@ from cluster.errors import ConfigError
 from deployments import environment, haproxy
 from deployments.resolution import Hardware
 
-# Tokens travel over gRPC, so the object store stays all but empty. This is Ray's minimum.
-_OBJECT_STORE_BYTES = 80 * 1024 * 1024
+# It holds only the blocks of KV cache that are on their way between replicas.
+_OBJECT_STORE_BYTES = 256 * 1024 * 1024
 _PR_SET_CHILD_SUBREAPER = 36
 _TOKEN_REMEDY = (
     "Give every node the token of `ray get-auth-token --generate` in ~/.ray/auth_token, and run "

@@ -50,6 +50,8 @@ def _batch(request, position, token):
 class ScriptedEngine:
     """It keeps every promise of `test_contract.py` that does not depend on a model."""
 
+    cache = None
+
     def __init__(
         self,
         script=counting,
@@ -63,6 +65,7 @@ class ScriptedEngine:
         self.step_s = step_s
         self.requests = []
         self.running = 0
+        self._writers = {}
         self.steps = 0
         self.dies_after = None  # Steps.
         self.hangs_after = None
@@ -79,12 +82,20 @@ class ScriptedEngine:
         self.requests.append(request)
         stream = Stream()
         writer = asyncio.create_task(self._write(request, stream))
+        self._writers[request.id] = writer, stream
         try:
             while not (batch := await stream.read()).finish:
                 yield batch
             yield batch
         finally:
             writer.cancel()
+            self._writers.pop(request.id, None)
+
+    async def interrupt(self, request_id):
+        if request_id in self._writers:
+            writer, stream = self._writers[request_id]
+            writer.cancel()
+            stream.put(UnavailableError("The sequence was interrupted."))
 
     async def _write(self, request, stream):
         self.running += 1

@@ -1,11 +1,15 @@
 """A pool's settings, as one replica needs them."""
 
-from dataclasses import dataclass
+import hashlib
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from cluster.config.engines import ENGINES, EngineBackend
-from cluster.config.schema import ModelConfig, PoolConfig
+from cluster.config.kv_cache import KvCacheConfig
+from cluster.config.schema import ModelConfig, PoolConfig, Role
 from cluster.errors import ConfigError
+from cluster.models.cache_folder import cache_folder
 from worker.lora_capacity import LoraCapacity
 from worker.supervision import CoalescePolicy
 
@@ -28,6 +32,8 @@ class ReplicaSpec:
     engine_args: dict[str, Any]
     max_adapters: int = 0
     lora: LoraCapacity | None = None  # For vLLM, settled when the configuration is applied.
+    role: Role = "decode"
+    kv_cache: KvCacheConfig = field(default_factory=KvCacheConfig)
 
     @classmethod
     def of(cls, model: ModelConfig, pool: PoolConfig) -> "ReplicaSpec":
@@ -35,6 +41,7 @@ class ReplicaSpec:
             raise ConfigError(f"A pool of {model.name} has no engine yet: resolve it first.")
         engine = ENGINES[pool.engine]
         no_adapters = engine.reserves_for_adapters and model.adapters is None
+        sequences = engine.default_prefills if pool.role == "prefill" else engine.default_sequences
         return cls(
             pool=pool.label,
             weights_id=model.weights_id,
@@ -43,12 +50,14 @@ class ReplicaSpec:
             revision=pool.revision if pool.source else model.revision,
             trust_remote_code=model.trust_remote_code,
             context_length=model.context_length,
-            max_sequences=pool.max_sequences or engine.default_sequences,
+            max_sequences=pool.max_sequences or sequences,
             threads=pool.threads or 1,
             gpus=int(engine.uses_gpus) if pool.gpus is None else pool.gpus,
             accelerator=pool.accelerator,
             engine_args=dict(sorted(pool.engine_args.items())),
             max_adapters=0 if no_adapters else pool.max_adapters,
+            role=pool.role,
+            kv_cache=pool.kv_cache,
         )
 
     @property
@@ -59,6 +68,12 @@ class ReplicaSpec:
     def sequence_limit(self) -> int:
         """The most that a replica may run at once. Its `EngineInfo` has the real number."""
         return self.max_sequences or self.backend.most_chosen_sequences
+
+    @property
+    def kv_folder(self) -> Path:
+        """Of the disk tier. By default each pool has its own, so that each has its own size."""
+        pool = hashlib.sha256(f"{self.source} {self.pool}".encode()).hexdigest()[:16]
+        return Path(self.kv_cache.path or cache_folder() / "kv" / pool)
 
     @property
     def coalescing(self) -> CoalescePolicy:

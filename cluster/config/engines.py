@@ -36,6 +36,7 @@ class EngineBackend:
     path_arguments: tuple[str, ...] = ()  # Those that may name a local file.
     default_sequences: int | None = None  # With none, the engine chooses,
     most_chosen_sequences: int = 0  # and chooses no more than this.
+    default_prefills: int | None = None  # The same, for a prefill pool.
     reserves_for_adapters: bool = False  # As it starts, so a larger adapter needs a restart.
 
 
@@ -57,6 +58,7 @@ _ROWS = (
         arguments=LlamaCppArgs,
         path_arguments=("mmproj",),
         default_sequences=16,
+        default_prefills=4,  # It reads them one after another, so more would only wait.
     ),
 )
 ENGINES = {engine.name: engine for engine in _ROWS}

@@ -28,6 +28,9 @@ from cluster.config.fields import (
     Weight,
     as_list,
 )
+from cluster.config.kv_cache import KvCacheConfig
+
+Role = Literal["decode", "prefill"]
 
 
 class Bounds(Section):
@@ -55,6 +58,7 @@ class Bounds(Section):
 class PoolConfig(Section):
     name: Name | None = None
     engine: EngineChoice = "auto"
+    role: Role = "decode"  # A decoding pool also reads the prompts that no prefill pool has.
     source: str | None = None
     revision: str | None = None
     replicas: Bounds = Bounds()
@@ -64,12 +68,13 @@ class PoolConfig(Section):
     max_sequences: Count | None = None
     max_adapters: Count = 8
     engine_args: dict[str, Any] = {}
+    kv_cache: KvCacheConfig = KvCacheConfig()
     scale_up_after_s: Seconds = 5
     scale_down_after_s: Seconds = 300
 
     @property
     def label(self) -> str:
-        return self.name or self.engine
+        return self.name or ("prefill" if self.role == "prefill" else self.engine)
 
     @model_validator(mode="after")
     def _suits_its_engine(self) -> Self:
@@ -116,6 +121,7 @@ class ModelConfig(Section):
     stream_tool_arguments: bool = False
     reasoning_field: Literal["reasoning_content", "reasoning"] = "reasoning_content"
     routing: Literal["prefix", "load"] = "prefix"
+    min_prefill_tokens: Count = 512  # With fewer uncached, a request skips the prefill pool.
     media_placement: str = "auto"
     max_images: Count | None = None
     matryoshka: bool = False  # Trained for `dimensions`, though its files do not say so.
@@ -134,7 +140,9 @@ class ModelConfig(Section):
         return self.name, *self.aliases, *(self.adapters or ())
 
     @model_validator(mode="after")
-    def _pools_are_distinct(self) -> Self:
+    def _pools_are_usable(self) -> Self:
+        if all(pool.role == "prefill" for pool in self.pools):
+            raise ValueError("a prefill pool only reads prompts: add a pool without that role")
         for name in _repeated(pool.label for pool in self.pools):
             raise ValueError(f"two pools are called {name!r}: give each its own name")
         return self

@@ -55,6 +55,14 @@ CACHED_TOKENS = _counter(
 )
 GENERATED_TOKENS = _counter("tokenyard_generated_tokens_total", "Tokens of answers.", "tenant")
 FAILOVERS = _counter("tokenyard_failovers_total", "Times that a sequence lost its replica.")
+HANDOVERS = _counter(
+    "tokenyard_handovers_total", "Running sequences that moved off a draining replica."
+)
+REMOTE_PREFILLS = _counter(
+    "tokenyard_remote_prefills_total",
+    "Long prompts for a prefill pool: done there, skipped as it had no room, or failed.",
+    "outcome",
+)
 TOOL_CALLS = _counter("tokenyard_tool_calls_total", "Tool calls passed on to clients.")
 BROKEN_TOOL_CALLS = _counter(
     "tokenyard_broken_tool_calls_total", "Tool calls that a model began and did not complete."
@@ -67,6 +75,18 @@ PREEMPTIONS = _counter(
 DRAFT_TOKENS = _counter("tokenyard_draft_tokens_total", "Tokens that speculation proposed.", "pool")
 ACCEPTED_DRAFT_TOKENS = _counter(
     "tokenyard_accepted_draft_tokens_total", "Proposed tokens that the model accepted.", "pool"
+)
+KV_LOADED_TOKENS = _counter(
+    "tokenyard_kv_loaded_tokens_total",
+    "Tokens whose cache was loaded and not computed, by source: memory, disk or peer.",
+    "pool",
+    "source",
+)
+KV_FAULTS = _counter(
+    "tokenyard_kv_faults_total",
+    "Faults of the prefix cache, which cost a recomputation: read, write, peer or load.",
+    "pool",
+    "kind",
 )
 
 FIRST_TOKEN = _timing(
@@ -91,6 +111,13 @@ KV_USAGE = _gauge(
     "The part of the KV cache that running sequences hold, as the mean of a pool's replicas.",
     "model",
     "pool",
+)
+KV_STORED_BYTES = _gauge(
+    "tokenyard_kv_stored_bytes",
+    "Cached prefixes in the memory of all a pool's replicas, and in its fullest folder on disk.",
+    "model",
+    "pool",
+    "tier",
 )
 REPLICAS = _gauge(
     "tokenyard_replicas",

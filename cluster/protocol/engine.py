@@ -8,6 +8,7 @@ from typing import ClassVar, Protocol
 from cluster.protocol.capability import Capability as Capability
 from cluster.protocol.grammar import is_best_effort
 from cluster.protocol.inspection import Inspection, TokenInspection
+from cluster.protocol.kv_cache import CacheStats, PrefixCache
 from cluster.protocol.media import Placed
 
 MAX_TOP_LOGPROBS = 20
@@ -87,6 +88,9 @@ class GenerateRequest:
     grammar: str | None = None
     # Only requests with the same salt share cached prefixes.
     cache_salt: str = ""
+    keep_prefix: bool = True  # If not, none of its cache goes to another tier or replica.
+    # The address of a replica that has more of its prefix than this one.
+    kv_source: str | None = None
     media: tuple[Placed, ...] = ()  # In the prompt's order.
     adapter: Adapter | None = None
     confidence: bool = False  # Whether each of the output's `Logprobs` carries it.
@@ -228,6 +232,8 @@ class EngineInfo:
     quantization: str = ""
     kernels: str = ""  # On llama.cpp: "avx512" or "avx2" for ours, or "llamacpp" for its own.
     tasks: frozenset[ModelTask] = frozenset({ModelTask.GENERATE})
+    # Replicas with the same can use each other's caches. Empty if it can use none.
+    kv_format: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -240,10 +246,14 @@ class Load:
     preemptions: int = 0  # Running sequences put back to wait, for lack of KV cache.
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
+    cache: CacheStats = field(default_factory=CacheStats)
 
 
 class Engine(Protocol):
     """What a replica owns. It refuses a request for a task that its `EngineInfo` does not list."""
+
+    @property
+    def cache(self) -> PrefixCache | None: ...
 
     async def info(self) -> EngineInfo: ...
 
@@ -258,6 +268,12 @@ class Engine(Protocol):
     async def encode(self, request: PoolingRequest) -> PoolingOutput:
         """Cancelling the call cancels the work."""
         ...
+
+    async def interrupt(self, request_id: str) -> None:
+        """End a running sequence's stream with `UnavailableError`, after all of its tokens.
+
+        Another replica is to go on with it, from this one's cache. Any other id is ignored.
+        """
 
     def load(self) -> Load: ...
 

@@ -71,6 +71,8 @@ def schedule(jobs: deque[Job], shape: Shape) -> list[tuple[Job, tuple[int, ...]]
 
 
 class LlamaCppEmbeddingEngine:
+    cache = None
+
     def __init__(
         self,
         path: Path,
@@ -152,6 +154,9 @@ class LlamaCppEmbeddingEngine:
             return None
         self._steps += 1
         return vectors
+
+    async def interrupt(self, request_id: str) -> None:
+        pass
 
     def load(self) -> Load:
         return Load(self._steps, 0.0)

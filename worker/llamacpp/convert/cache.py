@@ -10,6 +10,7 @@ from filelock import FileLock
 
 from cluster.config.engines import WeightType
 from cluster.errors import ModelError
+from cluster.models.cache_folder import cache_folder
 from cluster.models.files import ModelFiles, Progress, read_json, silent, weight_files
 from cluster.models.gguf_header import read_quantization
 from cluster.models.pooling import embedder_of_folder
@@ -19,12 +20,6 @@ from worker.llamacpp.convert.writer import Plan, plan_model, plan_projector, wri
 
 # Raise this when the converter's output changes, so that older files are converted again.
 _VERSION = 2
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("TOKENYARD_CACHE"):
-        return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tokenyard"
 
 
 def ensure_gguf(

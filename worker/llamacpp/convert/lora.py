@@ -15,12 +15,13 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from cluster.errors import ModelError
+from cluster.models.cache_folder import cache_folder
 from cluster.models.files import read_json
 from cluster.models.gguf_header import read_header
 from cluster.models.lora import CONFIG, WEIGHTS, fetch_adapter
 from cluster.protocol.engine import Adapter
 from worker.llamacpp.convert.architecture import UnsupportedError, gguf_name
-from worker.llamacpp.convert.cache import cache_folder, fill
+from worker.llamacpp.convert.cache import fill
 
 _TENSOR = re.compile(
     r"base_model\.model\.(.*\b(layers\.\d+\.(?:self_attn|mlp)\.\w+_proj))\.lora_([AB])\.weight"
