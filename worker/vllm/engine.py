@@ -46,7 +46,7 @@ class VllmEngine:
         self._scratch = scratch
         self._serials = itertools.count()
         self._outputs = 0
-        self._running: set[str] = set()
+        self._running: dict[str, str] = {}  # By vLLM's name for a sequence, its request's id.
         self._closed = False
         self._embeds = llm.model_config.runner_type == "pooling"
         self._processor = Processor(llm, Hook.MEDIA in launched.hooks)
@@ -128,6 +128,10 @@ class VllmEngine:
         lost = await capabilities.failing_hooks(self) | await capabilities.refused(self, doubtful)
         self._info = replace(self._info, capabilities=self._info.capabilities - lost)
 
+    @property
+    def cache(self) -> None:
+        return None
+
     async def info(self) -> EngineInfo:
         return self._info
 
@@ -160,7 +164,7 @@ class VllmEngine:
         prompt = prompt | {"prompt_token_ids": sequence.prompt}
         with self._translated():
             async with self._adapters.use(request.adapter) as lora:
-                with self._abortable(name):
+                with self._abortable(name, request):
                     parameters = _parameters(sequence)
                     # vLLM merges the deltas that wait for a reader, and aborts when it is closed.
                     outputs = self._llm.generate(prompt, parameters, name, lora_request=lora)
@@ -169,6 +173,14 @@ class VllmEngine:
                             self._outputs += 1
                             if batch := sequence.read(output):
                                 yield batch
+        if sequence.aborted:
+            raise UnavailableError("The replica shut down before the answer was complete.")
+
+    async def interrupt(self, request_id: str) -> None:
+        if not self._embeds and not self._has_stopped():
+            await self._llm.abort(
+                [name for name, id_ in self._running.items() if id_ == request_id]
+            )
 
     async def encode(self, request: PoolingRequest) -> PoolingOutput:
         check_pooling(request, self._info, self._model.vocabulary_size)
@@ -186,7 +198,7 @@ class VllmEngine:
 
         prompt = tokens_input(list(ids), cache_salt=request.cache_salt or None)
         name = self._name(request)
-        with self._translated(), self._abortable(name):
+        with self._translated(), self._abortable(name, request):
             outputs = self._llm.encode(prompt, PoolingParams(task="embed"), name)
             *_, last = [output.outputs.data async for output in outputs]
             self._outputs += 1
@@ -199,15 +211,15 @@ class VllmEngine:
         return f"{next(self._serials)}-{request.id}"
 
     @contextmanager
-    def _abortable(self, name: str) -> Iterator[None]:
+    def _abortable(self, name: str, request: EngineRequest) -> Iterator[None]:
         """Let `close` abort the work, or refuse it if that has been called meanwhile."""
         if self._closed:
             raise UnavailableError(SHUT_DOWN)
-        self._running.add(name)
+        self._running[name] = request.id
         try:
             yield
         finally:
-            self._running.discard(name)
+            del self._running[name]
 
     @contextmanager
     def _translated(self) -> Iterator[None]:

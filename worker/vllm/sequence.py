@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from cluster.errors import ContextLengthError, EngineError, RequestError, UnavailableError
+from cluster.errors import ContextLengthError, EngineError, RequestError
 from cluster.protocol.engine import Finish, GenerateRequest, Logprobs, TokenBatch
 from worker.vllm.masks import Rules
 
 # vLLM's GPU sampler has room for this many, and finds out in a place where it is fatal.
 MAX_LOGIT_BIAS = 1024
 
-_FINISHES = {None: None, "stop": Finish.STOP, "length": Finish.LENGTH}
+_FINISHES = {None: None, "abort": None, "stop": Finish.STOP, "length": Finish.LENGTH}
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +49,7 @@ class VllmSequence:
         self._received = 0
         self._media_tokens = media_tokens
         self._first: TokenBatch | None = None  # What the first batch alone has, until it is sent.
+        self.aborted = False  # The delta that says so may still have tokens for the reader.
         self.prompt = [*request.prompt, *self._skip]
         self.end_ids = [model.eos] if self._borrows_eos else sorted(request.stop_ids)
 
@@ -91,7 +92,8 @@ class VllmSequence:
         """Translate a `RequestOutput` delta. None if it holds nothing new for the reader."""
         delta = output.outputs[0]
         finish = _finish(delta.finish_reason)
-        if self._received == 0:
+        self.aborted = delta.finish_reason == "abort"
+        if self._received == 0 and delta.token_ids:
             self._first = self._read_prompt(output)
         replayed = self._replay[self._received : self._received + len(delta.token_ids)]
         if tuple(delta.token_ids[: len(replayed)]) != replayed:
@@ -123,8 +125,6 @@ class VllmSequence:
 
 
 def _finish(reason: str | None) -> Finish | None:
-    if reason == "abort":
-        raise UnavailableError("The replica shut down before the answer was complete.")
     if reason not in _FINISHES:
         raise EngineError(f"vLLM ended the sequence with {reason!r}. See the replica's log.")
     return _FINISHES[reason]
