@@ -1,0 +1,1 @@
+"""What a KV cache that outlives eviction, a restart and its replica is worth, on llama.cpp."""
