@@ -62,15 +62,16 @@ workers:
   # later maximum on to a running cluster.
   sparePods: 16
   cpu:
-    resources: {}  # Over the default: a core for each thread and one more, with 2Gi for each core.
-    sharedMemory: 256Mi
+    # Over the default: a core for each thread and one more, 2Gi for each core, and kv_cache.memory.
+    resources: {}
+    sharedMemory: 512Mi  # Ray's object store takes 256Mi, and needs some to spare.
     nodeSelector: {}
     tolerations: []
     affinity: {}
     annotations: {}
   gpu:
-    resources: {}  # Over the default: 4 cores and 32Gi for each GPU.
-    sharedMemory: 8Gi
+    resources: {}  # Over the default: 4 cores and 32Gi for each GPU, and kv_cache.memory.
+    sharedMemory: 8Gi  # Raised to 4Gi more than a pool's kv_cache.memory.
     nodeSelector: {}
     tolerations:
       - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
@@ -88,6 +89,13 @@ cache:  # Downloads and conversions, at /cache. Without a claim, each pod fills 
   size: 200Gi
   storageClassName: ""
   accessMode: ReadWriteMany
+
+kvCache:  # A volume at /kv-cache, in the pods of pools whose kv_cache.path lies under it.
+  existingClaim: ""
+  create: false
+  size: 100Gi
+  storageClassName: ""  # ReadWriteMany needs one.
+  accessMode: ReadWriteMany  # ReadWriteOnce does on a cluster of one node.
 
 redis:  # Holds the head's state and the stored responses.
   enabled: true

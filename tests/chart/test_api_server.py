@@ -154,12 +154,16 @@ def test_an_upgrade_keeps_the_secrets_and_only_appends_worker_groups(api):
         groups = groups_of(api.get("rayservice", "tokenyard")["spec"])
         return [s["data"] for s in found], [(name, g["template"]) for name, g in groups.items()]
 
-    old_secrets, old_groups = install(model("gone", {"gpus": 2}), model("kept", {"threads": 8}))
+    gone = model("gone", {"gpus": 2, "kv_cache": {"memory": "64Gi", "disk": "1Ti"}})
+    old_secrets, old_groups = install(gone, model("kept", {"threads": 8}))
     new_secrets, new_groups = install(model("first", {"gpus": 1}), model("kept", {"threads": 8}))
     assert [name for name, _ in new_groups] == ["routers", "gpu-2", "cpu-8", "gpu-1"]
     assert new_groups[:-1] == old_groups
     assert len(old_secrets) == 3
     assert new_secrets == old_secrets
+    _, groups = install(model("back", {"gpus": 2}))
+    resources = dict(groups)["gpu-2"]["spec"]["containers"][0]["resources"]
+    assert resources["requests"] == {"cpu": 8, "memory": "64Gi"}
 
 
 def test_an_operators_key_that_leaves_the_values_is_replaced_once(api):

@@ -69,8 +69,8 @@ def test_lint(name):
 
 @pytest.mark.parametrize("config", [SHORT_FORMS["config"], EXAMPLES["fleet"]["config"]])
 def test_the_configuration_arrives_unchanged(config):
-    workers = {"gpu": {"nodeSelector": {"gpu": "any"}}}
-    arrived = config_of(service_of({"config": config, "workers": workers}))
+    workers, volume = {"gpu": {"nodeSelector": {"gpu": "any"}}}, {"existingClaim": "prefixes"}
+    arrived = config_of(service_of({"config": config, "workers": workers, "kvCache": volume}))
     del arrived["keys_file"]
     assert Config.model_validate(arrived) == Config.model_validate(config)
 

@@ -1,10 +1,15 @@
 import pytest
 
+from cluster.config.kv_cache import format_size
 from cluster.config.schema import Config
 from cluster.config.yaml_file import read_yaml
 from cluster.errors import ConfigError
 
 CLEAN = "models:\n  - name: chat\n    source: acme/model\n"
+
+
+def cached(keys):
+    return f"{CLEAN}    pools: [{{kv_cache: {{{keys}}}}}]"
 
 
 @pytest.fixture
@@ -28,6 +33,41 @@ def read(tmp_path):
 )
 def test_a_file_as_people_save_it(read, text, encoding):
     assert read(text, encoding) == read(CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("written", "size", "shown"),
+    [
+        ("512MiB", 2**29, "512 MiB"),
+        ("4Gi", 2**32, "4 GiB"),
+        ("4 gib", 2**32, "4 GiB"),
+        ("4GB", 4 * 10**9, "4 GB"),
+        ("4G", 4 * 10**9, "4 GB"),
+        ("1.5TiB", 3 * 2**39, "1.5 TiB"),
+        ("1.1GB", 11 * 10**8, "1.1 GB"),
+        ("4_294_967_296", 2**32, "4 GiB"),
+        ("123456789", 123456789, "117.7 MiB"),
+        ("0", 0, "0"),
+    ],
+)
+def test_a_size(read, written, size, shown):
+    config = read(cached(f"memory: {written}"))
+    assert config.models[0].pools[0].kv_cache.memory == size
+    assert Config.model_validate_json(config.model_dump_json()) == config
+    assert format_size(size) == shown
+
+
+@pytest.mark.parametrize(
+    ("keys", "size"),
+    [("", 0), ("disk: 1GiB", 2**30), ("path: kv", 2**34), ("path: kv, disk: 1GiB", 2**30)],
+)
+def test_either_disk_or_path_gives_a_disk_tier(read, keys, size):
+    assert read(cached(keys)).models[0].pools[0].kv_cache.disk_bytes == size
+
+
+def test_a_prefill_pool_needs_no_name_beside_a_pool_of_its_engine(read):
+    (model,) = read(CLEAN + "    pools: [{engine: vllm}, {engine: vllm, role: prefill}]").models
+    assert [pool.label for pool in model.pools] == ["vllm", "prefill"]
 
 
 @pytest.mark.parametrize(
@@ -57,6 +97,19 @@ def test_a_file_as_people_save_it(read, text, encoding):
             CLEAN + "    pools: [{engine: llamacpp, engine_args: {quantization: q3}}]",
             "quantization",
         ),
+        (cached("memory: 4"), r"kv_cache.memory: 4 is less than 1 MiB: give a unit"),
+        (cached("memory: 0.5"), "give a unit"),
+        (cached("disk: 4KiB"), "give a larger size"),
+        (cached("disk: '1,5GB'"), "is not a size"),
+        (cached("disk: -1GiB"), "is not a size"),
+        (cached("disk: 8Gbit"), "is not a size"),
+        (cached("memory: 50%"), "is not a size"),
+        (cached("memory: off"), "or 0 for none"),
+        (cached("disk: 0, path: kv"), "path is set, but disk is 0"),
+        (cached("path: 's3://bucket/kv'"), "not a URL"),
+        (CLEAN + "    pools: [{memory: 4GiB}]", "belongs in the kv_cache section"),
+        (CLEAN + "    pools: [{role: prefill}]", "add a pool without that role"),
+        (CLEAN + "    pools: [{role: both}]", "'decode' or 'prefill'"),
         (CLEAN + "splits: {default: {chta: 1}}", "'chta', which is not"),
         (CLEAN + "routers: {min: 0, max: 2}", "routers.min"),
     ],

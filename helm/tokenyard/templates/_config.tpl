@@ -41,6 +41,8 @@ The worker groups that the pools need, named as deployments.serve.names.worker_g
 
 KubeRay replaces the whole cluster if a group moves or goes, but not if one is appended. So the
 groups of the running RayService come first, even those that no pool needs any more.
+
+A pod holds one replica of any of its group's pools, so it has room for the largest of their tiers.
 */}}
 {{- define "tokenyard.groups" -}}
 {{- $names := list -}}
@@ -66,6 +68,12 @@ groups of the running RayService come first, even those that no pool needs any m
     {{- $name = regexReplaceAll "[^a-z0-9]+" (lower $name) "-" | trimAll "-" -}}
     {{- $names = append $names $name -}}
     {{- $group := get $groups $name | default (set $shape "name" $name) -}}
+    {{- /* The first pool of a group drops what the running RayService had. */ -}}
+    {{- if not $group.max }}{{ $_ := unset $group "tiers" }}{{ end -}}
+    {{- range $kind, $size := include "tokenyard.tiers" (list $ $model .) | fromJson -}}
+      {{- $tiers := $group.tiers | default dict -}}
+      {{- $_ := set $group "tiers" (set $tiers $kind (max $size (get $tiers $kind))) -}}
+    {{- end -}}
     {{- $bounds := include "tokenyard.bounds" .replicas | fromJson -}}
     {{- $_ := set $group "min" (add $group.min $bounds.min) -}}
     {{- $_ := set $group "max" (add $group.max $bounds.max) -}}
@@ -82,12 +90,12 @@ groups of the running RayService come first, even those that no pool needs any m
 {{- $workers := (first .).Values.workers -}}
 {{- $group := last . -}}
 {{- $cores := add $group.threads 1 -}}
-{{- $memory := printf "%dGi" (mul $cores 2) -}}
+{{- $gibibytes := mul $cores 2 -}}
 {{- $limits := dict -}}
 {{- $layers := list $workers.cpu -}}
 {{- if $group.gpus -}}
   {{- $cores = mul $group.gpus 4 -}}
-  {{- $memory = printf "%dGi" (mul $group.gpus 32) -}}
+  {{- $gibibytes = mul $group.gpus 32 -}}
   {{- $limits = dict "nvidia.com/gpu" $group.gpus -}}
   {{- $layers = list $workers.gpu (get $workers.accelerators $group.accelerator | default dict) -}}
 {{- end -}}
@@ -98,10 +106,27 @@ groups of the running RayService come first, even those that no pool needs any m
 {{- if and $group.max $group.accelerator (not (or $settings.nodeSelector $settings.affinity)) -}}
   {{- fail (printf "A pool asks for %s: set workers.accelerators.%[1]s.nodeSelector to the labels of its nodes." $group.accelerator) -}}
 {{- end -}}
+{{- $tiers := $group.tiers | default dict -}}
+{{- $memory := include "tokenyard.quantity" (add (mul $gibibytes 1073741824) $tiers.memory) -}}
 {{- /* A request or a limit alone sets both for memory. A CPU limit would only throttle. */ -}}
 {{- $requests := $settings.resources.requests | default dict -}}
 {{- $limits = $settings.resources.limits -}}
 {{- $requests = merge $requests (pick $limits "cpu" "memory") (dict "cpu" $cores "memory" $memory) -}}
 {{- $_ := set $settings "resources" (dict "requests" $requests "limits" (merge $limits (pick $requests "memory"))) -}}
+{{- if and $group.max $tiers.memory (ge (int64 $tiers.memory) (include "tokenyard.bytes" $limits.memory | int64)) -}}
+  {{- fail (printf "The pods of %s have %v of memory, and a pool's kv_cache takes %s of it: raise workers.groups.%[1]s.resources, or lower kv_cache.memory." $group.name $limits.memory (include "tokenyard.quantity" $tiers.memory)) -}}
+{{- end -}}
+{{- /* A request alone: downloads and logs take ephemeral storage too, and a limit would evict. */ -}}
+{{- if and $tiers.ephemeral (not (hasKey $limits "ephemeral-storage")) -}}
+  {{- $_ := merge $requests (dict "ephemeral-storage" (include "tokenyard.quantity" $tiers.ephemeral)) -}}
+{{- end -}}
+{{- /* vLLM keeps its memory tier in /dev/shm, beside Ray's object store and NCCL's buffers. */ -}}
+{{- if and $group.gpus $tiers.memory -}}
+  {{- $shared := add $tiers.memory 4294967296 -}}
+  {{- if gt $shared (include "tokenyard.bytes" $settings.sharedMemory | int64) -}}
+    {{- $_ := set $settings "sharedMemory" (include "tokenyard.quantity" $shared) -}}
+  {{- end -}}
+{{- end -}}
+{{- $_ := set $settings "mountsKvCache" (hasKey $tiers "volume") -}}
 {{- toJson $settings -}}
 {{- end -}}

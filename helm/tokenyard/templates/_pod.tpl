@@ -72,6 +72,9 @@ spec:
         - {name: shared-memory, mountPath: /dev/shm}
         - {name: ray-logs, mountPath: /tmp/ray}
         - {name: cache, mountPath: /cache}
+        {{- if .settings.mountsKvCache }}
+        - {name: kv-cache, mountPath: /kv-cache}
+        {{- end }}
         {{- if ne .role "replica" }}
         - {name: api-keys, mountPath: /etc/tokenyard, readOnly: true}
         {{- end }}
@@ -88,6 +91,11 @@ spec:
       {{- else }}
       emptyDir: {}
       {{- end }}
+    {{- if .settings.mountsKvCache }}
+    - name: kv-cache
+      persistentVolumeClaim:
+        claimName: {{ $values.kvCache.existingClaim | default (print (include "tokenyard.name" .root) "-kv-cache") | quote }}
+    {{- end }}
     {{- if ne .role "replica" }}
     - name: api-keys
       secret:
@@ -132,12 +140,13 @@ spec:
   labels:
     tokenyard/role: {{ .role }}
     tokenyard/group: {{ .name }}
-  rayStartParams: {{- include "tokenyard.rayStartParams" .cpus | nindent 4 }}
+  rayStartParams: {{- include "tokenyard.rayStartParams" . | nindent 4 }}
   template: {{- include "tokenyard.pod" . | nindent 4 }}
 {{- end -}}
 
+{{/* Takes role and cpus. */}}
 {{- define "tokenyard.rayStartParams" -}}
-num-cpus: {{ int . | quote }}
-{{- /* Tokens travel over gRPC, so the object store stays all but empty. */}}
-object-store-memory: "134217728"
+num-cpus: {{ int .cpus | quote }}
+{{- /* Tokens travel over gRPC. The object store holds only KV cache on its way between replicas. */}}
+object-store-memory: {{ eq .role "replica" | ternary 268435456 134217728 | quote }}
 {{- end -}}

@@ -11,6 +11,7 @@ spec:
     matchLabels: {{- include "tokenyard.selector" $ | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
+    # On every port: Ray picks its own, and so does each replica that sends KV cache through NIXL.
     - from:
         - podSelector:
             matchLabels: {{- include "tokenyard.selector" $ | nindent 14 }}

@@ -61,7 +61,7 @@ spec:
       serviceType: ClusterIP
       labels:
         tokenyard/role: head
-      rayStartParams: {{- include "tokenyard.rayStartParams" 0 | nindent 8 }}
+      rayStartParams: {{- include "tokenyard.rayStartParams" (dict "role" "head" "cpus" 0) | nindent 8 }}
       template: {{- include "tokenyard.pod" (dict "root" . "role" "head" "image" .Values.images.cpu "settings" .Values.head) | nindent 8 }}
     workerGroupSpecs:
       {{- include "tokenyard.group" (dict
