@@ -4,7 +4,7 @@ import asyncio
 import json
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -16,25 +16,33 @@ from cluster.errors import ConfigError, RequestError, TokenyardError
 def validate(file: Annotated[Path, typer.Argument(metavar="CONFIG.yaml")]) -> None:
     """Check a configuration file, without the network."""
     from deployments.checking import check_config
+    from deployments.planning import describe_pool, idle_prefill_pools
     from deployments.resolution import read_config
 
     config = read_config(file)
     check_config(config)
     print(f"{file} is valid")
     for model in config.models:
-        pools = (f"{p.label} x {p.replicas.min} to {p.replicas.max}" for p in model.pools)
-        print(f"  {model.name}: {model.source} on {', '.join(pools)}")
+        print(f"  {model.name}: {model.source}")
+        for pool in model.pools:
+            print(f"    {pool.label}: {describe_pool(pool)}")
+    # A file whose `engine: auto` suits only a machine with a GPU is valid all the same.
+    with suppress(ConfigError):
+        for warning in idle_prefill_pools(config):
+            print(warning)
 
 
 def plan(
     old: Annotated[Path, typer.Argument(metavar="OLD.yaml")],
     new: Annotated[Path, typer.Argument(metavar="NEW.yaml")],
 ) -> None:
-    """Say what applying NEW over OLD would restart, and how many more GPUs it takes."""
-    from deployments.planning import describe_change
+    """Say what applying NEW over OLD would restart, the GPUs it takes and the caches it loses."""
+    from deployments.planning import describe_change, idle_prefill_pools, lost_caches
     from deployments.resolution import read_config
 
-    print("\n".join(describe_change(read_config(old), read_config(new))))
+    before, after = read_config(old), read_config(new)
+    lines = describe_change(before, after) + lost_caches(before, after) + idle_prefill_pools(after)
+    print("\n".join(lines))
 
 
 def render(

@@ -8,7 +8,7 @@ import typer
 
 from deployments.cli.client import ApiKey, Client
 
-_REMARKS = {"error": "failed", "note": "waits", "last_scaling": "last scaled", "last_loss": "lost"}
+_REMARKS = {"error": "failed", "note": "note", "last_scaling": "last scaled", "last_loss": "lost"}
 
 
 def status(
@@ -31,10 +31,16 @@ def _print_report(report: dict[str, Any]) -> None:
     pools = [(model["name"], pool) for model in models for pool in model["pools"]]
     columns: tuple[str, ...] = ("name", "state", "format", "dialect", "running", "waiting")
     print_table(("model", *columns[1:]), ([model.get(c) for c in columns] for model in models))
-    columns = ("engine", "quantization", "kernels", "state", "ready", "target", "min", "max")
+    columns = ("role", "engine", "quantization", "kernels", "state", "ready", "target")
+    columns += ("min", "max")
     print_table(
         ("model", "pool", *columns), ([m, p["name"], *map(p.get, columns)] for m, p in pools)
     )
+    if cached := [(m, p["name"], tiers) for m, p in pools if (tiers := p.get("cached_tokens"))]:
+        print_table(
+            ("model", "pool", "tokens cached in engine", "in memory", "on disk"),
+            ([m, name, t["engine"], t["memory"], t["disk"]] for m, name, t in cached),
+        )
     print_table(
         ("replica", "model", "pool", "state", "node", "pid"),
         (
