@@ -10,6 +10,7 @@ from tests.telemetry.conftest import FILES, RULES, needs
 
 POOL = 'model="chat",pool="cpu"'
 TTFT, ROUTER = "tokenyard_time_to_first_token_seconds_bucket", "tokenyard_router_seconds_bucket"
+FAULTS = f'tokenyard_kv_faults_total{{{POOL},kind="write"}}'
 
 # For each series, its first value and its rise each minute.
 WELL = {
@@ -28,6 +29,7 @@ WELL = {
     f'{ROUTER}{{model="chat",le="1.0"}}': (0, 100),
     f'{ROUTER}{{model="chat",le="+Inf"}}': (0, 100),
     f"tokenyard_kv_usage_ratio{{{POOL}}}": (0.7, 0),
+    FAULTS: (40, 0.2),
     'tokenyard_failovers_total{model="chat"}': (3, 0),
     'tokenyard_tool_calls_total{model="chat"}': (0, 100),
     'tokenyard_broken_tool_calls_total{model="chat"}': (0, 1),
@@ -42,6 +44,7 @@ TROUBLES = {
     "SlowFirstToken": {f'{TTFT}{{model="chat",le="1.0"}}': (0, 80)},
     "SlowRouters": {f'{ROUTER}{{model="chat",le="0.01"}}': (0, 10)},
     "KvCacheFull": {f"tokenyard_kv_usage_ratio{{{POOL}}}": (0.95, 0)},
+    "KvCacheFaults": {FAULTS: (0, 1)},
     "FailingOver": {'tokenyard_failovers_total{model="chat"}': (0, 1)},
     "BrokenToolCalls": {'tokenyard_broken_tool_calls_total{model="chat"}': (0, 10)},
     "Problem": {"tokenyard_problems": (1, 0)},
@@ -58,14 +61,36 @@ def case(series, firing):
     }
 
 
+def promtool(folder, cases):
+    suite = {"rule_files": [str(FILES / "alerts.yaml")], "tests": cases}
+    (file := folder / "suite.yaml").write_text(yaml.safe_dump(suite))
+    return subprocess.run(["promtool", "test", "rules", file], capture_output=True, text=True)
+
+
 @needs("promtool")
 def test_each_alert_fires_alone(tmp_path):
     assert [f"Tokenyard{name}" for name in TROUBLES] == [rule["alert"] for rule in RULES]
     cases = [case(WELL | trouble, [f"Tokenyard{name}"]) for name, trouble in TROUBLES.items()]
-    suite = {"rule_files": [str(FILES / "alerts.yaml")], "tests": [case(WELL, []), *cases]}
-    (file := tmp_path / "suite.yaml").write_text(yaml.safe_dump(suite))
-    result = subprocess.run(["promtool", "test", "rules", file], capture_output=True, text=True)
+    result = promtool(tmp_path, [case(WELL, []), *cases])
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+@needs("promtool")
+def test_one_burst_of_cache_faults_never_fires(tmp_path):
+    ever = 'count by (alertstate) (last_over_time(ALERTS{alertname="TokenyardKvCacheFaults"}[1h]))'
+    pending = [{"labels": '{alertstate="pending"}', "value": 1}]
+    burst = {
+        "interval": "1m",
+        "input_series": [{"series": FAULTS, "values": "0x5 500x35"}],
+        "promql_expr_test": [{"expr": ever, "eval_time": "40m", "exp_samples": pending}],
+    }
+    result = promtool(tmp_path, [burst])
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_every_metric_has_a_panel_or_an_alert():
+    queries = (FILES / "dashboard.json").read_text() + (FILES / "alerts.yaml").read_text()
+    assert [metric.name for metric in METRICS if metric.name not in queries] == []
 
 
 def test_the_manual_has_every_metric_and_alert():

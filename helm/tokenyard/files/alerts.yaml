@@ -70,6 +70,14 @@ groups:
         annotations:
           summary: "The KV cache of {{ $labels.model }} on {{ $labels.pool }} is {{ $value | humanizePercentage }} full."
 
+      # A replica that dies or an eviction causes a few faults, and a burst has passed in 10 minutes.
+      - alert: TokenyardKvCacheFaults
+        expr: sum by (namespace, model, pool, kind) (increase(tokenyard_kv_faults_total[10m])) > 5
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The prefix cache of {{ $labels.model }} on {{ $labels.pool }} keeps having {{ $labels.kind }} faults."
+
       - alert: TokenyardFailingOver
         expr: sum by (namespace, model) (increase(tokenyard_failovers_total[10m])) > 0
         for: 15m
