@@ -9,6 +9,10 @@ pytestmark = needs("helm")
 
 CLAIM = {"kvCache": {"existingClaim": "prefixes"}}
 CREATED = {"kvCache": {"create": True, "size": "20Gi", "storageClassName": "files"}}
+NIXL_HOST = {
+    "name": "VLLM_NIXL_SIDE_CHANNEL_HOST",
+    "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}},
+}
 
 
 def values_with(*pools, **rest):
@@ -111,6 +115,20 @@ def test_a_prefill_pool_shares_the_pods_of_its_size_and_they_can_send_each_other
     ((peer,),) = (rule["from"] for rule in rules if "ports" not in rule)
     labels = group["template"]["metadata"]["labels"]
     assert peer["podSelector"]["matchLabels"].items() <= labels.items()
+
+
+@pytest.mark.parametrize(
+    ("values", "listening"),
+    [
+        ({}, ["gpu-1"]),
+        ({"networkPolicy": {"enabled": False}}, []),
+        ({"extraEnv": [NIXL_HOST]}, ["routers", "cpu-4", "gpu-1"]),
+    ],
+)
+def test_nixl_listens_on_the_pods_address_only_behind_the_policy(values, listening):
+    pods = pods_of(service_of(values_with({}, {"gpus": 1}, **values)))
+    variables = ((name, each) for name, pod in pods.items() for each in pod["containers"][0]["env"])
+    assert [name for name, variable in variables if variable == NIXL_HOST] == listening
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-{{/* A Ray pod's template. Takes root, role (head, router or replica), image and settings. */}}
+{{/* A Ray pod's template. Takes root, role (head, router or replica), image, settings and gpus. */}}
 {{- define "tokenyard.pod" -}}
 {{- $values := .root.Values -}}
 {{- $drain := include "tokenyard.drainSeconds" .root | int -}}
@@ -105,6 +105,15 @@ spec:
     {{- with $values.extraVolumes }}{{ toYaml . | nindent 4 }}{{ end }}
 {{- end -}}
 
+{{/* NIXL takes no token, so it leaves loopback only behind the NetworkPolicy, or by extraEnv. */}}
+{{- define "tokenyard.nixlHost" -}}
+{{- $source := .Values.networkPolicy.enabled | ternary "pod" "loopback" -}}
+{{- range .Values.extraEnv -}}
+  {{- if eq .name "VLLM_NIXL_SIDE_CHANNEL_HOST" }}{{ $source = "extraEnv" }}{{ end -}}
+{{- end -}}
+{{- $source -}}
+{{- end -}}
+
 {{- define "tokenyard.env" -}}
 {{- $values := .root.Values -}}
 {{- $env := .root.Files.Get "environment.json" | fromJson -}}
@@ -122,6 +131,11 @@ spec:
       name: {{ include "tokenyard.secretName" (list .root "hub") | quote }}
       key: token
       optional: {{ empty $values.hub.existingSecret }}
+{{- if and .gpus (eq (include "tokenyard.nixlHost" .root) "pod") }}
+- name: VLLM_NIXL_SIDE_CHANNEL_HOST
+  valueFrom:
+    fieldRef: {fieldPath: status.podIP}
+{{- end }}
 {{- range $name, $value := $env }}
 - {name: {{ $name }}, value: {{ quote $value }}}
 {{- end }}
