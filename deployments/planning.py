@@ -106,11 +106,19 @@ def _loss(old: ReplicaSpec, new: ReplicaSpec) -> str | None:
         cause = "it has no disk tier" if not new.kv_cache.disk_bytes else "its disk tier is new"
     elif old.kv_folder != new.kv_folder:
         cause = "its disk tier moves"
+    elif (old.gpus, old.accelerator) != (new.gpus, new.accelerator):
+        cause = "its files are for other GPUs"
+    elif new.engine == "vllm" and _vllm_arguments(old) != _vllm_arguments(new):
+        return "may lose its whole cache, as most of vLLM's arguments are part of its format."
     elif new.kv_cache.disk_bytes < old.kv_cache.disk_bytes:
         return f"loses what it has on disk beyond {format_size(new.kv_cache.disk_bytes)}."
     else:
         return None
     return f"loses its cache, but for what new replicas copy from old ones: {cause}."
+
+
+def _vllm_arguments(spec: ReplicaSpec) -> tuple[object, ...]:
+    return spec.engine_args, spec.context_length, spec.trust_remote_code, spec.max_adapters
 
 
 def _unlike(one: ReplicaSpec, other: ReplicaSpec, word: str) -> str:

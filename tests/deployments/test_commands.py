@@ -18,6 +18,7 @@ from tests.serving import ROOT, run
 
 CASES = ROOT / "tests/router/parser/parse.jsonl"
 DISK = {"kv_cache": {"path": "/kv"}}
+VLLM = DISK | {"engine": "vllm"}
 Q8_CACHE = {"engine_args": {"kv_cache_type": "q8_0"}}
 
 
@@ -88,6 +89,9 @@ def test_validate_takes_an_engine_auto_that_needs_a_gpu(tmp_path, capsys):
         (DISK, {"kv_cache": {"path": "/new"}}, ["its disk tier moves", "leaves files in /kv,"]),
         (DISK, {"kv_cache": {"path": "/kv", "disk": "1GiB"}}, ["on disk beyond 1 GiB"]),
         (DISK, DISK | Q8_CACHE, ["kv_cache_type f16 -> q8_0"]),
+        (VLLM, VLLM | {"max_sequences": 8}, []),
+        (VLLM, VLLM | {"gpus": 2}, ["for other GPUs"]),
+        (VLLM, VLLM | {"engine_args": {"block_size": 32}}, ["may lose"]),
         (DISK, DISK | {"source": "a/c"}, ["source a/b -> a/c"]),
         ({"kv_cache": {"disk": "1GiB"}}, {"kv_cache": {"disk": "1GiB"}, "name": "b"}, ["leaves"]),
     ],
