@@ -4,6 +4,8 @@ Importing this imports Ray, whose environment must be set first.
 """
 
 import logging
+import pickle
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ from ray.core.generated.gcs_service_pb2 import InternalKVExistsRequest
 from ray.core.generated.gcs_service_pb2_grpc import InternalKVGcsServiceStub
 from ray.job_config import JobConfig
 from ray.serve._private.api import _create_controller_and_proxy_refs
+from ray.serve._private.common import DeploymentID, ReplicaID, RequestMetadata
 from ray.serve._private.logging_utils import get_serve_logs_dir
 from ray.serve._private.request_router.pow_2_router import PowerOfTwoChoicesRequestRouter
 from ray.serve.config import ControllerOptions
@@ -115,6 +118,17 @@ def handle_without_event_loop(app: str) -> Any:
     if not handle.is_initialized:
         handle._init(_run_router_in_separate_loop=True)
     return handle
+
+
+def replica_actor_name(app: str, deployment: str, replica: str) -> str:
+    return ReplicaID(replica, DeploymentID(deployment, app)).to_full_id_str()
+
+
+def call_replica(actor: Any, method: str, *args: Any) -> Any:
+    """Serve's handles choose the replica themselves, and never one that drains."""
+    request = uuid.uuid4().hex
+    metadata = RequestMetadata(request, request, call_method=method)
+    return actor.handle_request.remote(pickle.dumps(metadata), *args)
 
 
 def cancel(call: Any) -> None:

@@ -117,7 +117,8 @@ class Inference:
             context,
             by_prefix=served.model.config.routing == "prefix",
             adapter=served.adapter,
-            on_failover=metrics.failed_over,
+            min_prefill_tokens=served.model.config.min_prefill_tokens,
+            metrics=metrics,
         )
         self._rates.admit(key)
         context.usage.subscribe(lambda event: self._rates.spend_tokens(key, event.total))

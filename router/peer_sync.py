@@ -1,5 +1,8 @@
 """This router's side of what routers tell each other: demand, spent rates and orders to stop."""
 
+from collections.abc import Mapping
+
+from cluster.control.cache_directory import CacheUpdate
 from cluster.control.peer_sync import Heartbeat, PeerState
 from router.fleet.fleet import Fleet
 from router.pipelines.abort import InflightRequests
@@ -16,10 +19,14 @@ class PeerSync:
     def heartbeat(self) -> Heartbeat:
         self._fleet.forget_idle_tenants()
         demand, spent = self._fleet.demand(), self._rates.take_report()
-        return Heartbeat(self.router, demand, spent, self._inflight.orders, self._inflight.answers)
+        stops = self._inflight.orders, self._inflight.answers
+        return Heartbeat(self.router, demand, spent, *stops, self._fleet.cache_serials())
 
     def hear(self, heartbeat: Heartbeat, peers: PeerState) -> None:
         """Take in the coordinator's answer to a heartbeat."""
         self._rates.settle(heartbeat.spent, peers.spent, len(peers.demands))
         self._inflight.hear(heartbeat, peers)
         self._fleet.share_with(peers.demands)
+
+    def hear_caches(self, updates: Mapping[str, CacheUpdate]) -> None:
+        self._fleet.hear_caches(updates)

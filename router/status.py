@@ -1,10 +1,15 @@
 """What `/status` says: the router's own view, joined with the cluster's."""
 
+from collections import Counter
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from cluster.config.schema import PoolConfig
 from cluster.control.peer_sync import PoolId
+from cluster.protocol.kv_cache import Tier
+from cluster.protocol.prefix import BLOCK_TOKENS
+from router.fleet.balancer import PoolBalancer
+from router.fleet.kv_source import can_share
 from router.models.registry import Entry
 from router.service import Service
 
@@ -69,7 +74,8 @@ def _model(entry: Entry, snapshot: ClusterSnapshot) -> dict[str, Any]:
     pools = [
         _pool(entry, pool, snapshot.pools.get((config.name, pool.label))) for pool in config.pools
     ]
-    best = min(pools, key=lambda pool: POOL_STATES.index(pool["state"]))
+    decoding = (pool for pool in pools if pool["role"] == "decode")
+    best = min(decoding, key=lambda pool: POOL_STATES.index(pool["state"]))
     described = {
         "name": config.name,
         "source": config.source,
@@ -101,9 +107,10 @@ def _pool(entry: Entry, pool: PoolConfig, group: Group | None) -> dict[str, Any]
     return {
         "name": pool.label,
         "engine": pool.engine,
+        "role": pool.role,
         "state": state,
         "error": error or None,
-        "note": group and group.note,
+        "note": (group and group.note) or _unshared(entry, pool),
         "ready": len(balancer.serving) if balancer else 0,
         "slots": balancer.slots if balancer else 0,
         "target": group and group.target,
@@ -113,6 +120,30 @@ def _pool(entry: Entry, pool: PoolConfig, group: Group | None) -> dict[str, Any]
         "context_length": balancer and balancer.info and balancer.info.context_length,
         "quantization": (balancer and balancer.info and balancer.info.quantization) or None,
         "kernels": ", ".join(sorted(filter(None, kernels))) or None,
+        "cached_tokens": _cached_tokens(balancer),
         "last_loss": balancer and balancer.pool.last_loss,
         "last_scaling": group and group.last_scaling,
     }
+
+
+def _cached_tokens(balancer: PoolBalancer | None) -> dict[str, int] | None:
+    """Of whole blocks, each in the nearest tier in which any replica has it."""
+    reports = [each for each in balancer.cache_reports.values() if each.serial] if balancer else []
+    nearest: dict[int, Tier] = {}
+    for report in reports:
+        nearest |= {k: tier for k, tier in report.blocks.items() if tier <= nearest.get(k, tier)}
+    counts = Counter(nearest.values())
+    return {tier.name.lower(): counts[tier] * BLOCK_TOKENS for tier in Tier} if reports else None
+
+
+def _unshared(entry: Entry, pool: PoolConfig) -> str | None:
+    if pool.role != "prefill" or not entry.served:
+        return None
+    admission = entry.served.admission
+    own, others = admission.pools[pool.label], admission.decoding_pools.values()
+    if own.info and all(other.info and not can_share(own, other) for other in others):
+        return (
+            "It gets no prompts, as no decoding pool can use its cache. "
+            "Give both the same engine, weights and cache type."
+        )
+    return None

@@ -4,6 +4,7 @@ import asyncio
 import struct
 from contextlib import aclosing
 
+from cluster.background import spawn
 from cluster.errors import EngineError, UnavailableError
 from cluster.protocol.engine import (
     Capability,
@@ -171,6 +172,12 @@ class LocalPool:
 
     def wake(self):
         self.wakes += 1
+
+    def address(self, replica):
+        return replica
+
+    def interrupt(self, replica, request_id):
+        spawn(self.engines[replica].engine.interrupt(request_id), "interrupt")
 
     async def run(self, request, replica, trace):
         supervised = self.engines[replica or self.replicas[0].id]

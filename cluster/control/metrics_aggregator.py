@@ -11,6 +11,7 @@ from operator import add
 from cluster.control import metric_definitions
 from cluster.control.peer_sync import ABSENT_AFTER_S, PoolId
 from cluster.protocol.engine import Load
+from cluster.protocol.kv_cache import CacheStats
 
 # By then a silent router is gone for good, and its totals join those of all the others that are.
 RETIRE_AFTER_S = 3600.0
@@ -55,6 +56,7 @@ class ClusterMetrics:
     snapshot: Snapshot
     gauges: Samples  # Summed over the routers and replicas that are present.
     kv_usage: Mapping[str, float]  # By replica. An idle one says nothing.
+    caches: Mapping[str, CacheStats] = field(default_factory=dict)  # By replica.
 
 
 @dataclass(slots=True)
@@ -63,6 +65,7 @@ class _RouterMetrics:
     seen: float
     gauges: Samples = field(default_factory=dict)
     heard: float | None = None  # None for a router that is known only from a backup.
+    cache: CacheStats | None = None  # Of a replica.
     awaited: bool = True  # Whether a scrape waits for its next post. None waits for a replica.
 
 
@@ -96,11 +99,19 @@ class MetricsAggregator:
             (metric_definitions.PREEMPTIONS.name, *pool): (load.preemptions,),
             (metric_definitions.DRAFT_TOKENS.name, *pool): (load.draft_tokens,),
             (metric_definitions.ACCEPTED_DRAFT_TOKENS.name, *pool): (load.accepted_draft_tokens,),
+            **{
+                (metric_definitions.KV_LOADED_TOKENS.name, *pool, source): (tokens,)
+                for source, tokens in load.cache.loaded_tokens.items()
+            },
+            **{
+                (metric_definitions.KV_FAULTS.name, *pool, kind): (count,)
+                for kind, count in load.cache.faults.items()
+            },
         }
         known = self._routers.get(replica, _RouterMetrics({}, now))
         gauges: Samples = {(metric_definitions.ENGINE_WAITING.name, *pool): (load.waiting,)}
         merged = _combined(max, [known.counts, counts])
-        self._routers[replica] = _RouterMetrics(merged, now, gauges, heard=now, awaited=False)
+        self._routers[replica] = _RouterMetrics(merged, now, gauges, now, load.cache, awaited=False)
         self._kv_usage[replica] = load.kv_usage, now + KV_USAGE_LASTS_S
 
     def is_current(self, since: float, now: float) -> bool:
@@ -128,6 +139,7 @@ class MetricsAggregator:
             self._snapshot,
             _combined(add, [entry.gauges for entry in present]),
             {replica: usage for replica, (usage, _) in self._kv_usage.items()},
+            {name: entry.cache for name, entry in self._routers.items() if entry.cache},
         )
 
     def _restore(self, backup: Snapshot, now: float) -> None:

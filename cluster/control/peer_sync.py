@@ -26,6 +26,8 @@ class Heartbeat:
     stop_orders: Mapping[str, RequestId] = field(default_factory=dict)
     # For each order that it last heard of, whether it was running that request.
     stop_answers: Mapping[str, bool] = field(default_factory=dict)
+    # How far it knows the cache of each replica that it follows. See `CacheIndex`.
+    cache_serials: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)

@@ -213,10 +213,10 @@ def _get_weights(listing: _FileListing) -> list[Path]:
 def _gguf_models(names: Collection[str]) -> list[str]:
     """The first part of each model. An image projector is not a model."""
     files = (name for name in names if name.endswith(".gguf") and "mmproj" not in name.lower())
-    return sorted({_parts(name)[0] for name in files})
+    return sorted({gguf_parts(name)[0] for name in files})
 
 
-def _parts(name: str) -> list[str]:
+def gguf_parts(name: str) -> list[str]:
     if not (split := _SPLIT.fullmatch(name)):
         return [name]
     stem, count = split.groups()
@@ -255,7 +255,7 @@ def _match_gguf(listing: _FileListing, glob: str) -> str:
 
 
 def _get_gguf(listing: _FileListing, name: str) -> Path:
-    parts = listing.get(_parts(name))
+    parts = listing.get(gguf_parts(name))
     for part in parts:
         read_header(part)
     return parts[0]

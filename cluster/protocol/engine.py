@@ -240,7 +240,7 @@ class EngineInfo:
 class Load:
     progress: int  # Rises with every step that the engine computes, also in a long prefill.
     kv_usage: float  # The part of the KV cache that running sequences hold, from 0 to 1.
-    preparing: int = 0  # Streams that wait for an adapter to download, and so see no progress.
+    preparing: int = 0  # Streams that wait for an adapter or a prefix, and so see no progress.
     waiting: int = 0  # Sequences that the engine has accepted and does not run yet.
     # These count from the engine's start.
     preemptions: int = 0  # Running sequences put back to wait, for lack of KV cache.

@@ -13,7 +13,6 @@ class Replica:
     info: EngineInfo
     slots: int  # Sequences that it runs at once.
     weights_id: str  # See `ModelConfig.weights_id`.
-    address: str = ""  # By which other replicas ask for its cache.
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,21 +6,26 @@ from typing import Any
 
 import ray
 
+from cluster.control.cache_directory import CacheDirectory, CacheOwner, CacheUpdate
 from cluster.control.metrics_aggregator import Ack, ClusterMetrics, MetricsAggregator, MetricsUpdate
 from cluster.control.peer_sync import Heartbeat, PeerState, PeerTable, PoolId
 from cluster.protocol.engine import Load
 from deployments.serve import names
+
+Exchange = tuple[PeerState, Ack, dict[str, CacheUpdate]]
 
 
 class Coordinator:
     def __init__(self) -> None:
         self._peer_table = PeerTable()
         self._aggregator = MetricsAggregator(time.monotonic())
+        self._caches = CacheDirectory()
         self._decisions: dict[str, str] = {}
 
-    def exchange(self, report: Heartbeat, update: MetricsUpdate) -> tuple[PeerState, Ack]:
+    def exchange(self, report: Heartbeat, update: MetricsUpdate) -> Exchange:
         now = time.monotonic()
-        return self._peer_table.exchange(report, now), self._aggregator.post(update, now)
+        peers, ack = self._peer_table.exchange(report, now), self._aggregator.post(update, now)
+        return peers, ack, self._caches.updates(report.cache_serials)
 
     async def read_aggregator(self, update: MetricsUpdate) -> ClusterMetrics:
         """With everything that any router had counted when this was called."""
@@ -30,8 +35,18 @@ class Coordinator:
             await asyncio.sleep(0.05)
         return self._aggregator.read(time.monotonic())
 
-    def note_load(self, pool: PoolId, replica: str, load: Load) -> None:
+    def note_load(self, pool: PoolId, replica: str, load: Load) -> bool:
         self._aggregator.note_load(pool, replica, load, time.monotonic())
+        return True
+
+    def note_cache(self, owner: CacheOwner, update: CacheUpdate | None) -> int:
+        return self._caches.report(owner, update, time.monotonic())
+
+    def withdraw_cache(self, replica: str) -> None:
+        self._caches.withdraw(replica)
+
+    def cache_peers(self, owner: CacheOwner) -> list[str]:
+        return self._caches.peers(owner)
 
     def demand(self, pool: PoolId) -> int:
         return self._peer_table.demand(pool, time.monotonic())

@@ -25,6 +25,7 @@ from cluster.protocol.replica import Replica, ReplicaMessage
 from cluster.tracing import Trace
 from deployments import ray_internals
 from deployments.serve import names
+from deployments.serve.peers import call_replica
 from deployments.serve.snapshot import read_applications, read_group
 
 logger = logging.getLogger(__name__)
@@ -79,6 +80,12 @@ class RemotePool:
         if self._waking is None or self._waking.done():
             self._waking = spawn(self._call_wake(), f"wake {self.app}")
 
+    def address(self, replica: str) -> str:
+        return ray_internals.replica_actor_name(self.app, names.REPLICA, replica)
+
+    def interrupt(self, replica: str, request_id: str) -> None:
+        spawn(self._call_interrupt(replica, request_id), f"interrupt {request_id}")
+
     async def run(
         self, request: EngineRequest, replica: str | None, trace: Trace | None
     ) -> AsyncGenerator[ReplicaMessage, None]:
@@ -113,6 +120,10 @@ class RemotePool:
             if left < group.target and not group.updating:
                 self.last_loss = f"{', '.join(gone)} at {when}, which left {left} of {group.target}"
                 logger.warning("%s lost %s", self.app, self.last_loss)
+
+    async def _call_interrupt(self, replica: str, request_id: str) -> None:
+        with suppress(UnavailableError):  # Then its stream breaks by itself.
+            await call_replica(self.address(replica), "interrupt", request_id)
 
     async def _call_wake(self) -> None:
         call = _detached(self._wake.remote)

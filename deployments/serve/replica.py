@@ -9,10 +9,13 @@ from pydantic_core import to_jsonable_python
 from ray import serve
 
 from cluster.background import supervise
+from cluster.control.cache_directory import CacheOwner
 from cluster.protocol.engine import Engine, EngineRequest
 from cluster.protocol.replica import Origin, Replica, ReplicaMessage
 from cluster.tracing import Trace, flush_spans
+from deployments import ray_internals
 from deployments.serve import names
+from deployments.serve.cache_sharing import CacheSharing
 from deployments.serve.load_reporter import LoadReporter
 from deployments.serve.logs import log_with_serve
 from worker.llamacpp.thread_limit import limit_threads
@@ -30,10 +33,20 @@ class ReplicaDeployment:
         context = serve.get_replica_context()
         self._origin = Origin(spec.pool, context.replica_id.unique_id)
         engine = await load(spec)
-        self._slots = (await engine.info()).max_sequences or spec.sequence_limit
+        info, replica = await engine.info(), self._origin.replica
+        self._slots = info.max_sequences or spec.sequence_limit
+        address = ray_internals.replica_actor_name(context.app_name, names.REPLICA, replica)
+        owner = CacheOwner(names.pool_of(context.app_name), replica, address, info.kv_format)
+        self._reporter = LoadReporter(engine, owner)
+        self._sharing = None
+        if engine.cache and info.kv_format:
+            self._sharing = CacheSharing(engine.cache, self._reporter, address)
+            await self._sharing.start_warm()
         self._supervised = Supervised(engine, self._origin, spec.coalescing)
-        self._reporter = LoadReporter(engine, names.pool_of(context.app_name), self._origin.replica)
-        self._reporting = supervise(self._reporter.run, "The report of the replica's load")
+        self._reporting = [
+            supervise(self._reporter.report_load, "The report of the replica's load"),
+            supervise(self._reporter.report_cache, "The report of the replica's cache"),
+        ]
 
     async def reconfigure(self, settings: dict[str, Any]) -> None:
         self._supervised.stall_timeout_s = settings["stall_timeout_s"]
@@ -49,6 +62,18 @@ class ReplicaDeployment:
         async with aclosing(messages):
             async for message in messages:
                 yield message
+
+    async def interrupt(self, request_id: str) -> None:
+        if self._sharing:
+            self._sharing.expect_questions()
+        await self._supervised.engine.interrupt(request_id)
+
+    async def answer_peer(self, question: Any) -> Any:
+        return await self._sharing.answer(question) if self._sharing else None
+
+    async def warm(self, peers: list[str], within_s: float) -> None:
+        if self._sharing:
+            await self._sharing.warm(peers, within_s)
 
     async def wake(self) -> None:
         """Any call makes Serve start a pool that is at zero."""
@@ -67,7 +92,10 @@ class ReplicaDeployment:
 
     async def __del__(self) -> None:
         if supervised := getattr(self, "_supervised", None):
-            self._reporting.cancel()
+            for task in self._reporting:
+                task.cancel()
+            if self._sharing:
+                await self._sharing.leave()
             await self._reporter.report()
             await supervised.engine.close()
         await asyncio.to_thread(flush_spans)

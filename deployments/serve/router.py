@@ -12,11 +12,11 @@ from ray.exceptions import RayError
 
 from cluster.background import supervise
 from cluster.config.schema import Config
-from cluster.control.metrics_aggregator import Ack, ClusterMetrics, MetricsUpdate
+from cluster.control.metrics_aggregator import ClusterMetrics, MetricsUpdate
 from cluster.control.peer_sync import PeerState
 from cluster.errors import UnavailableError
 from cluster.tracing import flush_spans
-from deployments.serve.coordinator import find_coordinator
+from deployments.serve.coordinator import Exchange, find_coordinator
 from deployments.serve.logs import keep_request_log, log_with_serve
 from deployments.serve.remote_pool import connect
 from deployments.serve.snapshot import snapshot
@@ -87,9 +87,10 @@ class RouterDeployment:
 
     async def _exchange(self, coordinator: Any) -> PeerState:
         heartbeat, update = self._service.peers.heartbeat(), self._service.reporter.update()
-        answer: tuple[PeerState, Ack] = await coordinator.exchange.remote(heartbeat, update)
-        peers, ack = answer
+        answer: Exchange = await coordinator.exchange.remote(heartbeat, update)
+        peers, ack, caches = answer
         self._service.peers.hear(heartbeat, peers)
+        self._service.peers.hear_caches(caches)
         self._service.reporter.acknowledge(update, ack)
         return peers
 

@@ -38,6 +38,7 @@ class QueuedRequest:
     cost: float = 0.0
     # Whether the answer has begun. If so, neither a full queue nor a long one may refuse it.
     begun: Callable[[], bool] = lambda: False
+    passed_over: tuple[str, ...] = ()  # Prefill pools that had no room for its prompt.
     first_turn_at: float = math.inf
     assignment: Assignment | None = None
     error: TokenyardError | None = None
@@ -71,8 +72,13 @@ class Admission:
         self._pools_changed()
 
     @property
+    def decoding_pools(self) -> dict[str, PoolBalancer]:
+        return {name: pool for name, pool in self.pools.items() if pool.role == "decode"}
+
+    @property
     def running(self) -> int:
-        return len(self._running) - self._stranded
+        decoding = sum(each.balancer.role == "decode" for each in self._running.values())
+        return decoding - self._stranded
 
     def running_on(self, pool: str) -> int:
         balancer = self.pools[pool]
@@ -89,7 +95,7 @@ class Admission:
         # A pool that sleeps or restarts counts as the one replica that it will have.
         slots = sum(
             balancer.slots or (balancer.info.max_sequences if balancer.info else 0)
-            for balancer in self.pools.values()
+            for balancer in self.decoding_pools.values()
         )
         return max(LEAST_DEFAULT_QUEUE, slots)
 
@@ -98,6 +104,7 @@ class Admission:
         demand: Counter[str] = Counter()
         for queued, assignment in self._running.items():
             demand.update(_down_to(assignment.pool, queued))
+            demand.update(() if assignment.lease.started else queued.passed_over)
         for lane, count in self._queue.lanes():
             demand.update(dict.fromkeys(lane.pools, count))
         for pool in self._kv_bound:
@@ -122,6 +129,21 @@ class Admission:
                 self.charge(queued.lane.tenant, -queued.cost)
         assert queued.assignment
         return queued.assignment
+
+    def try_acquire(self, queued: QueuedRequest) -> Assignment | None:
+        """A slot that is free now, for a request that has had its turn. It wakes no pool."""
+        assert queued.routing
+        for pool in queued.lane.pools:
+            balancer = self.pools[pool]
+            if balancer.has_room() and (lease := balancer.take(queued.routing, may_wait=False)):
+                queued.assignment = self._running[queued] = Assignment(pool, balancer, lease)
+                break
+        return queued.assignment
+
+    def pass_over(self, queued: QueuedRequest, pools: tuple[str, ...]) -> None:
+        """Until its first token, it counts as demand for these prefill pools."""
+        queued.passed_over = pools
+        self._wake(pools)
 
     def release(self, queued: QueuedRequest) -> None:
         if assignment := self._running.pop(queued, None):
@@ -171,7 +193,7 @@ class Admission:
 
     @property
     def _stranded(self) -> int:
-        return sum(balancer.stranded for balancer in self.pools.values())
+        return sum(balancer.stranded for balancer in self.decoding_pools.values())
 
     def _take(self, pool: str, queued: QueuedRequest, routing: Routing) -> SlotLease | None:
         now = time.monotonic()

@@ -4,12 +4,14 @@ import heapq
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from cluster.config.schema import Role
+from cluster.control.cache_directory import CacheIndex
 from cluster.protocol.engine import EngineInfo
 from cluster.protocol.replica import Replica, ReplicaMessage, ReplicaOutput
-from router.fleet.affinity import Affinity
+from router.fleet.affinity import Affinity, Holding
 from router.fleet.kv_budget import REPORT_LASTS_S, KvBudget
 from router.fleet.pool import Pool
 from router.fleet.routing import Routing
@@ -21,6 +23,8 @@ IMBALANCE, SLACK = 1.25, 3
 # In a full pool, the one free slot is seldom where a conversation's cache is. A prompt this long
 # does better to wait in its own replica's queue, which may hold half as many as it runs.
 WORTH_WAITING_TOKENS = 256
+# Each replica's report takes a router up to 3 MB. For the others, it goes by what it sent them.
+MOST_REPORTS = 64
 
 
 def share_of(slots: int, other_demands: Sequence[int]) -> int:
@@ -40,13 +44,17 @@ class SlotLease:
     replica: str
     routing: Routing
     steered: bool  # Whether a full KV cache had a say in the choice.
+    holdings: Mapping[str, Holding]  # What each replica had of its prompt, when it was placed.
     heard: bool = False  # Whether the replica has sent it anything.
+    started: bool = False  # Whether that included output.
     asked_at: float = math.inf  # Since when its reader has awaited a message, if it does.
 
 
 class PoolBalancer:
-    def __init__(self, pool: Pool, weights_id: str, vocabulary: str) -> None:
+    def __init__(self, pool: Pool, weights_id: str, vocabulary: str, role: Role = "decode") -> None:
         self.pool = pool
+        self.role = role
+        self.cache_reports: dict[str, CacheIndex] = {}  # By replica.
         self.other_demands: Sequence[int] = ()
         self.info: EngineInfo | None = None  # Kept while the pool sleeps.
         self.retired = False  # A reload has replaced or removed the pool.
@@ -64,6 +72,11 @@ class PoolBalancer:
     def refresh(self) -> None:
         ours = [replica for replica in self.pool.replicas if replica.weights_id == self._weights_id]
         self._replicas = [r for r in ours if r.info.vocabulary == self.vocabulary]
+        self._listed = {replica.id for replica in self.pool.replicas}
+        self.cache_reports = self._affinity.reports = {
+            replica: self.cache_reports.get(replica) or CacheIndex()
+            for replica in heapq.nsmallest(MOST_REPORTS, (r.id for r in self._replicas))
+        }
         self._mismatch = None
         if self._replicas:
             self.info = min((r.info for r in self._replicas), key=lambda i: i.context_length)
@@ -93,6 +106,16 @@ class PoolBalancer:
         self._ejected = {replica: end for replica, end in self._ejected.items() if end > now}
         return [replica for replica in self._replicas if replica.id not in self._ejected]
 
+    def is_listed(self, replica: str) -> bool:
+        """One that still answers but is not listed is draining."""
+        return replica in self._listed
+
+    def is_serving(self, replica: str) -> bool:
+        return replica in self._listed and self._ejected.get(replica, 0) < time.monotonic()
+
+    def holdings(self, routing: Routing) -> dict[str, Holding]:
+        return self._affinity.holdings(routing)
+
     @property
     def slots(self) -> int:
         """Of all serving replicas, for all routers together."""
@@ -121,7 +144,9 @@ class PoolBalancer:
         compared = roomy if steered else serving
         limit = self._held_on(compared) / len(compared) * IMBALANCE + SLACK
         candidates = [replica.id for replica in roomy if held.get(replica.id, 0) < limit]
-        lease = SlotLease(self._affinity.place(routing, candidates), routing, steered)
+        holdings = self.holdings(routing)
+        chosen = self._affinity.place(routing, candidates, holdings)
+        lease = SlotLease(chosen, routing, steered, holdings)
         self._hold(lease)
         return lease
 
@@ -134,6 +159,7 @@ class PoolBalancer:
         lease.heard = True
         budget = self._budgets[lease.replica]
         if isinstance(message, ReplicaOutput):
+            lease.started = True
             budget.start(lease.routing)
         if message.kv:
             budget.hear(message.kv, time.monotonic())
@@ -148,10 +174,9 @@ class PoolBalancer:
     @property
     def stranded(self) -> int:
         """Sequences whose replica is gone. One that only drains goes on sending to its own."""
-        listed = {replica.id for replica in self.pool.replicas}
         long_ago = time.monotonic() - REPORT_LASTS_S
         return sum(
-            lease.replica not in listed and (not lease.heard or lease.asked_at < long_ago)
+            lease.replica not in self._listed and (not lease.heard or lease.asked_at < long_ago)
             for lease in self._leases
         )
 

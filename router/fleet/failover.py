@@ -1,15 +1,14 @@
 """A model's fleet as one engine, whose streams outlive the replicas that they run on."""
 
-import asyncio
 import json
 import logging
 import math
-import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import AsyncGenerator
+from contextlib import ExitStack, aclosing
 from dataclasses import dataclass, replace
+from functools import partial
 
-from cluster.errors import EngineError, RequestError, UnavailableError
+from cluster.errors import RequestError, UnavailableError
 from cluster.protocol.capability import refusal
 from cluster.protocol.engine import (
     Adapter,
@@ -19,12 +18,16 @@ from cluster.protocol.engine import (
     PoolingOutput,
     TokenBatch,
 )
-from cluster.protocol.replica import Origin, ReplicaOutput
 from router.context.request import RequestContext
 from router.context.usage import UsageEvent
 from router.fleet.admission import Admission, Assignment, QueuedRequest
+from router.fleet.attempt import Started, attempt
 from router.fleet.fair_queue import Lane
+from router.fleet.handover import Handover
+from router.fleet.kv_source import best_source
+from router.fleet.prefill import prefill
 from router.fleet.routing import Routing
+from router.telemetry.request_metrics import RequestMetrics
 from router.tenants.caller import Caller
 
 logger = logging.getLogger(__name__)
@@ -36,13 +39,6 @@ MAX_RETRIES = 2
 @dataclass(frozen=True, slots=True)
 class Admitted:
     """The request has left the queue for a replica. It comes once, and first."""
-
-
-@dataclass(frozen=True, slots=True)
-class Started:
-    """A replica's first output follows. After a failover it comes again."""
-
-    origin: Origin
 
 
 Event = Admitted | Started | TokenBatch | PoolingOutput
@@ -58,14 +54,16 @@ class Failover:
         *,
         by_prefix: bool = False,
         adapter: Adapter | None = None,
-        on_failover: Callable[[], None] = lambda: None,
+        min_prefill_tokens: int = 1,
+        metrics: RequestMetrics | None = None,
     ) -> None:
         self._admission = admission
         self._context = context
         self._caller = context.caller
         self._by_prefix = by_prefix
         self._adapter = adapter
-        self._on_failover = on_failover
+        self._min_prefill_tokens = min_prefill_tokens
+        self._metrics = metrics
         self._begun = False
         self._allowed_pools()
 
@@ -95,94 +93,118 @@ class Failover:
     ) -> AsyncGenerator[Event, None]:
         """It ends with a finish reason or vectors, or else with an error. Closing it cancels."""
         request = replace(request, cache_salt=_salt(self._caller, request), adapter=self._adapter)
-        generated: list[int] = []
-        for retries in range(MAX_RETRIES + 1):
-            async with self._slot(request, affinity_key, resumed=retries > 0) as assignment:
-                self._begun = True
-                if not retries:
-                    yield Admitted()
+        queued = await self._acquire(request, affinity_key, resumed=False)
+        handover, failures = None, 0
+        try:
+            self._begun = True
+            yield Admitted()
+            source, most_cached = await self._prefill(request, queued)
+            while True:
+                assert queued.assignment
+                sent, generated = self._sourced(request, queued.assignment, source), list[int]()
+                successor = partial(self._successor, request, generated, affinity_key)
+                handover = Handover(self._admission, queued.assignment, sent, successor)
                 try:
-                    async with aclosing(self._attempt(request, assignment)) as events:
+                    async with aclosing(self._attempt(sent, queued.assignment, handover)) as events:
                         async for event in events:
                             if isinstance(event, TokenBatch):
                                 generated += event.ids
+                                if event.cached_tokens > most_cached:
+                                    event = replace(event, cached_tokens=int(most_cached))
                             yield event
                     return
                 except UnavailableError as error:
-                    cause = error
-                    self._on_failover()
-                    logger.warning("A stream broke: %s", error)
-            if generated and isinstance(request, GenerateRequest):
-                so_far, generated = (*request.generated, *generated), []
-                request = replace(request, generated=so_far, prompt_logprobs=None)
-        raise UnavailableError(
-            f"The answer is not whole: {MAX_RETRIES + 1} replicas failed. {cause}"
-        )
+                    failures += not handover.reserved
+                    self._note_break(error, handover, failures)
+                self._admission.release(queued)
+                request = _resumed(request, generated)
+                source = handover.source if handover.reserved else None
+                queued = handover.reserved or await self._acquire(request, affinity_key, True)
+        finally:
+            self._admission.release(queued)
+            if handover and handover.reserved:
+                self._admission.release(handover.reserved)
 
-    @asynccontextmanager
-    async def _slot(
+    async def _acquire(
         self, request: EngineRequest, affinity_key: int, resumed: bool
-    ) -> AsyncIterator[Assignment]:
+    ) -> QueuedRequest:
         """A pool that wakes for the first time may turn out unable, and is then passed over."""
-        # A lost replica is not the tenant's doing, so a resumed stream goes first, at no cost.
-        priority = math.inf if resumed else self._caller.priority
-        cost = 0 if resumed else request.prompt_tokens / self._caller.key.weight
-        routing = Routing.of(request, affinity_key)
         while True:
-            queued = QueuedRequest(
-                self._lane(self._able_pools(request), priority),
-                lambda: self._able_pools(request),
-                routing,
-                cost,
-                lambda: self._begun,
-            )
+            queued = self._queued(request, affinity_key, resumed)
             with self._context.queueing(to_run=True):
                 assignment = await self._admission.acquire(queued)
-            try:
+            with ExitStack() as unless_able:
+                unless_able.callback(self._admission.release, queued)
                 if assignment.pool in self._able_pools(request):
-                    yield assignment
-                    return
-            finally:
-                self._admission.release(queued)
+                    unless_able.pop_all()
+                    return queued
 
-    async def _attempt(
-        self, request: EngineRequest, assignment: Assignment
+    def _queued(self, request: EngineRequest, affinity_key: int, resumed: bool) -> QueuedRequest:
+        # A lost replica is not the tenant's doing, so a resumed stream goes first, at no cost.
+        return QueuedRequest(
+            self._lane(self._able_pools(request), math.inf if resumed else self._caller.priority),
+            lambda: self._able_pools(request),
+            Routing.of(request, affinity_key),
+            0 if resumed else request.prompt_tokens / self._caller.key.weight,
+            lambda: self._begun,
+        )
+
+    def _successor(
+        self, request: EngineRequest, generated: list[int], affinity_key: int
+    ) -> QueuedRequest:
+        # It may have a token by the time that it stops, and the next pool must take that too.
+        return self._queued(_resumed(request, generated or [0]), affinity_key, resumed=True)
+
+    async def _prefill(
+        self, request: EngineRequest, queued: QueuedRequest
+    ) -> tuple[str | None, float]:
+        """Where its prompt has been read, and how much of it was cached before that."""
+        if not isinstance(request, GenerateRequest):
+            return None, math.inf
+        least_tokens, trace = self._min_prefill_tokens, self._context.trace
+        done = await prefill(self._admission, queued, request, least_tokens, trace)
+        if done and self._metrics:
+            self._metrics.prefilled(done.outcome)
+        return (done.source, done.cached_tokens) if done and done.source else (None, math.inf)
+
+    def _sourced(
+        self, request: EngineRequest, assignment: Assignment, source: str | None
+    ) -> EngineRequest:
+        if not (isinstance(request, GenerateRequest) and request.keep_prefix):
+            return request
+        if source is None and self._by_prefix:
+            source = best_source(self._admission, assignment)
+        return replace(request, kv_source=source) if source else request
+
+    def _attempt(
+        self, request: EngineRequest, assignment: Assignment, handover: Handover
     ) -> AsyncGenerator[Event, None]:
-        balancer, lease = assignment.balancer, assignment.lease
-        silence, first = self._admission.limits.stall_timeout_s, True
-        replica = lease.replica if self._by_prefix or lease.steered else None
-        async with aclosing(balancer.pool.run(request, replica, self._context.trace)) as messages:
-            while True:
-                lease.asked_at = time.monotonic()
-                try:
-                    async with asyncio.timeout(silence):
-                        message = await anext(messages)
-                except (UnavailableError, TimeoutError, StopAsyncIteration) as error:
-                    if replica:
-                        balancer.eject(replica)
-                    if isinstance(error, TimeoutError):
-                        raise UnavailableError(f"A replica was silent for {silence:g} s.") from None
-                    raise UnavailableError(str(error) or "A replica left mid-answer.") from None
-                lease.asked_at = math.inf
-                replica = message.origin.replica if message.origin else replica
-                self._admission.hear(assignment, message)
-                if not isinstance(message, ReplicaOutput):
-                    continue
-                output = message.output
-                if isinstance(request, GenerateRequest) and isinstance(output, TokenBatch):
-                    _check_logprobs(request, output, first)
-                if message.origin:
-                    yield Started(message.origin)
-                yield output
-                if isinstance(output, PoolingOutput) or output.finish:
-                    return
-                first = False
+        return attempt(
+            self._admission,
+            assignment,
+            request,
+            self._context.trace,
+            pinned=self._by_prefix,
+            on_message=handover.consider,
+        )
+
+    def _note_break(self, error: UnavailableError, handover: Handover, failures: int) -> None:
+        if self._metrics:
+            (self._metrics.handed_over if handover.reserved else self._metrics.failed_over)()
+        if not handover.reserved:
+            logger.warning("A stream broke: %s", error)
+        if failures > MAX_RETRIES:
+            raise UnavailableError(f"The answer is not whole: {failures} replicas failed. {error}")
 
     def _lane(self, pools: tuple[str, ...], priority: float) -> Lane:
         return Lane(self._caller.key.tenant, priority, pools)
 
     def _allowed_pools(self) -> tuple[str, ...]:
-        pools, asked = tuple(self._admission.pools), self._caller.pool
+        pools, asked = tuple(self._admission.decoding_pools), self._caller.pool
+        if asked in self._admission.pools and asked not in pools:
+            raise RequestError(
+                f"The pool {asked!r} only reads prompts. Ask for: {', '.join(pools)}."
+            )
         if asked is not None and asked not in pools:
             raise RequestError(f"This model has no pool {asked!r}. It has: {', '.join(pools)}.")
         return pools if asked is None else (asked,)
@@ -208,16 +230,10 @@ class Failover:
         raise UnavailableError("A reload has shortened this model's context. Try again.")
 
 
-def _check_logprobs(request: GenerateRequest, batch: TokenBatch, first: bool) -> None:
-    """With one too many or too few, every later score would be shown beside the wrong token."""
-    counts = []
-    if request.logprobs is not None:
-        counts.append((len(batch.logprobs), len(batch.ids)))
-    if request.prompt_logprobs is not None and first and batch.ids:
-        counts.append((len(batch.prompt_logprobs), len(request.prompt) - 1))
-    for sent, due in counts:
-        if sent != due:
-            raise EngineError(f"The engine sent {sent} logprobs for {due} tokens.")
+def _resumed(request: EngineRequest, generated: list[int]) -> EngineRequest:
+    if not (generated and isinstance(request, GenerateRequest)):
+        return request
+    return replace(request, generated=(*request.generated, *generated), prompt_logprobs=None)
 
 
 def _salt(caller: Caller, request: EngineRequest) -> str:

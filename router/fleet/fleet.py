@@ -4,9 +4,10 @@ A new configuration updates them in place. Only a model with other weights start
 neither a waiting prompt's ids nor a running answer can move to those.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from cluster.config.schema import Config, ModelConfig, PoolConfig
+from cluster.control.cache_directory import CacheIndex, CacheUpdate
 from cluster.control.peer_sync import PoolId
 from router.fleet.admission import Admission
 from router.fleet.balancer import PoolBalancer
@@ -55,9 +56,22 @@ class Fleet:
                 balancer.other_demands = [demand.get((name, pool), 0) for demand in peer_demands]
             admission.dispatch()
 
+    def cache_serials(self) -> dict[str, int]:
+        return {replica: report.serial for replica, report in self._cache_reports()}
+
+    def hear_caches(self, updates: Mapping[str, CacheUpdate]) -> None:
+        for replica, report in self._cache_reports():
+            if replica in updates:
+                report.apply(updates[replica])
+
     def forget_idle_tenants(self) -> None:
         for admission in self.admissions.values():
             admission.forget_idle_tenants()
+
+    def _cache_reports(self) -> Iterator[tuple[str, CacheIndex]]:
+        for admission in self.admissions.values():
+            for balancer in admission.pools.values():
+                yield from balancer.cache_reports.items()
 
     def _update(self, admission: Admission, earlier: ModelConfig, model: ModelConfig) -> None:
         unused = {_identity(pool): admission.pools[pool.label] for pool in earlier.pools}
@@ -66,6 +80,7 @@ class Fleet:
             balancer = unused.pop(_identity(pool), None)
             balancer = balancer or self._balancer(model, pool, _vocabulary(admission))
             balancer.pool.failure = None  # That was under the earlier configuration.
+            balancer.role = pool.role
             pools[pool.label] = balancer
         for balancer in unused.values():
             balancer.retired = True
@@ -77,7 +92,7 @@ class Fleet:
             balancer.retired = True
 
     def _balancer(self, model: ModelConfig, pool: PoolConfig, vocabulary: str) -> PoolBalancer:
-        return PoolBalancer(self._connect(model, pool), model.weights_id, vocabulary)
+        return PoolBalancer(self._connect(model, pool), model.weights_id, vocabulary, pool.role)
 
 
 def _identity(pool: PoolConfig) -> tuple[str, str | None, str | None]:

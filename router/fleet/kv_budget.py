@@ -4,8 +4,9 @@ import math
 from bisect import bisect_left
 from collections import Counter
 
+from cluster.protocol.prefix import BLOCK_TOKENS
 from cluster.protocol.replica import KvReport
-from router.fleet.routing import BLOCK_TOKENS, Routing
+from router.fleet.routing import Routing
 
 # A replica reports each second. An older report came by a stream that nobody reads any more.
 REPORT_LASTS_S = 3.0

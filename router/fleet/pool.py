@@ -21,6 +21,13 @@ class Pool(Protocol):
     def wake(self) -> None:
         """Ask for a replica, without waiting for it."""
 
+    def address(self, replica: str) -> str:
+        """By which other replicas ask it for its cache."""
+        ...
+
+    def interrupt(self, replica: str, request_id: str) -> None:
+        """Ask for `Engine.interrupt`, even of a replica that drains, without waiting for it."""
+
     def run(
         self, request: EngineRequest, replica: str | None, trace: Trace | None
     ) -> AsyncGenerator[ReplicaMessage, None]:

@@ -2,21 +2,19 @@
 
 import secrets
 import zlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
-from cluster.protocol.engine import EngineRequest, GenerateRequest, PoolingRequest
+from cluster.protocol.engine import EngineRequest, PoolingRequest
 from cluster.protocol.kv_cache import growth
-
-BLOCK_TOKENS = 32
+from cluster.protocol.prefix import PrefixKeys
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Routing:
     affinity_key: int  # The same for all turns of one conversation.
     rendezvous_key: int  # By which every router ranks the replicas alike.
-    blocks: list[int]  # A key for each whole block, which stands for all tokens up to its end.
+    blocks: list[int]  # A key for each whole block. See `PrefixKeys`.
     prompt_tokens: int
     kv_tokens: int  # What it takes of the shared KV cache, if it shares no prefix.
 
@@ -33,20 +31,10 @@ class Routing:
         return cls(
             affinity_key,
             rendezvous_key,
-            list(_block_keys(request)),
+            PrefixKeys(request).keys[1:],
             len(request.prompt),
             0 if request.inspection else kv_tokens,  # An inspection has a cache of its own.
         )
-
-
-def _block_keys(request: GenerateRequest) -> Iterator[int]:
-    key = hash((stable_hash(request.cache_salt), request.adapter))
-    media: dict[int, list[str]] = {}
-    for placed in request.media:
-        media.setdefault(placed.start // BLOCK_TOKENS, []).append(placed.media.digest)
-    for block, end in enumerate(range(BLOCK_TOKENS, len(request.prompt) + 1, BLOCK_TOKENS)):
-        key = hash((key, request.prompt[end - BLOCK_TOKENS : end], *media.get(block, ())))
-        yield key
 
 
 @lru_cache(maxsize=16_384)

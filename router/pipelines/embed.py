@@ -16,7 +16,8 @@ from cluster.protocol.engine import (
 )
 from router.context.request import RequestContext
 from router.context.usage import UsageEvent
-from router.fleet.failover import Admitted, Failover, Started
+from router.fleet.attempt import Started
+from router.fleet.failover import Admitted, Failover
 from router.inputs.processor import check_ids
 from router.inputs.threads import in_thread
 from router.models.model import Model

@@ -133,6 +133,7 @@ def _request(
         prompt_logprobs=echoed if task.prompt_logprobs is None else task.prompt_logprobs,
         grammar=prompt.grammar,
         cache_salt=prompt.cache_salt,
+        keep_prefix=task.cache_prompt,
         media=prompt.media,
         confidence=task.confidence,
         inspection=task.inspection,

@@ -10,7 +10,8 @@ from cluster.errors import EngineError
 from cluster.protocol.engine import Finish, GenerateRequest, TokenBatch
 from router.context.request import RequestContext
 from router.context.usage import PromptUsage, UsageEvent
-from router.fleet.failover import Admitted, Started
+from router.fleet.attempt import Started
+from router.fleet.failover import Admitted
 from router.outputs.processor import OutputProcessor
 from router.pipelines.abort import AbortableEngine
 from router.telemetry.request_log import spelled, transcript

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 from statistics import fmean
-from typing import Any
+from typing import Any, get_args
 
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
@@ -14,25 +14,29 @@ from prometheus_client.registry import Collector
 
 from cluster.control import metric_definitions
 from cluster.control.metrics_aggregator import ClusterMetrics, Samples, Series
+from cluster.protocol.kv_cache import Fault, Source
 from router.status import POOL_STATES, PROCESS_STATES
 
 Rows = list[tuple[Series, tuple[float, ...]]]
 
-_FROM_ENGINES = (
-    metric_definitions.ENGINE_WAITING,
-    metric_definitions.PREEMPTIONS,
-    metric_definitions.DRAFT_TOKENS,
-    metric_definitions.ACCEPTED_DRAFT_TOKENS,
+# Each with the labels that follow the pool's.
+_FROM_ENGINES: tuple[Series, ...] = (
+    (metric_definitions.ENGINE_WAITING.name,),
+    (metric_definitions.PREEMPTIONS.name,),
+    (metric_definitions.DRAFT_TOKENS.name,),
+    (metric_definitions.ACCEPTED_DRAFT_TOKENS.name,),
+    *((metric_definitions.KV_LOADED_TOKENS.name, source) for source in get_args(Source)),
+    *((metric_definitions.KV_FAULTS.name, kind) for kind in get_args(Fault)),
 )
 
 
 def exposition(reading: ClusterMetrics, status: Mapping[str, Any]) -> bytes:
     """`status` is what `/status` says."""
-    fleet = {series: (value,) for series, value in _fleet(status, reading.kv_usage)}
+    fleet = {series: (value,) for series, value in _fleet(status, reading)}
     # Prometheus finds no increase in a series' first sample, so each starts at 0.
     zeros: Samples = {
-        (metric.name, model["name"], pool["name"]): (0,)
-        for metric in _FROM_ENGINES
+        (name, model["name"], pool["name"], *labels): (0,)
+        for name, *labels in _FROM_ENGINES
         for model in status["models"]
         for pool in model["pools"]
     }
@@ -64,9 +68,7 @@ def _family(metric: metric_definitions.Metric, rows: Rows) -> Family:
     return family
 
 
-def _fleet(
-    status: Mapping[str, Any], kv_usage: Mapping[str, float]
-) -> Iterator[tuple[Series, float]]:
+def _fleet(status: Mapping[str, Any], reading: ClusterMetrics) -> Iterator[tuple[Series, float]]:
     yield (metric_definitions.PROBLEMS.name,), len(status["problems"])
     # The head lists this router at least. If it is silent, replicas are unknown and not zero.
     listed = bool(status["routers"])
@@ -84,8 +86,15 @@ def _fleet(
             if not listed:
                 continue
             replicas = [r for r in status["replicas"] if (r["model"], r["pool"]) == place]
-            usages = [kv_usage.get(r["id"], 0.0) for r in replicas if r["state"] == "ready"]
+            usages = [reading.kv_usage.get(r["id"], 0.0) for r in replicas if r["state"] == "ready"]
             yield (metric_definitions.KV_USAGE.name, *place), fmean(usages or [0.0])
+            caches = (reading.caches.get(replica["id"]) for replica in replicas)
+            stored = [cache.stored_bytes for cache in caches if cache]
+            memory = sum(each.get("memory", 0) for each in stored)
+            yield (metric_definitions.KV_STORED_BYTES.name, *place, "memory"), memory
+            # Replicas that share a folder each report all of it.
+            disk = max((each.get("disk", 0) for each in stored), default=0)
+            yield (metric_definitions.KV_STORED_BYTES.name, *place, "disk"), disk
             yield (metric_definitions.TARGET_REPLICAS.name, *place), pool["target"] or 0
             for state in PROCESS_STATES:
                 count = sum(replica["state"] == state for replica in replicas)

@@ -2,13 +2,15 @@
 
 import time
 from bisect import bisect_left
-from typing import get_args
+from typing import Literal, get_args
 
 from cluster.control import metric_definitions as defined
 from router.context.request import RequestContext
 from router.context.usage import UsageEvent
 from router.errors import Outcome
 from router.telemetry.metrics import MetricsRegistry
+
+PrefillOutcome = Literal["done", "skipped", "failed"]
 
 
 def open_series(metrics: MetricsRegistry, model: str, tenant: str | None = None) -> None:
@@ -18,6 +20,8 @@ def open_series(metrics: MetricsRegistry, model: str, tenant: str | None = None)
             metrics.cell(metric, model)
         elif tenant is not None and metric.labels == ("model", "tenant"):
             metrics.cell(metric, model, tenant)
+    for prefill in get_args(PrefillOutcome):
+        metrics.cell(defined.REMOTE_PREFILLS, model, prefill)
     if tenant is not None:
         for outcome in get_args(Outcome):
             metrics.cell(defined.REQUESTS, model, tenant, outcome)
@@ -44,6 +48,12 @@ class RequestMetrics:
     def failed_over(self) -> None:
         self._context.failovers += 1
         self._metrics.add(defined.FAILOVERS, 1, self._context.model)
+
+    def handed_over(self) -> None:
+        self._metrics.add(defined.HANDOVERS, 1, self._context.model)
+
+    def prefilled(self, outcome: PrefillOutcome) -> None:
+        self._metrics.add(defined.REMOTE_PREFILLS, 1, self._context.model, outcome)
 
     def first_token(self) -> None:
         context = self._context

@@ -28,7 +28,7 @@ def _load(spec: ReplicaSpec, files: ModelFiles) -> Engine:
     # The command line only prepares files, and would wait for the library to load.
     from worker.llamacpp.embedding import LlamaCppEmbeddingEngine
     from worker.llamacpp.engine import LlamaCppEngine
-    from worker.llamacpp.loading.planning import Mmproj
+    from worker.llamacpp.loading.planning import Disk, Mmproj
 
     args, path = LlamaCppArgs.model_validate(spec.engine_args), files.path
     if embedder := embedder_of_gguf(read_header(path)):
@@ -41,6 +41,7 @@ def _load(spec: ReplicaSpec, files: ModelFiles) -> Engine:
             kernels=args.kernels,
             step_tokens=args.step_tokens,
         )
+    disk_bytes = spec.kv_cache.disk_bytes
     return LlamaCppEngine(
         path,
         context_length=spec.context_length,
@@ -53,4 +54,6 @@ def _load(spec: ReplicaSpec, files: ModelFiles) -> Engine:
         drafts=args.drafts,
         mmproj=Mmproj(files.projector, args.max_image_side) if files.projector else None,
         max_adapters=spec.max_adapters,
+        memory_tier=spec.kv_cache.memory,
+        disk=Disk(spec.kv_folder, disk_bytes) if disk_bytes else None,
     )

@@ -17,6 +17,7 @@ from cluster.protocol.engine import (
     PoolingRequest,
     TokenBatch,
 )
+from cluster.protocol.kv_cache import CacheStats
 from worker.adapters import Adapters
 from worker.checks import check_generation, unsupported
 from worker.llamacpp.adapters import LoraLoader
@@ -24,11 +25,14 @@ from worker.llamacpp.checks import check_request
 from worker.llamacpp.core.loop import BackgroundJob
 from worker.llamacpp.core.output import Output
 from worker.llamacpp.core.request_state import RequestState
+from worker.llamacpp.core.sequence import Sequence
 from worker.llamacpp.core.submission import complete, submitted
 from worker.llamacpp.kernels.selection import select_kernels
 from worker.llamacpp.loading.assembly import assemble
-from worker.llamacpp.loading.planning import Mmproj, choose_shape, plan
+from worker.llamacpp.loading.planning import Disk, Mmproj, choose_shape, plan
 from worker.llamacpp.multimodal.layout import Layout, fit_context
+from worker.llamacpp.prefix_cache.chain import Chain
+from worker.llamacpp.prefix_cache.checkpoints import checkpoints
 from worker.llamacpp.sampling.grammar import GrammarMask
 from worker.llamacpp.shared_lock import SharedLock
 
@@ -50,17 +54,22 @@ class LlamaCppEngine:
         drafts: bool = True,
         max_adapters: int = 8,
         mmproj: Mmproj | None = None,
+        memory_tier: int | None = None,
+        disk: Disk | None = None,
     ) -> None:
         """Load the model, which blocks. It needs no event loop."""
         select_kernels(kernels)
         shape = replace(choose_shape(max_sequences, step_tokens, threads), cache_type=kv_cache_type)
-        planned = plan(path, mmproj, shape, context_length, kv_tokens)
-        self._parts = assemble(planned, drafts)
+        planned = plan(path, mmproj, shape, context_length, kv_tokens, memory_tier)
+        self._parts = assemble(replace(planned, disk=disk), drafts)
         self._info = replace(
             self._parts.info, max_sequences=max_sequences, kv_tokens=planned.sizes.kv_tokens
         )
         self._loop = self._parts.loop
-        self._adapters = Adapters(LoraLoader(self._parts), max_adapters)
+        self.cache = self._parts.cache
+        self._running: dict[str, RequestState] = {}
+        self._loader = LoraLoader(self._parts)
+        self._adapters = Adapters(self._loader, max_adapters)
         self._inspecting = asyncio.Semaphore(_INSPECTIONS)
         self._reading = SharedLock(self._parts.reading)
         self._laying_out, self._building_guidance = threading.Lock(), threading.Lock()
@@ -96,12 +105,30 @@ class LlamaCppEngine:
                 work = parts.inspector.run(request, output, adapter)
             else:
                 work = RequestState(request, output, adapter, layout)
+                await self._find_prefix(request, work.sequence, layout)
+                self._running[request.id] = work
+                held.callback(self._running.pop, request.id, None)
             async with aclosing(submitted(self._loop, work)) as batches:
                 async for batch in batches:
                     yield batch
 
     async def encode(self, request: PoolingRequest) -> PoolingOutput:
         raise unsupported(request.task)
+
+    async def interrupt(self, request_id: str) -> None:
+        if work := self._running.get(request_id):
+            self._loop.interrupt(work)
+
+    async def _find_prefix(
+        self, request: GenerateRequest, sequence: Sequence, layout: Layout
+    ) -> None:
+        if not (self.cache and request.keep_prefix):
+            return
+        adapter = self._loader.digests.get(sequence.adapter, "")
+        sequence.chain = chain = Chain(request, sequence.tokens, layout.growth, adapter)
+        if (control_ids := self._parts.control_ids) is not None:
+            sequence.checkpoints = set(checkpoints(layout.tokens, control_ids))
+        await self.cache.look_up(chain, request.kv_source)
 
     def _lay_out(self, request: GenerateRequest) -> Layout:
         assert self._parts.encoder
@@ -117,15 +144,16 @@ class LlamaCppEngine:
             return Output(request, GrammarMask(tokenizer, grammar, request.stop_ids))
 
     def load(self) -> Load:
-        scheduler = self._loop.scheduler
+        scheduler, cache = self._loop.scheduler, self.cache
         return Load(
             self._loop.steps,
             self._parts.slots.usage,
-            self._adapters.preparing,
+            self._adapters.preparing + scheduler.loading + (cache.lookups if cache else 0),
             waiting=scheduler.waiting,
             preemptions=scheduler.preemptions,
             draft_tokens=scheduler.draft_tokens,
             accepted_draft_tokens=scheduler.accepted_draft_tokens,
+            cache=cache.stats() if cache else CacheStats(),
         )
 
     async def check_health(self) -> None:
@@ -135,6 +163,8 @@ class LlamaCppEngine:
             raise EngineError("The llama.cpp engine is closed.") from None
 
     async def close(self) -> None:
+        if self.cache:
+            await self.cache.flush()
         self._loop.stop()
         self._adapters.close()
         await asyncio.to_thread(self._parts.thread.join)

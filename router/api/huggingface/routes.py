@@ -99,7 +99,7 @@ class Endpoints:
     async def info(self, request: Request) -> Response:
         served = await self._open(request)
         context_length = (await self._inference.ready(context_of(request), served)).context_length
-        slots = sum(balancer.slots for balancer in served.admission.pools.values())
+        slots = sum(balancer.slots for balancer in served.admission.decoding_pools.values())
         embeds = served.model.metadata.embedder is not None
         info = shapes.Info(
             model_id=served.name,

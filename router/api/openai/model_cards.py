@@ -25,7 +25,7 @@ def model_card(name: str, entries: list[Entry], created: int) -> ModelCard:
 
 def _infos(entry: Entry) -> list[EngineInfo]:
     """Of the model's pools that have run."""
-    pools = entry.served.admission.pools.values() if entry.served else ()
+    pools = entry.served.admission.decoding_pools.values() if entry.served else ()
     return [pool.info for pool in pools if pool.info]
 
 

@@ -5,8 +5,9 @@ from cluster.protocol.engine import GenerateRequest, TokenBatch
 from router.context.request import RequestContext
 from router.context.usage import UsageEvent
 from router.fleet.admission import Admission
+from router.fleet.attempt import Started
 from router.fleet.balancer import PoolBalancer
-from router.fleet.failover import Admitted, Failover, Started
+from router.fleet.failover import Admitted, Failover
 from router.tenants.caller import Caller
 from router.tenants.keys import Key
 
@@ -21,7 +22,7 @@ class OneModel:
 
     def engine(self, tenant="default", pool=None, **key):
         context = RequestContext(Caller(Key(key="secret", tenant=tenant, **key), pool=pool))
-        return Failover(self.admission, context, by_prefix=self.by_prefix)
+        return Failover(self.admission, context, by_prefix=self.by_prefix, min_prefill_tokens=512)
 
     async def events(self, request=None, **caller):
         request, engine, events = request or asking(), self.engine(**caller), []

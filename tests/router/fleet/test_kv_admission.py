@@ -11,11 +11,12 @@ from hypothesis import strategies as st
 
 from cluster.protocol.engine import EngineInfo, Load, TokenBatch
 from cluster.protocol.kv_cache import GROWTH_TOKENS
+from cluster.protocol.prefix import BLOCK_TOKENS
 from cluster.protocol.replica import KvReport, Origin, Replica, ReplicaOutput
 from router.fleet import admission
 from router.fleet.balancer import PoolBalancer
 from router.fleet.kv_budget import REPORT_LASTS_S, KvBudget
-from router.fleet.routing import BLOCK_TOKENS, Routing
+from router.fleet.routing import Routing
 from tests.router.fleet.conftest import OneModel, asking
 from tests.router.fleet.test_admission import cancel, settle
 from tests.scripted import LocalPool, ScriptedEngine

@@ -1,6 +1,16 @@
+import random
 from dataclasses import replace
 
 from cluster.protocol.engine import GenerateRequest
+from tests.worker.llamacpp.tiny import END_OF_MESSAGE
+
+
+def words(seed, count):
+    return tuple(random.Random(seed).choices(range(END_OF_MESSAGE), k=count))
+
+
+def chosen(logprobs):
+    return [each.chosen for each in logprobs]
 
 
 def request(prompt, max_tokens=8, **fields):

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import random
 import threading
 
 import pytest
@@ -16,21 +15,12 @@ from cluster.errors import (
     UnavailableError,
 )
 from cluster.protocol.engine import Finish, Sampling
-from tests.worker.llamacpp.answers import answer, request
+from tests.worker.llamacpp.answers import answer, chosen, request, words
 from tests.worker.llamacpp.tiny import CONTEXT, LAYERS, VOCABULARY, WIDTH, write_tiny
-from worker.llamacpp.core.scheduler import Chunk, Scheduler, Sequence
+from worker.llamacpp.core.scheduler import Scheduler
 from worker.llamacpp.engine import LlamaCppEngine
 from worker.llamacpp.native.context import Context
-from worker.llamacpp.native.model import LlamaModel
 from worker.llamacpp.native.shape import Shape, measure
-
-
-def words(seed, count):
-    return tuple(random.Random(seed).choices(range(VOCABULARY), k=count))
-
-
-def chosen(logprobs):
-    return [each.chosen for each in logprobs]
 
 
 @pytest.fixture
@@ -73,24 +63,6 @@ async def test_reuse_eviction_and_preemption_change_no_answer(start, architectur
     await asyncio.gather(*map(converse, range(1, 7)))
     assert preempted
     assert await converse(9) > 0
-
-
-def test_a_sliding_window_cannot_be_rewound_over_cells_that_were_overwritten(tmp_path):
-    model = LlamaModel(write_tiny(tmp_path / "model.gguf", "gemma2"))
-    context = Context(model, Shape(max_sequences=2, step_tokens=200, threads=1), 256)
-
-    def compute(slot, count):
-        context.decode([Chunk(Sequence([]), slot, 0, [1] * count, 1)])
-
-    compute(1, 100)
-    compute(0, 100)
-    assert context.can_rewind(0, 20)
-    context.cut(1, 0)
-    compute(1, 150)  # Fills the gap, then takes the 50 oldest cells of slot 0's window layer.
-    rewinds = [context.can_rewind(0, length) for length in (20, 60, 70, 99)]
-    assert rewinds == [False, False, True, True]
-    context.close()
-    model.close()
 
 
 async def test_identical_prompts_share_their_cells(start):

@@ -1,154 +1,39 @@
-"""The scheduler and the slots, against a cache that checks every move as llama.cpp would."""
+"""Which tokens each step computes, loads and saves."""
 
 import math
-from dataclasses import dataclass
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from worker.llamacpp.core.cost_model import CostModel
-from worker.llamacpp.core.kv_cache import Slots
-from worker.llamacpp.core.scheduler import SCORING_ROWS, Scheduler, Sequence
-from worker.llamacpp.sampling.ngram import NgramProposer
-
-
-@dataclass(eq=False)
-class Cell:
-    history: tuple  # Every token that went into it, its own last.
-
-
-class Cache:
-    def __init__(self, slots, kind):
-        self.slots = [[] for _ in range(slots)]
-        self.kind = kind
-        self.divisible = kind != "recurrent"
-
-    def can_rewind(self, slot, length):
-        return self.divisible and (self.kind == "full" or len(self.slots[slot]) - length <= 3)
-
-    def can_keep(self, slot, length):
-        held = len(self.slots[slot])
-        return length in (0, held) or (length < held and self.can_rewind(slot, length))
-
-    def cut(self, slot, length):
-        assert self.can_keep(slot, length)
-        del self.slots[slot][length:]
-
-    def share(self, source, target, length):
-        assert self.divisible
-        assert self.can_keep(source, length)
-        assert not self.slots[target]
-        self.slots[target] = self.slots[source][:length]
-
-    def compute(self, chunk):
-        cells = self.slots[chunk.slot]
-        assert len(cells) == chunk.start
-        for token in chunk.tokens:
-            cells.append(Cell((*(cells[-1].history if cells else ()), token)))
-        assert (
-            list(cells[-1].history) == (chunk.sequence.tokens + chunk.sequence.draft)[: chunk.end]
-        )
-
-    def used(self):
-        return len({cell for cells in self.slots for cell in cells})
-
-
-class Rig:
-    def __init__(
-        self,
-        max_sequences=4,
-        spare=4,
-        cells=1000,
-        step_tokens=32,
-        kind="full",
-        drafts=False,
-        deep=math.inf,
-    ):
-        self.max_sequences, self.cells, self.step_tokens = max_sequences, cells, step_tokens
-        self.cache = Cache(max_sequences + spare, kind)
-        self.slots = Slots(self.cache, max_sequences + spare, cells)
-        costs = CostModel(deep=deep) if drafts and kind == "full" else None
-        self.scheduler = Scheduler(self.slots, max_sequences, step_tokens, costs)
-        self.left = {}  # Tokens still to generate, the oldest sequence first.
-        self.scored = {}
-        self.proposer = {}
-        self.computed = 0
-
-    def add(self, prompt, output=1, score=False):
-        sequence = Sequence(list(prompt), len(prompt) - 1 if score else 0)
-        self.left[sequence], self.scored[sequence] = output, []
-        self.proposer[sequence] = NgramProposer(prompt)
-        self.scheduler.add(sequence)
-        return sequence
-
-    def remove(self, sequence):
-        del self.left[sequence]
-        self.scheduler.remove(sequence)
-
-    def step(self):
-        chunks = self.scheduler.schedule()
-        # Nobody starves: those that advance are the oldest, and there is always one.
-        assert [chunk.sequence for chunk in chunks] == list(self.left)[: max(1, len(chunks))]
-        assert len({chunk.slot for chunk in chunks}) == len(chunks) <= self.max_sequences
-        assert sum(len(chunk.tokens) for chunk in chunks) <= self.step_tokens
-        assert sum(chunk.rows for chunk in chunks) <= self.max_sequences + SCORING_ROWS
-        for chunk in chunks:
-            self.cache.compute(chunk)
-            self.computed += len(chunk.tokens)
-        assert self.cache.used() <= self.cells
-        for chunk in chunks:
-            self.sample(chunk)
-        self.scheduler.record(chunks)
-        for sequence in [sequence for sequence, left in self.left.items() if not left]:
-            self.remove(sequence)
-        return chunks
-
-    def sample(self, chunk):
-        sequence = chunk.sequence
-        positions = range(chunk.end - chunk.rows, chunk.end)
-        self.scored[sequence] += [each for each in positions if each < sequence.to_score]
-        if chunk.end >= len(sequence.tokens):
-            draft = chunk.tokens[len(sequence.tokens) - chunk.start :]
-            assert chunk.rows > len(draft)
-            assert self.scored[sequence] == list(range(sequence.to_score))
-            for guess in (*draft, None):
-                sequence.tokens.append(sum(sequence.tokens) % 3)
-                self.proposer[sequence].accept(sequence.tokens[-1])
-                self.left[sequence] -= 1
-                if sequence.tokens[-1] != guess:
-                    break
-            sequence.draft = self.proposer[sequence].draft(self.left[sequence] - 1)
-            sequence.matched = self.proposer[sequence].matched
-
-    def drain(self):
-        for _ in range(20_000):
-            if not self.left:
-                return
-            self.step()
-        raise AssertionError("The sequences never finished")
-
+from tests.worker.llamacpp.rig import END_OF_MESSAGE, Rig
 
 prompts = st.builds(
-    lambda stem, length, tail: [stem] * length + tail,
-    st.integers(0, 1),
-    st.integers(0, 80),
+    lambda stem, first, second, tail: [stem] * first + [END_OF_MESSAGE] + [0] * second + tail,
+    st.integers(0, 2),
+    st.sampled_from([0, 40, 64, 70]),
+    st.integers(0, 70),
     st.lists(st.integers(0, 2), min_size=1, max_size=5),
 )
 moves = st.one_of(
     st.tuples(st.just("add"), prompts, st.integers(1, 35), st.booleans()),
     st.tuples(st.just("step"), st.integers(1, 10)),
     st.tuples(st.just("follow up"), st.integers(0, 50)),
+    st.tuples(st.just("drain")),
+    st.tuples(st.just("refuse a load")),
     st.tuples(st.just("cancel"), st.integers(0, 50)),
 )
 rigs = st.builds(
     Rig,
     max_sequences=st.integers(1, 5),
     spare=st.integers(0, 3),
-    cells=st.integers(120, 200),
+    cells=st.integers(190, 400),
     step_tokens=st.integers(5, 100),
-    kind=st.sampled_from(["full", "window", "recurrent"]),
+    kind=st.sampled_from(["full", "window", "recurrent", "indivisible"]),
     drafts=st.booleans(),
     deep=st.sampled_from([5, math.inf]),
+    memory=st.sampled_from([None, 6000, 10**6]),
+    transfers=st.integers(1, 3),
 )
 
 
@@ -160,9 +45,13 @@ def test_any_traffic_keeps_the_cache_right_and_finishes(rig, script):
             rig.add(*arguments)
         elif move == "follow up" and rig.scored:
             earlier = list(rig.scored)[arguments[0] % len(rig.scored)]
-            rig.add([*earlier.tokens[:110], 2], output=9)
+            rig.add([*earlier.tokens[:170], 2], output=9)
         elif move == "cancel" and rig.left:
             rig.remove(list(rig.left)[arguments[0] % len(rig.left)])
+        elif move == "drain":
+            rig.drain()
+        elif move == "refuse a load":
+            rig.cache.refusals += 1
         elif move == "step":
             for _ in range(arguments[0]):
                 if rig.left:
@@ -228,13 +117,58 @@ def test_a_full_cache_preempts_the_youngest_which_later_finishes():
     assert (len(young.tokens), young.cached) == (50, 0)
 
 
-def test_a_recurrent_state_is_reused_whole_or_not_at_all():
+def test_without_checkpoints_a_state_is_reused_whole_or_not_at_all():
     rig = Rig(kind="recurrent")
     first = rig.add([1] * 30, output=3)
     rig.drain()
     diverging, continuing = rig.add([1] * 29 + [7, 7]), rig.add([*first.tokens, 7])
     rig.drain()
     assert (diverging.cached, continuing.cached) == (0, 32)
+
+
+@pytest.mark.parametrize("kind", ["full", "window", "recurrent"])
+@pytest.mark.parametrize(("cells", "spare"), [(400, 8), (5000, 0)])
+def test_no_history_is_computed_twice_however_small_the_cache(kind, cells, spare):
+    rig = Rig(max_sequences=2, spare=spare, cells=cells, kind=kind, memory=10**6)
+    histories = [[number] * 100 for number in range(10)]
+    for _ in range(3):
+        sequences = [rig.add([*history, 7], output=20) for history in histories]
+        rig.drain()
+        histories = [sequence.tokens for sequence in sequences]
+    assert rig.computed == sum(len(history) - 1 for history in histories)
+
+
+def test_a_stream_advances_in_every_step_while_a_prefix_is_saved_and_loaded():
+    rig = Rig(max_sequences=2, spare=0, cells=900, memory=10**6)
+    for token in 1, 2:
+        rig.add([token] * 640)
+        rig.drain()
+    stream = rig.add([3], output=200)
+    while stream.cached is None:
+        rig.step()
+    returning, steps = rig.add([1] * 641), 0
+    while returning in rig.left:
+        assert rig.step()[0].sequence is stream
+        steps += 1
+    assert returning.cached == 640
+    assert steps >= 10  # One entry after each.
+
+
+@pytest.mark.parametrize("kind", ["window", "recurrent"])
+def test_prompts_that_arrive_together_wait_for_the_checkpoint_that_they_share(kind):
+    rig = Rig(kind=kind, memory=10**6)
+    sequences = [rig.add([9] * 100 + [END_OF_MESSAGE] + [n] * 50) for n in range(4)]
+    rig.drain()
+    assert [sequence.cached for sequence in sequences] == [0, 100, 100, 100]
+
+
+def test_a_state_is_kept_where_two_prompts_parted_within_a_message():
+    rig, cached = Rig(kind="recurrent", memory=10**6), []
+    for question in range(3):
+        sequence = rig.add([9] * 100 + [question] * 50)
+        rig.drain()
+        cached.append(sequence.cached)
+    assert cached == [0, 0, 100]
 
 
 def test_a_draft_grows_with_its_match_and_shrinks_with_the_batch():

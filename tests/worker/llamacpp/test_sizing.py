@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from cluster.errors import ModelError
@@ -8,27 +10,41 @@ MIB, GIB = 2**20, 2**30
 MODEL = Footprint(131_072, weights=4 * GIB, buffers=896 * MIB, per_token=128 * 1024)
 
 
-def choose(gib, context_length=None, kv_tokens=None):
-    return choose_sizes(
-        MODEL, int(gib * GIB), context_length=context_length, kv_tokens=kv_tokens, max_sequences=16
-    )
+def choose(gib, context_length=None, kv_tokens=None, memory_tier=None):
+    sizes = {"context_length": context_length, "kv_tokens": kv_tokens, "memory_tier": memory_tier}
+    return choose_sizes(MODEL, int(gib * GIB), max_sequences=16, **sizes)
 
 
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
-        ((64,), Sizes(131_072, 131_072)),
-        ((9,), Sizes(16_384, 16_384)),
-        ((5.25,), Sizes(2048, 2048)),
-        ((9, 32_768), Sizes(32_768, 32_768)),
-        ((64, 4096), Sizes(4096, 16_384)),
-        ((7, 4096), Sizes(4096, 8192)),
-        ((64, 100), Sizes(100, 1600)),
-        ((64, None, 5000), Sizes(5000, 5000)),
+        ((64,), (131_072, 131_072)),
+        ((9,), (16_384, 16_384)),
+        ((5.25,), (2048, 2048)),
+        ((9, 32_768), (32_768, 32_768)),
+        ((64, 4096), (4096, 16_384)),
+        ((7, 4096), (4096, 8192)),
+        ((64, 100), (100, 1600)),
+        ((64, None, 5000), (5000, 5000)),
     ],
 )
 def test_sizes(arguments, expected):
-    assert choose(*arguments) == expected
+    sizes = choose(*arguments)
+    assert (sizes.context_length, sizes.kv_tokens) == expected
+
+
+def test_the_memory_tier_takes_a_little_by_default_and_what_is_asked_first():
+    assert [choose(gib).memory_tier for gib in (64, 9)] == [GIB, 256 * MIB]
+    assert choose(9, memory_tier=2 * GIB) == Sizes(8192, 8192, 2 * GIB)
+    with pytest.raises(ModelError, match=r"kv_cache\.memory is 5,120 MiB, .* leaves 4,096 MiB"):
+        choose(9, memory_tier=5 * GIB)
+
+
+@pytest.mark.parametrize("tokens", [0, 100, 4096, 4097, 10**6])
+def test_windows_stop_growing(tokens):
+    model = replace(MODEL, per_window_token=5 * MODEL.per_token, window_tokens=4096)
+    assert model.cache_bytes(tokens) == (tokens + 5 * min(tokens, 4096)) * MODEL.per_token
+    assert model.tokens_in(model.cache_bytes(tokens)) == tokens
 
 
 @pytest.mark.parametrize(

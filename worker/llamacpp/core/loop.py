@@ -1,17 +1,23 @@
-"""The continuous-batching loop. A step is schedule, compute, sample, deliver."""
+"""The continuous-batching loop. A step is schedule, compute, sample, deliver, transfer."""
 
+import asyncio
 import logging
 import threading
 import time
 from collections.abc import Callable, Generator
+from concurrent.futures import Future
+from contextlib import suppress
 from copy import copy
 from functools import partial
 from itertools import groupby
+from typing import TypeVar
 
 from cluster.errors import EngineError, TokenyardError, UnavailableError
 from cluster.protocol.engine import TokenBatch
+from worker.llamacpp.core.pace import Pace
 from worker.llamacpp.core.request_state import RequestState
-from worker.llamacpp.core.scheduler import Chunk, Scheduler, Sequence
+from worker.llamacpp.core.scheduler import Scheduler
+from worker.llamacpp.core.sequence import Chunk, Sequence
 from worker.llamacpp.native.context import Context
 from worker.stream import Outcome, Stream, deliver
 
@@ -19,6 +25,11 @@ logger = logging.getLogger(__name__)
 
 # Work outside the batch that needs the loop's threads. It does a small piece at each `next`.
 BackgroundJob = Generator[TokenBatch | None, None, None]
+Result = TypeVar("Result")
+
+_PROMPT_TOKENS = 32  # A chunk this long is a prompt's.
+_POLL_S = 0.002  # While sequences only wait for a disk or a peer.
+_IDLE_TRANSFER_S = 0.005  # For which entries are moved while nothing is computed.
 
 
 class Loop:
@@ -29,6 +40,8 @@ class Loop:
 
     def __init__(self, context: Context, scheduler: Scheduler) -> None:
         self.steps = 0
+        self.prefill_pace = Pace()
+        self._advanced = False  # Whether the last turn got anything done.
         self._context = context
         self.scheduler = scheduler
         self._live: dict[Sequence, RequestState] = {}
@@ -41,10 +54,6 @@ class Loop:
         self._commands: list[Callable[[], object]] = []
         self._end: TokenyardError | None = None
 
-    @property
-    def idle(self) -> bool:
-        return not (self._live or self._jobs)
-
     def submit(self, work: RequestState | BackgroundJob, stream: Stream) -> None:
         with self._queue_changed:
             self.check_open()
@@ -53,6 +62,33 @@ class Loop:
 
     def cancel(self, work: RequestState | BackgroundJob) -> None:
         self.post(partial(self._leave, work))
+
+    def interrupt(self, work: RequestState) -> None:
+        """Its reader gets every token that its slot has the cache for, and then an error."""
+
+        def command() -> None:
+            if stream := self._streams.get(work):
+                deliver([(stream, UnavailableError("The sequence goes on elsewhere."))])
+                self._leave(work)
+
+        self.post(command)
+
+    async def call(self, function: Callable[[], Result]) -> Result:
+        """What it gives between two steps."""
+        result: Future[Result] = Future()
+
+        def command() -> None:
+            if result.set_running_or_notify_cancel():
+                try:
+                    self.check_open()
+                    result.set_result(function())
+                except Exception as error:
+                    result.set_exception(error)
+
+        with self._queue_changed:
+            self.check_open()
+            self.post(command)
+        return await asyncio.wrap_future(result)
 
     def post(self, command: Callable[[], object]) -> None:
         """Have it called between two steps, after all that was posted before."""
@@ -71,13 +107,14 @@ class Loop:
     def run(self) -> None:
         try:
             while self._read_commands():
-                if self._live:
-                    self._step()
+                self._step()
                 if self._jobs:
                     self._run_job()
         except Exception as error:
             self._fail(error)
         assert self._end
+        with suppress(Exception):  # Calls that came with the failure are refused, and not left.
+            self._read_commands()
         deliver([(stream, copy(self._end)) for stream in self._streams.values()])
         for job in self._jobs:
             job.close()
@@ -91,9 +128,8 @@ class Loop:
         due = now + (now - self._resumed) - self._ahead
         try:
             while self._read_commands() and self._turn in self._streams and self._live:
-                if time.monotonic() >= due:
+                if time.monotonic() >= due or not self._step():
                     break
-                self._step()
         except Exception as error:
             self._fail(error)
         self.steps += 1
@@ -115,11 +151,15 @@ class Loop:
     def _read_commands(self) -> bool:
         """Let work join and leave, waiting only if there is none. False means stop."""
         with self._queue_changed:
-            self._queue_changed.wait_for(lambda: not self.idle or self._commands or self._end)
+            if not (self._advanced or self._jobs or self._commands or self._end):
+                self._queue_changed.wait(_POLL_S if self._live or self._is_saving() else None)
             commands, self._commands = self._commands, []
         for command in commands:
             command()
         return self._end is None
+
+    def _is_saving(self) -> bool:
+        return self.scheduler.writes_through and self.scheduler.has_unsaved()
 
     def _join(self, work: RequestState | BackgroundJob) -> None:
         if isinstance(work, RequestState):
@@ -140,7 +180,20 @@ class Loop:
             if work is not self._turn:
                 work.close()
 
-    def _step(self) -> None:
+    def _step(self) -> bool:
+        began = time.monotonic()
+        computed = self._compute_batches()
+        now = time.monotonic()
+        # Streams wait for saving and loading no longer than they wait for a step.
+        due = now + ((now - began) / 2 if computed else _IDLE_TRANSFER_S)
+        moved = self.scheduler.transfer()
+        while moved and time.monotonic() < due and self.scheduler.transfer():
+            pass
+        self.steps += moved
+        self._advanced = computed or moved
+        return self._advanced
+
+    def _compute_batches(self) -> bool:
         """llama.cpp applies an adapter to a whole batch, so each has a batch of its own."""
         current = self._context.adapter  # First, which saves a change.
         chunks = sorted(
@@ -150,9 +203,13 @@ class Loop:
         for adapter, group in groupby(chunks, lambda chunk: chunk.sequence.adapter):
             self._context.use(adapter)
             self._compute(list(group))
+        return bool(chunks)
 
     def _compute(self, chunks: list[Chunk]) -> None:
+        began = time.monotonic()
         logits = self._context.decode(chunks)
+        if max(sizes := [len(chunk.tokens) for chunk in chunks]) >= _PROMPT_TOKENS:
+            self.prefill_pace.record(time.monotonic() - began, sum(sizes))
         self.steps += 1
         outcomes: list[tuple[Stream, Outcome]] = []
         ended = []

@@ -5,7 +5,7 @@ from dataclasses import replace
 from cluster.protocol.engine import Finish, GenerateRequest, Logprobs, TokenBatch
 from cluster.protocol.inspection import confidence
 from worker.llamacpp.core.output import Output
-from worker.llamacpp.core.scheduler import Chunk, Sequence
+from worker.llamacpp.core.sequence import Chunk, Sequence
 from worker.llamacpp.multimodal.layout import Layout
 from worker.llamacpp.sampling.ngram import NgramProposer
 from worker.llamacpp.sampling.sampler import Floats

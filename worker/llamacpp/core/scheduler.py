@@ -6,107 +6,20 @@ how wide their gap is.
 """
 
 from collections import deque
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
+from worker.llamacpp.core.budget import Budget
 from worker.llamacpp.core.cost_model import CostModel
 from worker.llamacpp.core.kv_cache import Prefix, Slot, Slots, common_length
-from worker.llamacpp.core.positions import Spans
-from worker.llamacpp.sampling.sampler import Floats
+from worker.llamacpp.core.sequence import Chunk, Sequence
+from worker.llamacpp.prefix_cache.entry import Entry
+from worker.llamacpp.prefix_cache.offloader import Offloader
+from worker.llamacpp.prefix_cache.restore import Restore
 
-# Prompt logprobs take a row of logits for every token. This many more a step bounds their memory.
-SCORING_ROWS = 64
 # A shared prefix this long takes more time to compute again than to wait a step for.
 _WORTH_WAITING = 16
-# Drafts change the shape of a batch, so llama.cpp builds its graph again. They must save more.
-_LEAST_GAIN = 1
-
-
-@dataclass(eq=False, slots=True)
-class Sequence:
-    tokens: list[int]
-    # The logits of this many leading positions are wanted too, and `scored` of them are out.
-    to_score: int = 0
-    scored: int = 0
-    cached: int | None = None  # The tokens that it found in the cache when it first ran.
-    salt: str = ""
-    adapter: int = 0  # Its handle. Sequences with different adapters must have different salts.
-    # A guess at what follows `tokens`, from a passage of which `matched` tokens came true.
-    draft: list[int] = field(default_factory=list)
-    matched: int = 0
-    # Its media, whose tokens have negative ids, and the rows that each such id stands for.
-    spans: Spans = field(default_factory=Spans)
-    embeddings: Mapping[int, Floats] = field(default_factory=dict)
-
-    @property
-    def scoring(self) -> bool:
-        return self.scored < self.to_score
-
-    @property
-    def reusable(self) -> list[int]:
-        """The tokens that may come from the cache, which keeps no logits."""
-        return self.tokens[: self.scored if self.scoring else -1]
-
-
-@dataclass(frozen=True, slots=True)
-class Chunk:
-    """A run of one sequence's tokens and draft, of which the last `rows` yield logits.
-
-    It is all text, or all within one span of media, which yields none.
-    """
-
-    sequence: Sequence
-    slot: int
-    start: int
-    tokens: list[int]
-    rows: int
-    drafted: int = 0  # How many of its last tokens are the draft.
-
-    @property
-    def end(self) -> int:
-        return self.start + len(self.tokens)
-
-
-@dataclass(slots=True)
-class _Budget:
-    """What is left of a step, once each running sequence has had one token and one row."""
-
-    tokens: int
-    rows: int = SCORING_ROWS
-
-    def spend(self, sequence: Sequence, slot: Slot) -> Chunk:
-        start = len(slot.tokens)
-        extra = min(len(sequence.tokens) - start - 1, self.tokens)
-        if sequence.scoring:
-            extra = min(extra, self.rows)
-            self.rows -= extra
-        end = start + 1 + extra
-        if sequence.embeddings:
-            end = sequence.spans.fit(start, end)
-        # A span that cannot be divided overdraws the step.
-        self.tokens = max(0, self.tokens - (end - start - 1))
-        rows = end - start if sequence.scoring else int(end == len(sequence.tokens))
-        return Chunk(sequence, slot.id, start, sequence.tokens[start:end], rows)
-
-    def add_drafts(self, chunks: list[Chunk], costs: CostModel) -> list[Chunk]:
-        """A guess pays if it is likelier than its cost's share of what a sure token costs."""
-        overhead = costs.step / sum(len(chunk.tokens) for chunk in chunks)
-        gain, drafted = 0.0, []
-        for chunk in chunks:
-            cost = costs.token(chunk.end)
-            sequence, chance, length = chunk.sequence, 1.0, 0
-            most = min(len(sequence.draft), self.tokens, self.rows)
-            while chunk.end == len(sequence.tokens) and length < most:
-                # The longer a passage has been repeated, the likelier it is to go on.
-                chance *= 1 - 1 / (sequence.matched + length - 1)
-                if (profit := chance * (cost + overhead) - cost) <= 0:
-                    break
-                gain, length = gain + profit, length + 1
-            self.tokens -= length
-            self.rows -= length
-            tokens = chunk.tokens + sequence.draft[:length]
-            drafted.append(replace(chunk, tokens=tokens, rows=chunk.rows + length, drafted=length))
-        return drafted if gain > _LEAST_GAIN else chunks
+# Idle slots are saved when eviction is this near.
+_STEPS_AHEAD, _SLOTS_AHEAD = 4, 2
 
 
 class Scheduler:
@@ -118,6 +31,7 @@ class Scheduler:
         max_sequences: int,
         step_tokens: int,
         drafts: CostModel | None = None,
+        offloader: Offloader | None = None,
     ) -> None:
         """With `drafts`, the cache must be able to take back any slot's last tokens."""
         self.preemptions = self.draft_tokens = self.accepted_draft_tokens = 0
@@ -127,32 +41,49 @@ class Scheduler:
         self._step_tokens = step_tokens
         self._waiting: deque[Sequence] = deque()
         self._running: dict[Sequence, Slot] = {}  # Oldest first.
+        self._offloader = offloader
+        self._loading: dict[Sequence, Restore] = {}  # Running, but not computed until it is done.
+        self._in_the_way: Slot | None = None  # The next admission waits until it has been saved.
 
     @property
     def waiting(self) -> int:
         return len(self._waiting)
+
+    @property
+    def loading(self) -> int:
+        return len(self._loading)
+
+    @property
+    def writes_through(self) -> bool:
+        return bool(self._offloader and self._offloader.tiers.disk)
 
     def add(self, sequence: Sequence) -> None:
         self._waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self._running:
-            self._slots.release(self._running.pop(sequence))
+            self._release(sequence)
         else:
             self._waiting.remove(sequence)
 
     def schedule(self) -> list[Chunk]:
-        """Plan a step, and clear the cells for it. Every running sequence advances."""
+        """Plan a step, and clear the cells for it. Every running sequence advances or loads."""
+        self._in_the_way = None
         while self._owed() > self._slots.room:
             self._preempt()
-        budget = _Budget(self._step_tokens - len(self._running))
-        chunks = [budget.spend(sequence, slot) for sequence, slot in self._running.items()]
+        budget = Budget(self._step_tokens - len(self._running))
+        chunks = [
+            budget.spend(sequence, slot)
+            for sequence, slot in self._running.items()
+            if sequence not in self._loading
+        ]
         while self._waiting and budget.tokens and len(self._running) < self._max_sequences:
             slot = self._admit(self._waiting[0])
             if slot is None:
                 break
             budget.tokens -= 1
-            chunks.append(budget.spend(self._waiting.popleft(), slot))
+            if (sequence := self._waiting.popleft()) not in self._loading:
+                chunks.append(budget.spend(sequence, slot))
         if self._drafts and any(chunk.sequence.draft for chunk in chunks):
             budget.tokens = min(budget.tokens, self._slots.room - self._owed())
             chunks = budget.add_drafts(chunks, self._drafts)
@@ -175,6 +106,45 @@ class Scheduler:
             self._slots.extend(self._running[sequence], chunk.tokens, right)
             if sequence.scoring:
                 sequence.scored = min(chunk.end, sequence.to_score)
+            if self._offloader and chunk.end in sequence.checkpoints:
+                self._offloader.checkpoint(self._running[sequence])
+
+    def transfer(self) -> bool:
+        """Load or save one entry, between two steps. False if there is none to move now."""
+        if self._offloader is None or not (self._loading or self.has_unsaved()):
+            return False
+        # Eviction cannot wait for a slot to be saved, but loading can.
+        slot = self._slots.first_unsaved(self._owed() + _STEPS_AHEAD * len(self._running))
+        if not slot and any(self._load(self._offloader, each) for each in list(self._loading)):
+            return True
+        if slot := slot or self._next_to_save(self._offloader):
+            self._offloader.save(slot)
+        return slot is not None
+
+    def has_unsaved(self) -> bool:
+        return any(slot.unsaved for slot in self._slots.all)
+
+    def _load(self, offloader: Offloader, sequence: Sequence) -> bool:
+        restore, slot = self._loading[sequence], self._running[sequence]
+        loaded = offloader.load(restore, slot, sequence.tokens, sequence.spans)
+        if loaded is False:  # It is admitted again, with what it has and what else is to be had.
+            self._release(sequence)
+            self._waiting.appendleft(sequence)
+        elif loaded and restore.done:
+            del self._loading[sequence]
+            sequence.start_from(len(slot.tokens))
+        return loaded is not None
+
+    def _next_to_save(self, offloader: Offloader) -> Slot | None:
+        if self._in_the_way and self._in_the_way.unsaved:
+            return self._in_the_way
+        # Ahead of time, so that few admissions wait.
+        cells = self._owed() + _STEPS_AHEAD * self._step_tokens
+        slot = self._slots.first_unsaved(cells, _SLOTS_AHEAD + len(self._waiting))
+        disk = offloader.tiers.disk
+        if slot is None and disk and not disk.is_busy:  # At once, so that a crash loses little.
+            slot = next((slot for slot in self._slots.all if slot.unsaved), None)
+        return slot
 
     def _owed(self) -> int:
         """The cells that running sequences need for the tokens they already know."""
@@ -182,32 +152,62 @@ class Scheduler:
 
     def _preempt(self) -> None:
         # Its slot turns idle, so it computes again only what eviction takes meanwhile.
-        youngest, slot = self._running.popitem()
+        youngest = next(reversed(self._running))
         self.preemptions += 1
-        self._slots.release(slot)
+        self._release(youngest)
         self._waiting.appendleft(youngest)
 
+    def _release(self, sequence: Sequence) -> None:
+        if restore := self._loading.pop(sequence, None):
+            restore.cancel()
+        self._slots.release(slot := self._running.pop(sequence))
+        if self._offloader:
+            self._offloader.note_idle(slot)
+
     def _admit(self, sequence: Sequence) -> Slot | None:
-        reusable = sequence.reusable
-        prefix = self._slots.longest_prefix(reusable, sequence.salt)
-        needed = self._slots.cost(prefix) + len(sequence.tokens) - prefix.length
+        reusable, chain = sequence.reusable, sequence.chain
+        prefix, cells = self._slots.longest_prefixes(reusable, sequence.salt)
+        reused = prefix.length
+        entries: list[Entry] = []
+        if self._offloader and chain:
+            entries = self._offloader.match(chain, cells.length, len(reusable))
+        if loads := bool(entries and entries[-1].end > reused):
+            prefix, reused = replace(cells, length=entries[0].start), entries[-1].end
+        needed = self._slots.cost(prefix) + len(sequence.tokens) - prefix.length + self._owed()
         # Leave a cell for each stream's next token, or the next step would undo this admission.
-        if needed + self._owed() + len(self._running) > self._slots.room:
+        if needed + len(self._running) > self._slots.room:
             return None
-        if self._better_prefix_is_coming(reusable, prefix):
+        if self._better_prefix_is_coming(sequence, reusable, reused):
             return None
-        if sequence.cached is None:
-            sequence.cached = prefix.length
-        slot = self._running[sequence] = self._slots.claim(prefix)
+        self._in_the_way = self._unsaved_victim(sequence, prefix)
+        if self._in_the_way:
+            return None
+        if sequence.checkpoints and cells.length > reused:
+            sequence.checkpoints.add(cells.length)  # Two prompts part here, and so may a third.
+        slot = self._running[sequence] = self._slots.claim(prefix, chain)
+        if self._offloader and chain and loads:
+            self._loading[sequence] = self._offloader.begin(chain, entries)
+        else:
+            sequence.start_from(reused)
         return slot
 
-    def _better_prefix_is_coming(self, tokens: list[int], prefix: Prefix) -> bool:
+    def _unsaved_victim(self, sequence: Sequence, prefix: Prefix) -> Slot | None:
+        target = self._slots.target(prefix)
+        goes_on = target is prefix.slot and prefix.length == len(target.tokens)
+        if target.unsaved and not goes_on:
+            return target
+        return self._slots.first_unsaved(len(sequence.tokens) - prefix.length + self._owed())
+
+    def _better_prefix_is_coming(self, sequence: Sequence, tokens: list[int], reused: int) -> bool:
         """Whether a running sequence is about to compute much of what this one lacks."""
-        if not self._slots.can_share or prefix.length == len(tokens):
+        if reused == len(tokens):
             return False
-        enough = min(prefix.length + _WORTH_WAITING, len(tokens))
-        return any(
-            len(slot.tokens) < enough <= common_length(other.tokens, tokens)
-            for other, slot in self._running.items()
-            if other.salt == prefix.salt
-        )
+        enough = min(reused + _WORTH_WAITING, len(tokens))
+        for other, slot in self._running.items():
+            # A state can be had only where it is saved.
+            ends = other.checkpoints if self._slots.stateful else (enough,)
+            coming = [at for at in ends if at >= enough and at > len(slot.tokens)]
+            alike = coming and other.salt == sequence.salt
+            if alike and min(coming) <= common_length(other.tokens, tokens):
+                return True
+        return False

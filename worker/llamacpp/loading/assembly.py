@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import cache
@@ -21,6 +21,13 @@ from worker.llamacpp.multimodal.encoder import MultimodalEncoder
 from worker.llamacpp.native.context import Context
 from worker.llamacpp.native.model import LlamaModel
 from worker.llamacpp.native.projector import Projector
+from worker.llamacpp.prefix_cache.cache import LlamaCppPrefixCache
+from worker.llamacpp.prefix_cache.counters import Counters
+from worker.llamacpp.prefix_cache.disk_tier import DiskTier
+from worker.llamacpp.prefix_cache.folder import Folder
+from worker.llamacpp.prefix_cache.kv_format import kv_format, weights_digests
+from worker.llamacpp.prefix_cache.memory_tier import MemoryTier
+from worker.llamacpp.prefix_cache.offloader import Offloader, Tiers
 
 _CAPABILITIES = frozenset(
     {
@@ -48,6 +55,8 @@ class Parts:
     context: Context
     slots: Slots
     loop: Loop
+    cache: LlamaCppPrefixCache | None
+    control_ids: frozenset[int] | None  # If sequences take checkpoints.
     inspector: Inspector
     encoder: MultimodalEncoder | None
     guidance: Callable[[], LLTokenizer]
@@ -82,19 +91,28 @@ def _live(plan: Plan, drafts: bool, loaded: Future[Parts]) -> None:
 
 
 def _load(resources: ExitStack, plan: Plan, drafts: bool) -> Parts:
-    shape, sizes = plan.shape, plan.sizes
+    shape, sizes, mmproj = plan.shape, plan.sizes, plan.mmproj
+    hasher = ThreadPoolExecutor(1)
+    weights = hasher.submit(weights_digests, plan.path, mmproj.path if mmproj else None)
+    hasher.shutdown(wait=False)
     model = resources.enter_context(
         closing(LlamaModel(plan.path, context_length=sizes.context_length))
     )
     context = resources.enter_context(closing(Context(model, shape, sizes.kv_tokens)))
-    slots = Slots(context, context.slots, sizes.kv_tokens)
-    costs = None
-    if drafts and context.takes_drafts:
+    memory = context.memory
+    slots = Slots(memory, memory.slots, sizes.kv_tokens)
+    cache_format, offloader, costs = "", None, None
+    if memory.can_copy:
+        side = mmproj.max_image_side if mmproj else None
+        settings = shape.cache_type, model.long_rope, memory.window, side
+        cache_format = kv_format(weights.result(), *settings)
+        offloader = Offloader(memory, slots, _tiers(resources, plan, cache_format))
+    if drafts and not memory.stateful:  # A state cannot take back tokens that were guessed wrong.
         costs = CostModel.of(model.weights, model.layers, model.width, own_kernels=model.packed)
-    loop = Loop(context, Scheduler(slots, shape.max_sequences, shape.step_tokens, costs))
+    loop = Loop(context, Scheduler(slots, shape.max_sequences, shape.step_tokens, costs, offloader))
     inspector = Inspector(model, shape.threads)
     capabilities, encoder = _CAPABILITIES | inspector.capabilities, None
-    if mmproj := plan.mmproj:
+    if mmproj:
         projector = resources.enter_context(closing(Projector(mmproj.path, model, shape.threads)))
         encoder = MultimodalEncoder(projector, mmproj.max_image_side, shape.span_tokens)
         capabilities |= projector.capabilities
@@ -109,6 +127,27 @@ def _load(resources: ExitStack, plan: Plan, drafts: bool) -> Parts:
         inspector.block_values,
         quantization=model.quantization,
         kernels=model.kernels,
+        kv_format=cache_format,
     )
-    guidance, thread = cache(model.guidance), threading.current_thread()
-    return Parts(info, model, context, slots, loop, inspector, encoder, guidance, thread)
+    takes_checkpoints = memory.stateful and offloader and offloader.stores
+    return Parts(
+        info,
+        model,
+        context,
+        slots,
+        loop,
+        LlamaCppPrefixCache(loop, offloader, cache_format) if offloader else None,
+        model.control_ids() if takes_checkpoints else None,
+        inspector,
+        encoder,
+        cache(model.guidance),
+        threading.current_thread(),
+    )
+
+
+def _tiers(resources: ExitStack, plan: Plan, cache_format: str) -> Tiers:
+    counters, disk = Counters(), None
+    if plan.disk:
+        folder = Folder(plan.disk.path, plan.disk.capacity, cache_format)
+        disk = resources.enter_context(closing(DiskTier(folder, counters)))
+    return Tiers(MemoryTier(plan.sizes.memory_tier), disk, counters)

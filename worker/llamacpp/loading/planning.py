@@ -23,11 +23,18 @@ class Mmproj:
 
 
 @dataclass(frozen=True, slots=True)
+class Disk:
+    path: Path
+    capacity: int
+
+
+@dataclass(frozen=True, slots=True)
 class Plan:
     path: Path
     mmproj: Mmproj | None
     shape: Shape
     sizes: Sizes
+    disk: Disk | None = None
 
 
 def check_range(name: str, value: int | None, low: int, high: int) -> None:
@@ -48,6 +55,7 @@ def plan(
     shape: Shape,
     context_length: int | None,
     kv_tokens: int | None,
+    memory_tier: int | None,
 ) -> Plan:
     check_range("context_length", context_length, 2, _MAX_CELLS)
     check_range("kv_tokens", kv_tokens, 2, _MAX_CELLS)
@@ -63,6 +71,7 @@ def plan(
         context_length=context_length,
         kv_tokens=kv_tokens,
         max_sequences=shape.max_sequences,
+        memory_tier=memory_tier,
     )
     if context_length is None and sizes.context_length < footprint.trained_length:
         logger.warning(
@@ -72,6 +81,10 @@ def plan(
             footprint.trained_length,
             "kv_tokens" if kv_tokens else "the available memory",
         )
-    megabytes = sizes.kv_tokens * footprint.per_token / 2**20
-    logger.info("The KV cache holds %d tokens in %.0f MiB.", sizes.kv_tokens, megabytes)
+    logger.info(
+        "The KV cache holds %d tokens in %.0f MiB, and evicted prefixes may take %.0f MiB more.",
+        sizes.kv_tokens,
+        footprint.cache_bytes(sizes.kv_tokens) / 2**20,
+        sizes.memory_tier / 2**20,
+    )
     return Plan(path, mmproj, shape, sizes)

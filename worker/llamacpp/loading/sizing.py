@@ -11,6 +11,7 @@ CELL_MULTIPLE = 256  # llama.cpp rounds its cache up to this.
 _RESERVE = 128 * 2**20  # For Python, the vocabulary and grammars.
 _SHORTEST_DEFAULT = 2048
 _TOKENS_PER_SEQUENCE = 1024
+_DEFAULT_MEMORY_TIER = 2**30
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,12 +22,24 @@ class Footprint:
     weights: int
     buffers: int  # Whatever the size of the cache.
     per_token: int
+    # Sliding-window layers take this much more for each token, up to that many tokens.
+    per_window_token: int = 0
+    window_tokens: int = 0
+
+    def cache_bytes(self, tokens: int) -> int:
+        return tokens * self.per_token + min(tokens, self.window_tokens) * self.per_window_token
+
+    def tokens_in(self, size: int) -> int:
+        if size <= self.cache_bytes(self.window_tokens):
+            return size // max(1, self.per_token + self.per_window_token)
+        return (size - self.window_tokens * self.per_window_token) // max(1, self.per_token)
 
 
 @dataclass(frozen=True, slots=True)
 class Sizes:
     context_length: int
     kv_tokens: int
+    memory_tier: int  # Bytes.
 
 
 def choose_sizes(
@@ -36,6 +49,7 @@ def choose_sizes(
     context_length: int | None,
     kv_tokens: int | None,
     max_sequences: int,
+    memory_tier: int | None = None,
 ) -> Sizes:
     trained = footprint.trained_length
     if context_length and context_length > trained:
@@ -49,30 +63,41 @@ def choose_sizes(
             "raise kv_tokens or lower context_length."
         )
     left = available - footprint.weights - footprint.buffers - _RESERVE
-    room = _round_down(left // max(1, footprint.per_token))
+    if memory_tier and memory_tier > left > 0:
+        raise ModelError(
+            f"kv_cache.memory is {_mib(memory_tier)}, but the model leaves {_mib(left)} for that "
+            "and its KV cache: lower it, or free some memory."
+        )
+    left -= memory_tier or 0
+    room = _round_down(footprint.tokens_in(left))
     # A size that nobody asked for leaves half to the routers and to other replicas.
-    share = _round_down(room // 2)
+    share = _round_down(footprint.tokens_in(left // 2))
     if context_length is None:
         context_length = min(trained, kv_tokens or max(share, _SHORTEST_DEFAULT))
     if kv_tokens is None:
         wanted = max_sequences * min(context_length, _TOKENS_PER_SEQUENCE)
         kv_tokens = max(context_length, min(wanted, share))
     if kv_tokens > room:
-        raise _too_large(footprint, available, kv_tokens, room)
-    return Sizes(context_length, kv_tokens)
+        raise _too_large(footprint, available, kv_tokens, room, memory_tier)
+    if memory_tier is None:
+        memory_tier = min(_DEFAULT_MEMORY_TIER, (left - footprint.cache_bytes(kv_tokens)) // 8)
+    return Sizes(context_length, kv_tokens, memory_tier)
 
 
 def _round_down(cells: int) -> int:
     return cells - cells % CELL_MULTIPLE
 
 
-def _too_large(footprint: Footprint, available: int, kv_tokens: int, room: int) -> ModelError:
+def _too_large(
+    footprint: Footprint, available: int, kv_tokens: int, room: int, memory_tier: int | None
+) -> ModelError:
     remedy = "use a smaller model or quantization"
     if room > 0:
         remedy = f"lower context_length (and kv_tokens, if set) to {room}"
+    tier = f"{_mib(memory_tier)} for kv_cache.memory, " if memory_tier else ""
     return ModelError(
-        f"The model needs {_mib(footprint.weights)} for weights, "
-        f"{_mib(kv_tokens * footprint.per_token)} for a KV cache of {kv_tokens} tokens and "
+        f"The model needs {_mib(footprint.weights)} for weights, {tier}"
+        f"{_mib(footprint.cache_bytes(kv_tokens))} for a KV cache of {kv_tokens} tokens and "
         f"{_mib(footprint.buffers + _RESERVE)} to work in, but {_mib(available)} is available: "
         f"{remedy}, or free some memory."
     )

@@ -38,6 +38,7 @@ class MultimodalEncoder:
                 # Without the salt, a quick answer would tell that another tenant sent the same.
                 self._add(layout, chunk, f"{media.digest} {number} {request.cache_salt}")
             done = placed.end
+            layout.growth.append(len(layout.tokens) - done)
         layout.tokens += request.prompt[done:]
         if layout.tokens[-1] < 0:
             raise RequestError("The prompt ends with media: put some text after it.", "messages")

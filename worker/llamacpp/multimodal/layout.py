@@ -20,6 +20,8 @@ class Layout:
     spans: Spans = field(default_factory=Spans)
     embeddings: Encoded = field(default_factory=dict)
     missing: dict[str, MediaChunk] = field(default_factory=dict)  # What `embeddings` still lacks.
+    # By how many tokens the prompt has grown at the end of each of its media.
+    growth: list[int] = field(default_factory=list)
 
 
 def fit_context(request: GenerateRequest, layout: Layout, context_length: int) -> GenerateRequest:

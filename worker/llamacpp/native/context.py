@@ -7,8 +7,8 @@ from typing import Any
 from llama_cpp import llama_cpp as llama
 
 from cluster.errors import EngineError
-from worker.llamacpp.core.positions import Spans
-from worker.llamacpp.core.scheduler import Chunk
+from worker.llamacpp.core.sequence import Chunk
+from worker.llamacpp.native.memory import KvMemory
 from worker.llamacpp.native.model import LlamaModel
 from worker.llamacpp.native.runner import Runner
 from worker.llamacpp.native.shape import Shape, generation_params
@@ -19,36 +19,20 @@ _POSITIONS = ctypes.POINTER(llama.llama_pos)
 
 
 class Context:
-    """A KV cache, which is the `Memory` of `Slots`, and the means to compute a step in it."""
+    """A KV cache, and the means to compute a step in it."""
 
     def __init__(self, model: LlamaModel, shape: Shape, cells: int) -> None:
         params = generation_params(model, shape, cells)
-        self.slots: int = params.n_seq_max
         self.adapter = 0
         self._model = model
-        self._window: int = llama.llama_model_n_swa(model.pointer)
-        # `Slots` counts tokens and llama.cpp positions, which media can set apart.
-        self._spans = [Spans()] * self.slots
         with ExitStack() as stack:
             runner = self._runner = Runner(model, params, params.n_batch)
             stack.callback(runner.close)
-            self._pointer, self._memory = runner.pointer, runner.memory
+            self._pointer = runner.pointer
             self._media_batch: Any = llama.llama_batch_ext_init(self._pointer)
             stack.callback(llama.llama_batch_ext_free, self._media_batch)
-            self.divisible = self._warm_up()
+            self.memory = KvMemory(model, runner, params.n_seq_max, shape.max_sequences)
             self.close = stack.pop_all().close
-
-    def _warm_up(self) -> bool:
-        """Page the weights in, and find out by trying whether a slot can lose its last token."""
-        self._runner.compute(self._runner.fill(0, 0, 0, [0, 0], 1))
-        divisible = bool(llama.llama_memory_seq_rm(self._memory, 0, 1, -1))
-        self.cut(0, 0)
-        return divisible
-
-    @property
-    def takes_drafts(self) -> bool:
-        """Whether tokens that were computed on trial can always be removed again."""
-        return self.divisible and not (self._model.recurrent or self._window)
 
     def use(self, adapter: int) -> None:
         """Compute with this adapter from now on, or with none if it is 0."""
@@ -65,7 +49,7 @@ class Context:
         """The chunks' rows of logits, in order: a view, which is valid until the next call."""
         size = rows = 0
         for chunk in chunks:
-            spans = self._spans[chunk.slot] = chunk.sequence.spans
+            spans = self.memory.spans[chunk.slot] = chunk.sequence.spans
             if chunk.tokens[0] < 0:
                 self._decode_media(chunk)
                 continue
@@ -92,21 +76,3 @@ class Context:
         llama.llama_set_causal_attn(self._pointer, True)
         if status:
             raise EngineError(f"llama_process returned {status}; the debug log has the reason.")
-
-    def can_rewind(self, slot: int, length: int) -> bool:
-        spans = self._spans[slot]
-        if not (self.divisible and spans.can_cut(length)):
-            return False
-        # llama.cpp overwrites cells that a sliding window has passed, whenever it likes.
-        oldest: int = llama.llama_memory_seq_pos_min(self._memory, slot)
-        return 0 <= oldest <= max(0, spans.boundary(length) - self._window)
-
-    def cut(self, slot: int, length: int) -> None:
-        if not llama.llama_memory_seq_rm(
-            self._memory, slot, self._spans[slot].boundary(length), -1
-        ):
-            raise EngineError(f"llama.cpp could not cut a sequence to {length} tokens.")
-
-    def share(self, source: int, target: int, length: int) -> None:
-        spans = self._spans[target] = self._spans[source]
-        llama.llama_memory_seq_cp(self._memory, source, target, 0, spans.boundary(length))

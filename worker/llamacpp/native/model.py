@@ -1,6 +1,7 @@
 """A model's weights, vocabulary and adapters."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +31,11 @@ class LlamaModel:
         """
         params = llama.llama_model_default_params()
         params.n_gpu_layers = 0
-        if context_length and (overrides := _fixed_long_rope(path, context_length)):
-            params.kv_overrides = overrides
+        header = read_header(path)
+        self.architecture = str(header.get("general.architecture"))
+        self.long_rope = False
+        if context_length and (overrides := _fixed_long_rope(header, context_length)):
+            params.kv_overrides, self.long_rope = overrides, overrides[0].value.val_i64 == 1
         self.kernels = selected_kernels()
         self.quantization = read_quantization(path)
         self.packed = self.kernels != LLAMA_CPP and self.quantization.startswith(_PACKED)
@@ -53,6 +57,8 @@ class LlamaModel:
         self.vocabulary_size: int = llama.llama_vocab_n_tokens(vocabulary)
         self.adapters: dict[int, Any] = {}
         self.trained_length: int = llama.llama_model_n_ctx_train(pointer)
+        self.context_length = context_length or self.trained_length
+        self.window: int = llama.llama_model_n_swa(pointer)
         self.weights: int = llama.llama_model_n_params(pointer)
         self.layers: int = llama.llama_model_n_layer(pointer)
         self.width: int = llama.llama_model_n_embd(pointer)
@@ -72,6 +78,10 @@ class LlamaModel:
             token: as_wordpiece(text, bool(llama.llama_vocab_get_attr(vocabulary, token) & _ADDED))
             for token, text in spellings.items()
         }
+
+    def control_ids(self) -> frozenset[int]:
+        ids = range(self.vocabulary_size)
+        return frozenset(t for t in ids if llama.llama_vocab_is_control(self._vocabulary, t))
 
     def guidance(self) -> LLTokenizer:
         """A tokenizer as `GrammarMask` wants it, for use only while the model is open."""
@@ -101,14 +111,13 @@ class LlamaModel:
         llama.llama_model_free(self.pointer)
 
 
-def _fixed_long_rope(path: Path, context_length: int) -> Any:
+def _fixed_long_rope(header: Mapping[str, Any], context_length: int) -> Any:
     """Overrides for the header of a LongRoPE model, and None for any other.
 
     llama.cpp takes the long factors where a KV cache has more cells than the original context. But
     a cache's size follows from the memory and the number of sequences, and an inspection's is
     small. So the original context is set below every size, or above.
     """
-    header = read_header(path)
     name = header.get("general.architecture")
     key = f"{name}.rope.scaling.original_context_length"
     unnamed = "longrope" if name in ("phi3", "phimoe") else None

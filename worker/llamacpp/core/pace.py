@@ -1,0 +1,25 @@
+"""How long tokens have lately taken."""
+
+import math
+import time
+
+_KEPT = 0.9  # Of the earlier measurements, at each new one.
+
+
+class Pace:
+    def __init__(self, lasts_s: float = math.inf) -> None:
+        self._lasts_s = lasts_s
+        self._seconds = self._tokens = 0.0
+        self._recorded = -math.inf
+
+    @property
+    def seconds_per_token(self) -> float | None:
+        return self._seconds / self._tokens if self._tokens and self._is_fresh() else None
+
+    def record(self, seconds: float, tokens: int) -> None:
+        kept = _KEPT if self._is_fresh() else 0
+        self._seconds, self._tokens = self._seconds * kept + seconds, self._tokens * kept + tokens
+        self._recorded = time.monotonic()
+
+    def _is_fresh(self) -> bool:
+        return time.monotonic() - self._recorded < self._lasts_s

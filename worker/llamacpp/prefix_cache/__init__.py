@@ -1,0 +1,1 @@
+"""Prefixes beyond the KV cache: in memory, on disk and on other replicas."""
