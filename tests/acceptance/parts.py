@@ -24,9 +24,10 @@ PARTS = {
         Part(
             "engine",
             ("worker/test_vllm*.py",),
-            "vllm and not test_vllm_media.py",
+            "vllm and not test_vllm_media.py and not test_vllm_cache.py",
             (SMALL_MODEL,),
         ),
+        Part("kv-cache", ("worker/test_vllm_cache.py",), models=(SMALL_MODEL,)),
         Part("serve-media", ("acceptance/test_media.py",), models=(SEEING_MODEL,)),
         Part("embedding", ("worker/test_embedding.py",), models=(EMBEDDING_MODEL,)),
         Part("engine-media", ("worker/test_vllm_media.py",), models=(SMALL_MODEL, SEEING_MODEL)),

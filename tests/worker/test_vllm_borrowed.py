@@ -1,10 +1,15 @@
 """The list of what we take from vLLM, and its checker. tests/vllm_releases.py has the wheels."""
 
 import ast
+import asyncio
 import builtins
 import io
 import logging
+import os
 import re
+import socket
+from collections import Counter, OrderedDict
+from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -18,6 +23,8 @@ from cluster.protocol.engine import GenerateRequest
 from tests.serving import ROOT
 from worker.lora_capacity import LoraCapacity
 from worker.vllm.borrowed import BORROWED, Borrowed, Hook
+from worker.vllm.cache import connectors
+from worker.vllm.cache.plan import CachePlan
 from worker.vllm.launch import fitting_hooks
 from worker.vllm.sequence import ModelLimits, VllmSequence
 from worker.vllm.settings import engine_arguments
@@ -25,19 +32,25 @@ from worker.vllm.source import Source
 
 PACKAGE = Path(worker.vllm.__file__).parent
 LISTED = set(re.findall(r"\w+", " ".join(f"{row.owner} {row.names}" for row in BORROWED)))
+# vLLM reads this from our errors if it is there, and does without it otherwise.
+LISTED.add("num_succeeded")
 # Attributes of torch, transformers, pydantic and the standard library.
 OTHERS = set(
     """cpu numpy numel float model_type errors register cleanup pid put keys cancel groups search
-    __version__ __file__ __name__ __cause__ _handlerList""".split()  # noqa: SIM905
+    __version__ __file__ __name__ __cause__ _handlerList hexdigest""".split()  # noqa: SIM905
 )
 FAMILIAR = (*vars(builtins).values(), Path, np.ndarray, logging.Logger, io.BytesIO, psutil.Process)
-FAMILIAR += (LLMatcher, LLTokenizer)
+FAMILIAR += (LLMatcher, LLTokenizer, Counter, OrderedDict, ExitStack, socket.socket, asyncio.Task)
+FAMILIAR += (os.stat_result,)
 
 
 def defined_by_us():
     names = set()
-    for folder in PACKAGE.parent, ROOT / "cluster/protocol", ROOT / "cluster/models":
-        for path in {*folder.glob("*.py"), *PACKAGE.glob("*.py")}:
+    for folder in (
+        PACKAGE.parent,
+        *(ROOT / "cluster" / it for it in ("protocol", "models", "config")),
+    ):
+        for path in {*folder.glob("*.py"), *PACKAGE.rglob("*.py")}:
             for node in ast.walk(ast.parse(path.read_text())):
                 if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
                     names.add(node.name)
@@ -64,7 +77,7 @@ def unlisted(text, known):
 
 def test_every_name_that_the_code_takes_is_listed():
     known = LISTED | OTHERS | defined_by_us() | {name for it in FAMILIAR for name in dir(it)}
-    for path in set(PACKAGE.glob("*.py")) - {PACKAGE / "borrowed.py", PACKAGE / "source.py"}:
+    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "borrowed.py", PACKAGE / "source.py"}:
         assert not unlisted(path.read_text(), known), path.name
     careless = "from vllm.v1 import Novel\ndef install(worker): return worker.use_v2_model_runner"
     assert unlisted(careless, known) == {"Novel", "use_v2_model_runner"}
@@ -75,8 +88,10 @@ def test_every_argument_that_we_pass_is_listed(tmp_path):
         (tmp_path / name).touch()
     (tmp_path / "config.json").write_text('{"num_experts": 8}')
     sizes = {"context_length": 8, "max_sequences": 2, "trust_remote_code": False}
+    everything = CachePlan(True, 1, disk_bytes=1, transfers=True, prefills=True)
     passed = {
         *engine_arguments(tmp_path, **sizes, gpus=0, engine_args={}),
+        *connectors.engine_arguments(everything, {}, ""),
         *LoraCapacity().arguments(tmp_path, 2, {}),
         *LoraCapacity(expert_rank=16).arguments(tmp_path, 2, {}),
     }
@@ -141,7 +156,8 @@ def test_a_name_is_looked_up_as_python_would(tmp_path, owner, name, problem):
     [
         (Hook.ADAPTERS, {Hook.ADAPTERS}),
         (Hook.MASKS, {Hook.MASKS, Hook.LOGITS}),
-        (Hook.EXECUTOR, {Hook.EXECUTOR, Hook.MASKS, Hook.LOGITS, Hook.ADAPTERS}),
+        (Hook.CACHE, {Hook.CACHE, Hook.DISK, Hook.TRANSFER}),
+        (Hook.EXECUTOR, set(Hook) - {Hook.ENGINE, Hook.STATS, Hook.MEDIA, Hook.OFFLOAD}),
     ],
 )
 def test_a_missing_name_costs_its_hook_and_those_built_on_it(monkeypatch, caplog, hook, lost):

@@ -4,6 +4,8 @@ Left to itself, vLLM loads an adapter in the middle of a step, where a broken on
 and lets busy adapters keep a waiting one out forever. So no request reaches it before its adapter.
 """
 
+import asyncio
+import hashlib
 from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
@@ -11,7 +13,7 @@ from typing import Any
 
 from cluster.errors import ModelError
 from cluster.models.files import read_json
-from cluster.models.lora import CONFIG, fetch_adapter
+from cluster.models.lora import CONFIG, WEIGHTS, fetch_adapter
 from cluster.protocol.engine import Adapter
 from worker.vllm.launch import one_line
 
@@ -24,6 +26,7 @@ class LoraLoader:
     def __init__(self, llm: Any, has_stopped: Callable[[], bool]) -> None:
         self._llm = llm
         self._has_stopped = has_stopped
+        self._names: set[str] = set()
 
     def prepare(self, adapter: Adapter) -> Path:
         from vllm.lora.peft_helper import PEFTHelper
@@ -39,10 +42,16 @@ class LoraLoader:
     async def load(self, number: int, path: Path) -> Any:
         from vllm.lora.request import LoRARequest
 
-        lora = LoRARequest(f"adapter-{number}", _FIRST_NUMBER + number, str(path))
+        # The name goes into the hashes of KV blocks, which outlive the replica on disk.
+        name = await asyncio.to_thread(_digest, path)
+        if name in self._names:  # vLLM takes two of one name for the same.
+            name += f"-{number}"
+        self._names.add(name)
+        lora = LoRARequest(name, _FIRST_NUMBER + number, str(path))
         try:
             await self._llm.add_lora(lora)
         except Exception as error:
+            self._names.discard(name)
             if self._has_stopped():
                 raise
             cause = one_line(error).removeprefix("Call to add_lora method failed: ")
@@ -51,3 +60,12 @@ class LoraLoader:
 
     async def free(self, handle: Any) -> None:
         await self._llm.remove_lora(handle.lora_int_id)
+        self._names.discard(handle.lora_name)
+
+
+def _digest(folder: Path) -> str:
+    digest = hashlib.sha256()
+    for name in CONFIG, WEIGHTS:
+        with (folder / name).open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()

@@ -3,6 +3,7 @@
 from cluster.models.files import ModelFiles, Progress
 from cluster.protocol.engine import Engine
 from worker.replica_spec import ReplicaSpec
+from worker.vllm.cache.plan import CacheSettings
 from worker.vllm.engine import VllmEngine
 
 
@@ -20,4 +21,5 @@ async def load(spec: ReplicaSpec, files: ModelFiles) -> Engine:
         engine_args=spec.engine_args,
         max_adapters=spec.max_adapters,
         lora=spec.lora,
+        cache=CacheSettings(spec.kv_cache, spec.kv_folder, spec.role == "prefill"),
     )

@@ -18,12 +18,16 @@ class Hook(Enum):
     """Each value says what a replica loses if the hook does not fit."""
 
     ENGINE = "requests may fail"
-    EXECUTOR = "there are no grammars, inspection or adapters, and its processes may outlive it"
+    EXECUTOR = "there are no grammars, inspection, adapters or KV transfers, and no watchdog"
     MASKS = "there are no grammars, exact resuming or inspection"
     LOGITS = "there is no inspection, and there are no logprobs under a grammar"
     ADAPTERS = "there are no adapters"
     STATS = "it reports no KV cache usage, waiting sequences, preemptions or drafts"
     MEDIA = "it takes no media"
+    CACHE = "it does not report its KV cache, and has no disk tier or transfers"
+    OFFLOAD = "its KV cache has no RAM or disk tier"
+    DISK = "its KV cache has no disk tier"
+    TRANSFER = "it cannot hand its KV cache to another replica"
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,15 +65,18 @@ _ENGINE = {
     "vllm.usage.usage_lib": "UsageContext.OPENAI_API_SERVER",
     "vllm.v1.engine.async_llm": """
         AsyncLLM(vllm_config, executor_class, log_stats=_, log_requests=_, stat_loggers=_)""",
-    _LLM: """generate(prompt, sampling_params, request_id, lora_request=_);
+    _LLM: """generate(prompt, sampling_params, request_id, lora_request=_, priority=_);
         encode(prompt, pooling_params, request_id); abort(_); shutdown(); errored;
         get_supported_tasks(); get_tokenizer(); model_config; vllm_config""",
     "vllm.v1.executor.abstract": "Executor.get_class(_)",
     "vllm.config": "PoolerConfig(pooling_type=_, use_activation=_)",
     "vllm.config:VllmConfig": """model_config; cache_config; scheduler_config; parallel_config;
-        speculative_config""",
-    "vllm.config:ModelConfig": "max_model_len; runner_type; dtype; quantization; get_vocab_size()",
-    "vllm.config:CacheConfig": "kv_cache_size_tokens",
+        speculative_config; kv_transfer_config""",
+    "vllm.config:ModelConfig": """max_model_len; runner_type; dtype; quantization; get_vocab_size();
+        is_hybrid; is_attention_free; get_sliding_window(); attention_chunk_size""",
+    "vllm.config:CacheConfig": "kv_cache_size_tokens; block_size; enable_prefix_caching",
+    "vllm.platforms": "current_platform",
+    "vllm.platforms.interface:Platform": "is_cpu(); get_device_name()",
     "vllm.config:SchedulerConfig": "max_num_seqs",
     "vllm.config:ParallelConfig": "distributed_executor_backend",
     "vllm.tokenizers:TokenizerLike": "eos_token_id; get_vocab()",
@@ -79,7 +86,7 @@ _ENGINE = {
         max_tokens=_, seed=_, temperature=_, top_k=_, top_p=_, min_p=_, repetition_penalty=_,
         presence_penalty=_, frequency_penalty=_, logit_bias=_, stop_token_ids=_, ignore_eos=_,
         logprobs=_, prompt_logprobs=_, detokenize=_, structured_outputs=_, output_kind=_,
-        skip_clone=_)""",
+        extra_args=_, skip_clone=_)""",
     "vllm.outputs:RequestOutput": "outputs; prompt_logprobs; num_cached_tokens",
     "vllm.outputs:CompletionOutput": "token_ids; logprobs; finish_reason",
     "vllm.outputs": "PoolingRequestOutput.outputs; PoolingOutput.data",
@@ -132,7 +139,8 @@ _ADAPTERS = {
     _WORKER: "add_lora(_); model_runner",
     "vllm.v1.executor.abstract:Executor": "add_lora(_); remove_lora(_)",
     "vllm.v1.worker.gpu.model_runner": "GPUModelRunner.lora_manager",
-    "vllm.lora.request": "LoRARequest(lora_name, lora_int_id, lora_path); LoRARequest.lora_int_id",
+    "vllm.lora.request": """LoRARequest(lora_name, lora_int_id, lora_path);
+        LoRARequest.lora_int_id; LoRARequest.lora_name""",
     "vllm.lora.peft_helper": "PEFTHelper",
     "vllm.lora.worker_manager": "WorkerLoRAManager._adapter_manager",
     "vllm.lora.model_manager:LoRAModelManager": "get_adapter(_); modules",
@@ -165,6 +173,68 @@ _MEDIA = {
     "vllm.model_executor.models.interfaces": "SupportsMultiModal.get_placeholder_str(modality, _)",
 }
 
+_CONNECTOR = {
+    _ARGUMENTS: "kv_transfer_config",
+    "vllm.config": """KVTransferConfig(kv_connector=_, kv_role=_, kv_load_failure_policy=_,
+        kv_connector_extra_config=_, engine_id=_)""",
+    "vllm.distributed.kv_transfer.kv_connector.v1.multi_connector": "MultiConnector",
+}
+
+_CACHE = {
+    _ARGUMENTS: "kv_events_config",
+    _LLM: "collective_rpc(method)",
+    "vllm.config": "KVEventsConfig(enable_kv_cache_events=_, publisher=_)",
+    "vllm.config:ParallelConfig": "tensor_parallel_size",
+    "vllm.distributed.kv_events": """EventPublisher.publish(_); KVEventBatch.events;
+        BlockStored.block_hashes; BlockStored.medium; BlockRemoved.block_hashes;
+        BlockRemoved.medium; AllBlocksCleared; MEDIUM_GPU; MEDIUM_CPU""",
+    "vllm.v1.core.sched.scheduler:Scheduler": """__init__; add_request(request); block_size;
+        _update_waiting_for_remote_kv(request); failed_recving_kv_req_ids; kv_event_publisher;
+        kv_cache_manager; kv_cache_config; parallel_config""",
+    "vllm.v1.core.kv_cache_manager": "KVCacheManager.block_pool",
+    "vllm.v1.core.block_pool": "BlockPool.hash_block_size",
+    "vllm.v1.kv_cache_interface": "KVCacheConfig.kv_cache_groups",
+    "vllm.v1.request:Request": """request_id; block_hashes; sampling_params; kv_transfer_params;
+        prefill_stats; num_preemptions; is_finished()""",
+    "vllm.v1.metrics.stats:PrefillStats": """num_prompt_tokens; num_local_cached_tokens;
+        num_external_cached_tokens;
+        set(num_prompt_tokens, num_local_cached_tokens, num_external_cached_tokens)""",
+}
+
+_GROUP_SPEC = {
+    "vllm.v1.kv_cache_interface": """KVCacheGroupSpec.layer_names; KVCacheGroupSpec.kv_cache_spec;
+        KVCacheSpec.page_size_bytes"""
+}
+_GROUP = {"vllm.v1.kv_cache_interface": "KVCacheGroup.page_size_bytes"}
+
+_OFFLOAD = {
+    **_CONNECTOR,
+    "vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector": "OffloadingConnector",
+}
+
+# Before this, vLLM does not give up on a file that it has found and cannot read.
+CHECKED_FILES_SINCE = (0, 28)
+_DISK = {
+    _ARGUMENTS: "prefix_caching_hash_algo",
+    "vllm.v1.kv_offload.tiering.spec": "TieringOffloadingSpec",
+    "vllm.v1.kv_offload.tiering.fs.manager": """
+        FileSystemTierManager(_, _, tier_type, root_dir); FsAsyncLookupManager.mark_miss(_);
+        batch_store_block(paths, view, offsets, block_size, _);
+        batch_load_block(paths, view, offsets, block_size, _)""",
+}
+
+# Before this, a failed load for a model with several kinds of layer passes for a good one.
+HYBRID_TRANSFER_SINCE = (0, 30)
+_HYBRID_TRANSFER = {"vllm.v1.core.sched.scheduler:Scheduler": "_handle_failed_recving(_)"}
+_TRANSFER = {
+    **_CONNECTOR,
+    _ARGUMENTS: "kv_transfer_config; scheduling_policy",
+    "vllm.distributed.kv_transfer.kv_connector.v1.nixl.connector": "NixlConnector",
+    "vllm.outputs:RequestOutput": "kv_transfer_params",
+    "vllm.envs": """VLLM_NIXL_SIDE_CHANNEL_HOST; VLLM_NIXL_SIDE_CHANNEL_PORT;
+        VLLM_SSM_CONV_STATE_LAYOUT""",
+}
+
 BORROWED = (
     *_of(Hook.ENGINE, _ENGINE),
     *_of(Hook.EXECUTOR, _EXECUTOR),
@@ -182,4 +252,11 @@ BORROWED = (
     ),
     *_of(Hook.STATS, {_SCHEDULER_STATS: "num_preempted_reqs"}, since=(0, 35)),
     *_of(Hook.MEDIA, _MEDIA),
+    *_of(Hook.CACHE, _CACHE),
+    *_of(Hook.CACHE, _GROUP_SPEC, before=(0, 35)),
+    *_of(Hook.CACHE, _GROUP, since=(0, 35)),
+    *_of(Hook.OFFLOAD, _OFFLOAD),
+    *_of(Hook.DISK, _DISK, since=CHECKED_FILES_SINCE),
+    *_of(Hook.TRANSFER, _TRANSFER),
+    *_of(Hook.TRANSFER, _HYBRID_TRANSFER, since=HYBRID_TRANSFER_SINCE),
 )

@@ -48,7 +48,15 @@ def within(request: GenerateRequest, offered: Set[Capability]) -> GenerateReques
     return request
 
 
-async def failing_hooks(engine: Engine) -> set[Capability]:
+async def failing_trials(engine: Engine, speculates: bool) -> set[Capability]:
+    """Of those that it expects to offer."""
+    doubtful = {Capability.MIN_P, Capability.LOGIT_BIAS} if speculates else set()
+    if Capability.ADAPTERS in (await engine.info()).capabilities:
+        doubtful.add(Capability.PROMPT_LOGPROBS)  # Newer releases refuse them with a LoRA head.
+    return await _failing_hooks(engine) | await _refused(engine, doubtful)
+
+
+async def _failing_hooks(engine: Engine) -> set[Capability]:
     """A name can stay while vLLM stops using it. Only a request shows that a hook is in force."""
     offered = (await engine.info()).capabilities
     lost: set[Capability] = set()
@@ -64,7 +72,7 @@ async def failing_hooks(engine: Engine) -> set[Capability]:
     return lost
 
 
-async def refused(engine: Engine, doubtful: Set[Capability]) -> set[Capability]:
+async def _refused(engine: Engine, doubtful: Set[Capability]) -> set[Capability]:
     """Which settings exclude each other changes between releases, so vLLM is asked."""
     lost = set()
     for capability in sorted(doubtful):

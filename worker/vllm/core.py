@@ -15,6 +15,7 @@ from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
 from worker.vllm import logits_capture
 from worker.vllm.adapter_check import load_adapter
+from worker.vllm.cache import reporter
 from worker.vllm.masks import Masks, Rules
 from worker.vllm.watchdog import watch_over_this_process
 
@@ -29,8 +30,15 @@ class _Executor(Executor):  # type: ignore[misc]
             _install_masks()
         except Exception:
             logger.exception("Our mask backend does not fit this vLLM.")
+        self._reporter = reporter.install()
         super().__init__(vllm_config, *args, **kwargs)
         self.collective_rpc(logits_capture.install)
+
+    def collective_rpc(self, method: Any, *args: Any, **kwargs: Any) -> Any:
+        """It is the one call of the replica's that reaches this process with a name of ours."""
+        if method == reporter.TAKE_REPORT:
+            return [self._reporter and self._reporter.take()]
+        return super().collective_rpc(method, *args, **kwargs)
 
     def add_lora(self, lora_request: Any) -> bool:
         for refusal in self.collective_rpc(load_adapter, args=(lora_request,)):

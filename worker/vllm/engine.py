@@ -2,14 +2,14 @@
 
 import asyncio
 import itertools
-from collections.abc import AsyncGenerator, Iterator, Mapping
-from contextlib import aclosing, contextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
+from contextlib import aclosing, asynccontextmanager, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
 
-from cluster.errors import EngineError, ModelError, RequestError, TokenyardError, UnavailableError
+from cluster.errors import ConfigError, EngineError, ModelError, TokenyardError, UnavailableError
 from cluster.models.files import ModelFiles
 from cluster.protocol.engine import (
     Capability,
@@ -30,27 +30,39 @@ from worker.lora_capacity import LoraCapacity
 from worker.vllm import capabilities
 from worker.vllm.adapters import LoraLoader
 from worker.vllm.borrowed import Hook
-from worker.vllm.launch import Launched, launch, one_line
+from worker.vllm.cache.plan import CachePlan, CacheSettings, plan_cache
+from worker.vllm.cache.prefix_cache import VllmCache
+from worker.vllm.errors import translated
+from worker.vllm.launch import Launched, Setup, TooLittleMemoryError, launch, set_up
 from worker.vllm.logits_capture import LogitsCapture, can_capture, wants_capture
 from worker.vllm.media import Processor
 from worker.vllm.sequence import ModelLimits, VllmSequence, check_request, fitted
 from worker.vllm.settings import engine_arguments, lora_arguments, prepare_environment
+from worker.vllm.submission import Submission, prefix_of
+
+_ENDED_EARLY = "The replica shut down before the answer was complete."
 
 
 class VllmEngine:
     def __init__(
-        self, launched: Launched, scratch: TemporaryDirectory[str], adapter_slots: int
+        self,
+        launched: Launched,
+        plan: CachePlan,
+        scratch: TemporaryDirectory[str],
+        adapter_slots: int,
     ) -> None:
         self._llm = llm = launched.llm
         self._stat_logger = launched.stat_logger
         self._scratch = scratch
         self._serials = itertools.count()
         self._outputs = 0
-        self._running: dict[str, str] = {}  # By vLLM's name for a sequence, its request's id.
+        self._running: set[str] = set()
+        self._streams: dict[str, tuple[str, VllmSequence]] = {}  # By name, with the request's id.
         self._closed = False
         self._embeds = llm.model_config.runner_type == "pooling"
         self._processor = Processor(llm, Hook.MEDIA in launched.hooks)
         self._adapters = Adapters(LoraLoader(llm, self._has_stopped), adapter_slots)
+        self._cache = VllmCache(llm, plan, self._submit_for_peer)
         config, tokenizer = llm.vllm_config, llm.get_tokenizer()
         offered = capabilities.expected(launched.hooks, can_capture(config), adapter_slots > 0)
         self._model = ModelLimits(
@@ -82,6 +94,7 @@ class VllmEngine:
         engine_args: Mapping[str, Any],
         max_adapters: int = 0,
         lora: LoraCapacity | None = None,
+        cache: CacheSettings | None = None,
     ) -> Self:
         """Load the model on the `gpus` devices that this process sees. 0 is for the CPU build."""
         if files.is_gguf:
@@ -100,13 +113,27 @@ class VllmEngine:
         slots = lora.slots(max_adapters)
         defaults = lora_arguments(files.path, lora, slots, gpus, engine_args)
         prepare_environment(gpus)
+        setup = await asyncio.to_thread(set_up, arguments, defaults)
+        plan = plan_cache(cache or CacheSettings(), setup.survey, engine_args)
+        while True:
+            try:
+                return await cls._start(setup, plan, slots)
+            except TooLittleMemoryError:
+                raise
+            except (ConfigError, ModelError) as error:
+                if (smaller := plan.after_failure(str(error))) is None:
+                    raise
+                plan = smaller
+
+    @classmethod
+    async def _start(cls, setup: Setup, plan: CachePlan, slots: int) -> Self:
         scratch = TemporaryDirectory(prefix="tokenyard-vllm-")
         try:
-            launched = await asyncio.to_thread(launch, arguments, defaults, Path(scratch.name))
+            launched = await asyncio.to_thread(launch, setup, plan, Path(scratch.name))
         except TokenyardError:
             scratch.cleanup()
             raise
-        engine = cls(launched, scratch, slots)
+        engine = cls(launched, plan, scratch, slots)
         try:
             await engine._run_trials()
         except UnavailableError as error:
@@ -120,17 +147,15 @@ class VllmEngine:
         await self._llm.get_supported_tasks()
         if self._embeds:
             return
-        doubtful = set()
-        if self._llm.vllm_config.speculative_config:
-            doubtful |= {Capability.MIN_P, Capability.LOGIT_BIAS}
-        if Capability.ADAPTERS in self._info.capabilities:
-            doubtful.add(Capability.PROMPT_LOGPROBS)  # Newer releases refuse them with a LoRA head.
-        lost = await capabilities.failing_hooks(self) | await capabilities.refused(self, doubtful)
+        speculates = self._llm.vllm_config.speculative_config is not None
+        lost = await capabilities.failing_trials(self, speculates)
         self._info = replace(self._info, capabilities=self._info.capabilities - lost)
+        await self._cache.run_trial()
+        self._info = replace(self._info, kv_format=self._cache.kv_format)
 
     @property
-    def cache(self) -> None:
-        return None
+    def cache(self) -> VllmCache | None:
+        return None if self._embeds else self._cache
 
     async def info(self) -> EngineInfo:
         return self._info
@@ -143,14 +168,14 @@ class VllmEngine:
         check_request(request)
         if request.inspection:
             check_inspection(request, self._info, self._model.vocabulary_size)
-        with self._translated():
+        with translated(self._has_stopped):
             prompt = await self._processor.render(request)
         media_tokens = len(prompt["prompt_token_ids"]) - len(request.prompt)
-        request = fitted(request, prompt["prompt_token_ids"], self._model)
-        captured = Capability.LOGITS in self._info.capabilities and wants_capture(request)
-        sequence = VllmSequence(request, self._model, media_tokens, captured)
+        expanded = fitted(request, prompt["prompt_token_ids"], self._model)
+        captured = Capability.LOGITS in self._info.capabilities and wants_capture(expanded)
+        sequence = VllmSequence(expanded, self._model, media_tokens, captured)
         if captured:
-            capture = LogitsCapture(request, Path(self._scratch.name))
+            capture = LogitsCapture(expanded, Path(self._scratch.name))
             batches = capture.follow(self._run(request, sequence, prompt, capture.name))
         else:
             batches = self._run(request, sequence, prompt, self._name(request))
@@ -161,26 +186,47 @@ class VllmEngine:
     async def _run(
         self, request: GenerateRequest, sequence: VllmSequence, prompt: dict[str, Any], name: str
     ) -> AsyncGenerator[TokenBatch, None]:
-        prompt = prompt | {"prompt_token_ids": sequence.prompt}
-        with self._translated():
+        self._streams[name] = request.id, sequence
+        try:
+            async with (
+                self._submit(request, sequence, prompt, name) as submission,
+                aclosing(self._cache.outputs(submission, request)) as outputs,
+            ):
+                async for output in outputs:
+                    self._outputs += 1
+                    batch, aborted = sequence.read(output), sequence.aborted
+                    if batch:
+                        yield batch
+                    if aborted:
+                        raise UnavailableError(_ENDED_EARLY)
+        finally:
+            del self._streams[name]
+
+    @asynccontextmanager
+    async def _submit(
+        self, request: GenerateRequest, sequence: VllmSequence, prompt: dict[str, Any], name: str
+    ) -> AsyncIterator[Submission]:
+        with translated(self._has_stopped):
             async with self._adapters.use(request.adapter) as lora:
-                with self._abortable(name, request):
-                    parameters = _parameters(sequence)
-                    # vLLM merges the deltas that wait for a reader, and aborts when it is closed.
-                    outputs = self._llm.generate(prompt, parameters, name, lora_request=lora)
-                    async with aclosing(outputs):
-                        async for output in outputs:
-                            self._outputs += 1
-                            if batch := sequence.read(output):
-                                yield batch
-        if sequence.aborted:
-            raise UnavailableError("The replica shut down before the answer was complete.")
+                with self._abortable(name):
+                    prefix = prefix_of(request, sequence)
+                    yield Submission(self._llm, name, prefix, prompt, sequence, lora)
+
+    @asynccontextmanager
+    async def _submit_for_peer(self, request: GenerateRequest) -> AsyncIterator[Submission]:
+        check_generation(request, self._info, self._model.vocabulary_size)
+        with translated(self._has_stopped):
+            prompt = await self._processor.render(request)
+        expanded = fitted(request, prompt["prompt_token_ids"], self._model)
+        sequence = VllmSequence(expanded, self._model)
+        async with self._submit(request, sequence, prompt, self._name(request)) as submission:
+            yield replace(submission, for_peer=True)
 
     async def interrupt(self, request_id: str) -> None:
-        if not self._embeds and not self._has_stopped():
-            await self._llm.abort(
-                [name for name, id_ in self._running.items() if id_ == request_id]
-            )
+        for name, (id_, sequence) in list(self._streams.items()):
+            if id_ == request_id and not self._has_stopped():
+                sequence.aborted = True  # One that vLLM has yet to get ends with its first token.
+                await self._llm.abort(name)
 
     async def encode(self, request: PoolingRequest) -> PoolingOutput:
         check_pooling(request, self._info, self._model.vocabulary_size)
@@ -198,7 +244,7 @@ class VllmEngine:
 
         prompt = tokens_input(list(ids), cache_salt=request.cache_salt or None)
         name = self._name(request)
-        with self._translated(), self._abortable(name, request):
+        with translated(self._has_stopped), self._abortable(name):
             outputs = self._llm.encode(prompt, PoolingParams(task="embed"), name)
             *_, last = [output.outputs.data async for output in outputs]
             self._outputs += 1
@@ -211,31 +257,22 @@ class VllmEngine:
         return f"{next(self._serials)}-{request.id}"
 
     @contextmanager
-    def _abortable(self, name: str, request: EngineRequest) -> Iterator[None]:
+    def _abortable(self, name: str) -> Iterator[None]:
         """Let `close` abort the work, or refuse it if that has been called meanwhile."""
         if self._closed:
             raise UnavailableError(SHUT_DOWN)
-        self._running[name] = request.id
+        self._running.add(name)
         try:
             yield
         finally:
-            del self._running[name]
-
-    @contextmanager
-    def _translated(self) -> Iterator[None]:
-        """vLLM's errors leave as the contract's."""
-        try:
-            yield
-        except TokenyardError:
-            raise
-        except Exception as error:
-            raise self._translate(error) from error
+            self._running.discard(name)
 
     def load(self) -> Load:
         load = self._stat_logger.load
         # Without statistics, outputs are the only sign that the engine has not hung.
         progress = load.progress if self._stat_logger.works else load.progress + self._outputs
-        return replace(load, progress=progress, preparing=self._adapters.preparing)
+        preparing = self._adapters.preparing + self._cache.waiting
+        return replace(load, progress=progress, preparing=preparing, cache=self._cache.stats())
 
     def _has_stopped(self) -> bool:
         return self._closed or bool(self._llm.errored)
@@ -249,31 +286,10 @@ class VllmEngine:
             return
         self._closed = True
         self._adapters.close()
+        self._cache.close()
         await self._llm.abort(list(self._running))
         await asyncio.to_thread(self._llm.shutdown)
         self._scratch.cleanup()
-
-    def _translate(self, error: Exception) -> TokenyardError:
-        from vllm.exceptions import VLLMValidationError
-
-        if self._has_stopped():
-            return UnavailableError("vLLM's engine stopped before the answer was complete.")
-        # Older releases of vLLM refuse a request with a plain ValueError.
-        if isinstance(error, VLLMValidationError | ValueError):
-            return RequestError(one_line(error), getattr(error, "parameter", None))
-        return EngineError(f"vLLM failed on this request: {one_line(error.__cause__ or error)}")
-
-
-def _parameters(sequence: VllmSequence) -> Any:
-    from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
-
-    rules = sequence.rules()
-    return SamplingParams(
-        **sequence.sampling(),
-        structured_outputs=StructuredOutputsParams(grammar=rules.pack()) if rules else None,
-        output_kind=RequestOutputKind.DELTA,
-        skip_clone=True,
-    )
 
 
 def _short_name(dtype: object) -> str:

@@ -1,5 +1,6 @@
 """Start vLLM with the hooks that fit it, and turn a failed start into one line."""
 
+import copy
 import dataclasses
 import logging
 import math
@@ -12,6 +13,9 @@ from pydantic import ValidationError
 
 from cluster.errors import ConfigError, ModelError
 from worker.vllm.borrowed import BORROWED, Hook
+from worker.vllm.cache.connectors import connected
+from worker.vllm.cache.plan import CachePlan, Survey
+from worker.vllm.cache.survey import survey
 from worker.vllm.logs import errors_copied_to, handlers_kept_open
 from worker.vllm.settings import check_known
 from worker.vllm.source import Source, version_of
@@ -28,11 +32,25 @@ _CONTEXT_TOO_LONG = re.compile(r"To serve at least one request")
 _ABOUT_MEMORY = re.compile(
     r"out of memory|no memory|(?:free|available|enough)\b.* memory|allocate memory", re.I
 )
+_ABOUT_CONNECTORS = re.compile(r"/dev/shm|offload|nixl|ucx|pinned|host ?register", re.I)
+_NEED_REPORTS = {Hook.DISK, Hook.TRANSFER}
 # What is lost with a hook, beyond itself.
 _DEPENDENTS = {
-    Hook.EXECUTOR: {Hook.MASKS, Hook.LOGITS, Hook.ADAPTERS},
+    Hook.EXECUTOR: {Hook.MASKS, Hook.LOGITS, Hook.ADAPTERS, Hook.CACHE, *_NEED_REPORTS},
+    Hook.CACHE: _NEED_REPORTS,
     Hook.MASKS: {Hook.LOGITS},
 }
+
+
+class TooLittleMemoryError(ModelError):
+    """For the weights or the KV cache, so that a start without a connector would fail too."""
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Setup:
+    arguments: Mapping[str, Any]
+    hooks: frozenset[Hook]
+    survey: Survey
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -42,8 +60,8 @@ class Launched:
     hooks: frozenset[Hook]
 
 
-def launch(arguments: Mapping[str, Any], lora: Mapping[str, Any], scratch: Path) -> Launched:
-    """Block until vLLM is ready. `scratch` must outlive it.
+def set_up(arguments: Mapping[str, Any], lora: Mapping[str, Any]) -> Setup:
+    """Import vLLM and have it check the arguments.
 
     `lora` holds defaults for `arguments`, of which a release gets those that it knows.
     """
@@ -51,7 +69,6 @@ def launch(arguments: Mapping[str, Any], lora: Mapping[str, Any], scratch: Path)
         try:
             import vllm
             from vllm.engine.arg_utils import AsyncEngineArgs
-            from vllm.v1.engine.async_llm import AsyncLLM
         except ImportError as error:
             raise ConfigError(
                 f"vLLM cannot be imported ({one_line(error)}). "
@@ -60,12 +77,19 @@ def launch(arguments: Mapping[str, Any], lora: Mapping[str, Any], scratch: Path)
 
         known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
         check_known(arguments, known)
-        hooks, stat_logger = (
-            fitting_hooks(Path(vllm.__file__).parents[1], vllm.__version__),
-            LoadLogger(),
-        )
-        if Hook.ADAPTERS in hooks:
-            arguments = {key: lora[key] for key in lora if key in known} | dict(arguments)
+        hooks = fitting_hooks(Path(vllm.__file__).parents[1], vllm.__version__)
+        defaults = {key: lora[key] for key in lora if key in known and Hook.ADAPTERS in hooks}
+        complete = defaults | dict(arguments)
+        _, config = _configure(complete, hooks)
+        return Setup(complete, hooks, survey(config, arguments, hooks, vllm.__version__))
+
+
+def launch(setup: Setup, plan: CachePlan, scratch: Path) -> Launched:
+    """Block until vLLM is ready. `scratch` must outlive it."""
+    hooks, stat_logger = setup.hooks, LoadLogger()
+    with handlers_kept_open(), connected(plan, setup.arguments) as arguments:
+        from vllm.v1.engine.async_llm import AsyncLLM
+
         with errors_copied_to(scratch / "errors.log") as log:
             parsed, config = _configure(arguments, hooks)
             own_length = config.model_config.max_model_len
@@ -109,10 +133,14 @@ def _configure(arguments: Mapping[str, Any], hooks: frozenset[Hook]) -> tuple[An
     from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.usage.usage_lib import UsageContext
 
-    given = dict(arguments)
+    given = copy.deepcopy(dict(arguments))  # vLLM adds to some.
     try:
         if pooler := given.get("pooler_config"):
             given["pooler_config"] = config.PoolerConfig(**pooler)
+        if isinstance(transfer := given.get("kv_transfer_config"), dict):
+            given["kv_transfer_config"] = config.KVTransferConfig(**transfer)
+        if isinstance(events := given.get("kv_events_config"), dict):
+            given["kv_events_config"] = config.KVEventsConfig(**events)
         if Hook.MASKS in hooks:
             # gpt-oss gets a reasoning parser unasked, which would hold masks back until its answer.
             given["structured_outputs_config"] = config.StructuredOutputsConfig(
@@ -146,14 +174,14 @@ def explain_failure(log: str, error: Exception) -> ModelError:
             remedy += f", or set engine_args.gpu_memory_utilization to {share / 100:g} or less"
     elif _CONTEXT_TOO_LONG.search(cause):
         remedy = "lower context_length, or remove it to get the longest that fits"
-    elif _ABOUT_MEMORY.search(cause):
+    elif _ABOUT_MEMORY.search(cause) and not _ABOUT_CONNECTORS.search(cause):
         remedy = (
             "raise gpus, choose a smaller or quantized model, "
             "or lower max_sequences or max_adapters"
         )
     else:
         return ModelError(f"vLLM failed to start: {cause}")
-    return ModelError(f"Too little memory for vLLM: {remedy}. vLLM says: {cause}")
+    return TooLittleMemoryError(f"Too little memory for vLLM: {remedy}. vLLM says: {cause}")
 
 
 def one_line(error: BaseException) -> str:

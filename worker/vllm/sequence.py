@@ -42,20 +42,20 @@ class VllmSequence:
         # grammar alone it can be prompt too, as the matcher skips over it by itself.
         counted = bool(sampling.presence_penalty or sampling.frequency_penalty)
         counted &= not self._targets
-        self._skip = () if counted else request.generated
+        self.skipped = () if counted else request.generated
         self._replay = request.generated if counted else ()
         # Only a token can stop vLLM. Without stop ids a complete grammar borrows the EOS for that.
         self._borrows_eos = request.grammar is not None and not request.stop_ids
         self._received = 0
         self._media_tokens = media_tokens
         self._first: TokenBatch | None = None  # What the first batch alone has, until it is sent.
-        self.aborted = False  # The delta that says so may still have tokens for the reader.
-        self.prompt = [*request.prompt, *self._skip]
+        self.aborted = False  # Its last delta may still have tokens for the reader.
+        self.prompt = [*request.prompt, *self.skipped]
         self.end_ids = [model.eos] if self._borrows_eos else sorted(request.stop_ids)
 
     def rules(self) -> Rules | None:
         if self._targets:
-            forced = list(self._targets[len(self._skip) :])
+            forced = list(self._targets[len(self.skipped) :])
             return Rules(None, forced, replay=True, end_ids=self.end_ids, may_stop_early=True)
         if self._request.grammar is None and not self._replay and not self._captured:
             return None
@@ -71,7 +71,7 @@ class VllmSequence:
         """Keywords for `SamplingParams`."""
         request, sampling = self._request, self._request.sampling
         return {
-            "max_tokens": request.max_tokens - len(self._skip),
+            "max_tokens": request.max_tokens - len(self.skipped),
             "seed": sampling.seed,
             "temperature": sampling.temperature,
             "top_k": min(sampling.top_k, self._model.vocabulary_size),
@@ -92,7 +92,7 @@ class VllmSequence:
         """Translate a `RequestOutput` delta. None if it holds nothing new for the reader."""
         delta = output.outputs[0]
         finish = _finish(delta.finish_reason)
-        self.aborted = delta.finish_reason == "abort"
+        self.aborted = finish is None and (self.aborted or delta.finish_reason == "abort")
         if self._received == 0 and delta.token_ids:
             self._first = self._read_prompt(output)
         replayed = self._replay[self._received : self._received + len(delta.token_ids)]

@@ -1,0 +1,47 @@
+"""Ask vLLM and the machine what a plan for the KV cache depends on."""
+
+import shutil
+import socket
+from collections.abc import Mapping, Set
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from worker.vllm.borrowed import Hook
+from worker.vllm.cache.connectors import SHM, is_loopback, side_channel_host
+from worker.vllm.cache.identity import digest, kv_format
+from worker.vllm.cache.plan import Survey
+from worker.vllm.source import version_of
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def survey(config: Any, arguments: Mapping[str, Any], hooks: Set[Hook], release: str) -> Survey:
+    """`config` is what vLLM makes of `arguments`."""
+    from vllm.platforms import current_platform
+
+    model = config.model_config
+    on_gpu = not current_platform.is_cpu()
+    return Survey(
+        version=version_of(release),
+        hooks=hooks,
+        kv_format=digest(kv_format(release, arguments), str(model.dtype), on_gpu),
+        # On loopback it can reach no replica of another machine.
+        reach=socket.gethostname() if is_loopback(side_channel_host()) else "",
+        device=current_platform.get_device_name() if on_gpu else "cpu",
+        offloads=on_gpu,
+        has_nixl=find_spec("nixl") is not None,
+        caches_prefixes=model.runner_type != "pooling"
+        and bool(config.cache_config.enable_prefix_caching),
+        recurrent=bool(model.is_hybrid or model.is_attention_free),
+        windowed=bool(model.get_sliding_window() or model.attention_chunk_size),
+        free_shm=shutil.disk_usage(SHM).free if SHM.is_dir() else 0,
+        free_memory=_free_memory(),
+    )
+
+
+def _free_memory() -> int:
+    limits = [path.read_text().strip() for path in map(Path, _CONTAINER_LIMITS) if path.exists()]
+    return min([psutil.virtual_memory().available, *map(int, filter(str.isdigit, limits))])
