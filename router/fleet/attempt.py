@@ -28,11 +28,12 @@ async def attempt(
     trace: Trace | None,
     *,
     pinned: bool,
+    most_silence_s: float = math.inf,
     on_message: Callable[[], None] = lambda: None,
 ) -> AsyncGenerator[Started | TokenBatch | PoolingOutput, None]:
     """Unless it is `pinned` to the lease's replica, Serve chooses one by its load."""
     balancer, lease = assignment.balancer, assignment.lease
-    silence, first = admission.limits.stall_timeout_s, True
+    silence, first = min(admission.limits.stall_timeout_s, most_silence_s), True
     replica = lease.replica if pinned or lease.steered else None
     async with aclosing(balancer.pool.run(request, replica, trace)) as messages:
         while True:

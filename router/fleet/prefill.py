@@ -1,20 +1,26 @@
 """Has a long prompt read in a prefill pool, from which its decoding replica takes the cache."""
 
+import asyncio
 import logging
+from collections.abc import Coroutine
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 
-from cluster.errors import TokenyardError
+from cluster.errors import TokenyardError, UnavailableError
 from cluster.protocol.engine import GenerateRequest, TokenBatch
 from cluster.protocol.prefix import BLOCK_TOKENS
 from cluster.tracing import Trace
-from router.fleet.admission import Admission, QueuedRequest
+from router.fleet.admission import Admission, Assignment, QueuedRequest
 from router.fleet.attempt import attempt
 from router.fleet.kv_source import best_source, can_share
 from router.fleet.routing import Routing
 from router.telemetry.request_metrics import PrefillOutcome
 
 logger = logging.getLogger(__name__)
+
+# A replica sends a message each second. Giving up on one costs only the work that it has done.
+_SILENCE_S = 5.0
+_CHECK_EVERY_S = 0.1
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,17 +51,36 @@ async def prefill(
     if (assignment := admission.try_acquire(queued)) is None:
         admission.pass_over(decoding, pools)
         return Prefill("skipped")
-    reading, cached = replace(reading, kv_source=best_source(admission, assignment)), 0
+    reading = replace(reading, kv_source=best_source(admission, assignment))
     try:
-        async with aclosing(attempt(admission, assignment, reading, trace, pinned=True)) as events:
-            async for event in events:
-                cached += event.cached_tokens if isinstance(event, TokenBatch) else 0
+        cached = await _unless_stranded(_read(admission, assignment, reading, trace), assignment)
     except TokenyardError as error:
         logger.warning("A prefill failed, and the decoding replica does it: %s", error)
         return Prefill("failed")
     finally:
         admission.release(queued)
     return Prefill("done", assignment.balancer.pool.address(assignment.lease.replica), cached)
+
+
+async def _read(
+    admission: Admission, assignment: Assignment, reading: GenerateRequest, trace: Trace | None
+) -> int:
+    events = attempt(admission, assignment, reading, trace, pinned=True, most_silence_s=_SILENCE_S)
+    async with aclosing(events):
+        return sum([each.cached_tokens async for each in events if isinstance(each, TokenBatch)])
+
+
+async def _unless_stranded(work: Coroutine[None, None, int], assignment: Assignment) -> int:
+    """Serve keeps a call whose replica is gone until there is another, which may take minutes."""
+    task, lease = asyncio.create_task(work), assignment.lease
+    try:
+        while not (await asyncio.wait([task], timeout=_CHECK_EVERY_S))[0]:
+            if not (lease.heard or assignment.balancer.is_listed(lease.replica)):
+                raise UnavailableError("Its replica is gone.")
+        return task.result()
+    finally:
+        if task.cancel():
+            await asyncio.wait([task])
 
 
 def _reading(request: GenerateRequest) -> GenerateRequest:

@@ -14,6 +14,7 @@ from router.fleet.attempt import Started
 from router.fleet.failover import MAX_RETRIES
 from tests.router.fleet.conftest import OneModel, asking, ids_of
 from tests.scripted import LocalPool, ScriptedEngine, counting
+from worker import supervision
 
 LONG = asking(prompt=range(1000))
 
@@ -134,6 +135,18 @@ async def test_a_prefill_pool_that_sleeps_or_is_full_is_not_waited_for_and_sees_
         answer.cancel()
     await asyncio.wait(answers)
     assert not model.admission.demand()
+
+
+async def test_no_call_waits_for_a_prefill_replica_that_has_gone(monkeypatch):
+    monkeypatch.setattr(supervision, "KEEP_ALIVE_S", 60)
+    model, writer, prefill = apart(reader := Engine())
+    reader.hangs_after = 0
+    answer = model.start(LONG)
+    await until(lambda: reader.requests)
+    prefill.remove("reader")
+    await until(answer.done)
+    assert ids_of(answer.result()) == counting(LONG)
+    assert (writer.requests[0].kv_source, reader.running) == (None, 0)
 
 
 async def test_a_client_cannot_ask_for_the_prefill_pool():
