@@ -14,6 +14,7 @@ from tests.tiny_adapters import write_adapter
 from tests.worker.llamacpp.answers import answer, request
 from worker.llamacpp.convert.lora import ensure_lora
 from worker.llamacpp.engine import LlamaCppEngine
+from worker.llamacpp.loading.planning import Disk
 
 PROMPT = range(1000, 1024)
 GREEDY = Sampling(temperature=0)
@@ -90,3 +91,17 @@ async def test_a_bad_adapter_fails_alone_and_says_why(engine, tmp_path):
         with pytest.raises(EngineError, match=f"did not load: .*{reason}"):
             await scores(engine, adapter)
     assert len(await scores(engine, None)) == len(PROMPT) - 1
+
+
+async def test_a_stored_prefix_is_not_used_for_new_weights_under_the_same_name(engine, tmp_path):
+    async def cached(**settings):
+        shutil.rmtree(tmp_path / "lora", ignore_errors=True)
+        adapter, disk = adapter_in(tmp_path / "lora", **settings), Disk(tmp_path / "kv", 2**30)
+        restarted = LlamaCppEngine(
+            engine.path, context_length=256, max_sequences=1, threads=1, disk=disk
+        )
+        reply = await answer(restarted, request(range(1000, 1065), 1, adapter=adapter))
+        await restarted.close()
+        return reply.cached_tokens
+
+    assert [await cached(strength=each) for each in (0.01, 0.01, 0.02)] == [0, 64, 0]

@@ -28,7 +28,7 @@ from tests.worker.llamacpp.tiny import VOCABULARY, write_tiny
 from tests.worker.llamacpp.tiny_projectors import write_projector
 from worker.llamacpp.core.loop import Loop
 from worker.llamacpp.core.scheduler import Scheduler
-from worker.llamacpp.loading.planning import Mmproj
+from worker.llamacpp.loading.planning import Disk, Mmproj
 from worker.llamacpp.multimodal import buffer
 from worker.llamacpp.multimodal.cache import EmbeddingCache
 from worker.llamacpp.multimodal.chunks import ImageChunk
@@ -354,3 +354,23 @@ async def test_a_file_that_is_no_projector_is_named(start, tmp_path):
     wrong = write_tiny(tmp_path / "wrong.gguf", "llama")
     with pytest.raises(ModelError, match=r"cannot load the projector .*wrong\.gguf.*mmproj"):
         start(mmproj=Mmproj(wrong, 128))
+
+
+@pytest.mark.parametrize("kind", [MROPE, NON_CAUSAL, WINDOWED])
+async def test_a_prefix_with_media_comes_back_from_disk_for_that_media_alone(
+    sensing, tmp_path, kind
+):
+    def start():
+        return sensing(kind, context_length=1024, disk=Disk(tmp_path / "kv", 2**30))
+
+    def asked(second):
+        return showing(picture(1), second, after=TEXT * 30, sampling=Sampling(seed=1))
+
+    engine = start()
+    first = await answer(engine, asked(picture(2)))
+    await engine.close()
+    again = await answer(start(), asked(picture(2)))
+    assert again.cached_tokens > 2 * 90 + first.media_tokens - 64
+    assert (again.ids, chosen(again)) == (first.ids, pytest.approx(chosen(first), abs=0.02))
+    other = await answer(start(), asked(picture(3)))
+    assert other.cached_tokens < 3 + 90 + first.media_tokens

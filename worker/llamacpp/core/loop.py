@@ -189,7 +189,6 @@ class Loop:
         moved = self.scheduler.transfer()
         while moved and time.monotonic() < due and self.scheduler.transfer():
             pass
-        self.steps += moved
         self._advanced = computed or moved
         return self._advanced
 
