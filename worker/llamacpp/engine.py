@@ -128,7 +128,7 @@ class LlamaCppEngine:
         sequence.chain = chain = Chain(request, sequence.tokens, layout.growth, adapter)
         if (control_ids := self._parts.control_ids) is not None:
             sequence.checkpoints = set(checkpoints(layout.tokens, control_ids))
-        await self.cache.look_up(chain, request.kv_source)
+        await self.cache.look_up(chain, request.kv_source, max(sequence.checkpoints, default=0))
 
     def _lay_out(self, request: GenerateRequest) -> Layout:
         assert self._parts.encoder

@@ -35,9 +35,9 @@ class _Reader:
         self._event_loop = asyncio.get_running_loop()
 
     def read(self, entries: Sequence[Entry]) -> Future[list[Data | None]]:
-        return asyncio.run_coroutine_threadsafe(self._checked(entries), self._event_loop)
+        return asyncio.run_coroutine_threadsafe(self.fetch(entries), self._event_loop)
 
-    async def _checked(self, entries: Sequence[Entry]) -> list[Data | None]:
+    async def fetch(self, entries: Sequence[Entry]) -> list[Data | None]:
         found = await self._read(entries)
         # One damaged file says nothing of the others, but a dead peer would be waited for again.
         self.failed |= self.source == "peer" and None in found
@@ -60,7 +60,7 @@ class LlamaCppPrefixCache:
     def connect(self, ask: AskPeer) -> None:
         self._peers = Peers(ask, self._format, self._loop.prefill_pace, self._counters)
 
-    async def look_up(self, chain: Chain, peer: str | None) -> None:
+    async def look_up(self, chain: Chain, peer: str | None, checkpoint: int = 0) -> None:
         """Note in the chain what the disk and the peer have. Memory is searched at admission."""
         self._popularity.note(chain.parents)
         self.lookups += 1
@@ -72,6 +72,7 @@ class LlamaCppPrefixCache:
                 reader = _Reader("peer", partial(self._peers.read, peer))
                 tokens = len(chain.parents) * BLOCK_TOKENS
                 chain.note(await self._peers.children(peer, chain.parents, tokens), reader)
+                await self._keep_checkpoint(chain, reader, checkpoint)
         finally:
             self.lookups -= 1
 
@@ -119,6 +120,15 @@ class LlamaCppPrefixCache:
             async with asyncio.timeout(_FLUSH_S):
                 while await self._loop.call(has_unsaved) or self._disk.backlog:  # noqa: ASYNC110
                     await asyncio.sleep(0.01)
+
+    async def _keep_checkpoint(self, chain: Chain, peer: _Reader, length: int) -> None:
+        """The sequence may load a later state, and its next turn will need this one."""
+        if cells := chain.last_cells(length):
+            entries = [entry for entry in (cells, cells.state) if chain.reader(entry) is peer]
+            if cells.state in entries and self._memory.get(cells.state) is None:
+                for entry, data in zip(entries, await peer.fetch(entries), strict=True):
+                    if data is not None:
+                        self._memory.put(entry, data)
 
     async def _held(self) -> set[Entry]:
         return {*await self._loop.call(self._offloader.resident), *self._memory.entries()}

@@ -8,6 +8,7 @@ import pytest
 from cluster.errors import UnavailableError
 from cluster.protocol.engine import Sampling
 from tests.worker.llamacpp.answers import answer, request, words
+from tests.worker.llamacpp.tiny import END_OF_MESSAGE
 from worker.llamacpp.core.pace import Pace
 from worker.llamacpp.prefix_cache import peers
 
@@ -50,13 +51,23 @@ async def test_an_interrupted_stream_goes_on_elsewhere_with_its_cache(start, che
     assert new.load().cache.loaded_tokens["peer"] == len(PROMPT) + len(generated) - 1
 
 
+async def test_the_turn_after_a_remote_prefill_finds_a_checkpoint(start, checked):
+    prefill, decode = start("qwen35"), start("qwen35")
+    Link(decode, prefill)
+    prompt = (*PROMPT, END_OF_MESSAGE, 7, 8, 9)
+    await answer(prefill, request(prompt[:-1], 1))
+    assert (await checked(decode, prompt, "qwen35", kv_source="prefill")).cached_tokens == 703
+    following = (*PROMPT, END_OF_MESSAGE, *words(2, 50))
+    assert (await checked(decode, following, "qwen35")).cached_tokens == 700
+
+
 @pytest.mark.parametrize(("architecture", "kept"), [("llama", 512), ("qwen35", 0)])
 async def test_a_peer_that_dies_midway_costs_a_recomputation(start, checked, architecture, kept):
     old, new = start(architecture), start(architecture)
     Link(new, old, lasts=2)
     await answer(old, request(PROMPT))
     assert (await checked(new, PROMPT, architecture, kv_source="old")).cached_tokens == kept
-    assert new.load().cache.faults["peer"] == 1
+    assert new.load().cache.faults["peer"]
 
 
 async def test_a_frozen_peer_is_not_waited_for(start, checked, monkeypatch):
