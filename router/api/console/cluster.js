@@ -2,6 +2,9 @@
 
 import { byId, el, facts, fill, hint, percent } from "./dom.js";
 
+const TIERS = { engine: "in the engine", memory: "in memory", disk: "on disk" };
+const COUNT = new Intl.NumberFormat("en");
+
 let shownStatus;
 
 export function showCluster({ problems, models, splits, replicas, routers }) {
@@ -53,17 +56,25 @@ function poolBlock(pool, replicas) {
     el("div.spread", {}, el("h3", {}, pool.name), stateBadge(poolState(pool))),
     facts(
       pool.name !== pool.engine && pool.engine,
+      pool.role === "prefill" && "prefill only",
       `${pool.ready} of ${pool.target ?? pool.ready} ready`,
       pool.min < pool.max && `scales ${pool.min} to ${pool.max}`,
       pool.context_length && `context ${pool.context_length}`,
       pool.updating && "updating",
     ),
+    pool.cached_tokens && cachedTokens(pool.cached_tokens),
     pool.error && el("p.problem", {}, pool.error),
     pool.last_loss && el("p.note", {}, `Lost ${pool.last_loss}.`),
     pool.note && hint(pool.note),
     pool.last_scaling && hint(pool.last_scaling),
     processList(replicas),
   );
+}
+
+function cachedTokens(tokens) {
+  const held = Object.entries(TIERS).filter(([tier]) => tokens[tier]);
+  const counts = held.map(([tier, place]) => `${COUNT.format(tokens[tier])} ${place}`);
+  return hint(`Cached tokens: ${counts.join(" · ") || "none"}`);
 }
 
 function processList(processes) {

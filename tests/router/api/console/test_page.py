@@ -112,6 +112,22 @@ async def test_the_cluster_is_live(page, server, monkeypatch):
     await expect(page.locator(".stale")).to_have_count(0)
 
 
+async def test_a_pool_shows_its_role_and_tiers_and_only_models_can_be_chosen(page, serve):
+    server = await serve(pools=[{"engine": "llamacpp"}, {"engine": "llamacpp", "role": "prefill"}])
+    status = (await server.http.get("/status")).json()
+    decoding, prefill = status["models"][0]["pools"]
+    decoding["cached_tokens"] = {"engine": 4096, "memory": 0, "disk": 1_250_048}
+    prefill["cached_tokens"] = None
+    await page.route("**/status", lambda route: route.fulfill(json=status))
+    await visit(page, server)
+    pools = page.locator(".pool")
+    await expect(pools.first).to_contain_text("4,096 in the engine · 1,250,048 on disk")
+    await expect(pools.first).not_to_contain_text("prefill")
+    await expect(pools.last).to_contain_text("llamacpp · prefill only")
+    await expect(pools.last).not_to_contain_text("Cached")
+    await expect(page.locator("#model option")).to_have_text(["chat"])
+
+
 async def test_the_charts_show_traffic(page, server):
     await visit(page, server)
     await expect(page.get_by_role("figure")).to_have_count(4)
