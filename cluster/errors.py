@@ -24,6 +24,10 @@ class RequestError(TokenyardError):
 class ContextLengthError(RequestError):
     """The prompt and its answer do not fit the model's context."""
 
+    def __init__(self, message: str, param: str | None = None, tokens: int | None = None) -> None:
+        super().__init__(message, param)
+        self.tokens = tokens  # None if the prompt was too long to be read to its end.
+
 
 class UnknownModelError(RequestError):
     """No model goes by the requested name."""

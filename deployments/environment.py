@@ -22,7 +22,10 @@ CLUSTER = {
     "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "3600",
     # With Serve's `option splice-request`, HAProxy 2.8 misses a client that hangs up before the
     # reply, and spins. Serve has no switch for it, but this value ends the same section.
-    "RAY_SERVE_HAPROXY_BALANCE_ALGORITHM": "leastconn\n    no option splice-request",
+    # `forwardfor` tells routers who called, in a header that no gateway's entry is mixed into.
+    "RAY_SERVE_HAPROXY_BALANCE_ALGORITHM": (
+        "leastconn\n    no option splice-request\n    option forwardfor header x-tokenyard-client"
+    ),
     # The logprobs of a long prompt pass the default of 4 MiB.
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(256 * 1024 * 1024),
     # A hung replica cannot drain.

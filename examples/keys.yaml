@@ -2,6 +2,7 @@
 keys:
   - sha256: "1111111111111111111111111111111111111111111111111111111111111111"
     tenant: support
+    name: helpdesk
     models: [default]
     weight: 2
     requests_per_minute: 600

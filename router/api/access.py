@@ -43,7 +43,7 @@ class Access:
 
     def _identify(self, context: RequestContext, path: str, headers: Headers) -> Caller:
         key = self._keys.find(_secret(headers))
-        context.tenant = key.tenant
+        context.tenant, context.key_name = key.tenant, key.name
         if path in _OPERATORS_ONLY and not key.operator:
             raise ForbiddenError(f"{path} needs an operator's key.")
         request_id = headers.get("x-request-id")  # Serve gives one to a request that has none.

@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from cluster.tracing import Trace
 from router.api.scope import CONTEXT
-from router.context.request import RequestContext
+from router.context.request import MAX_QUOTED, RequestContext, bounded
 from router.service import Service
 from router.status import ClusterSnapshot, status
 from router.telemetry.exposition import exposition
@@ -25,7 +25,8 @@ REQUEST_LOG = logging.getLogger("tokenyard.requests")
 
 # By a path's first segment. Probes and dashboards ask for these all day.
 _UNRECORDED = {"health", "ready", "metrics", "status", "console", "openapi.json", "favicon.ico"}
-_MAX_QUOTED = 256  # Characters of a path or an id, which are the client's to choose.
+# HAProxy adds it after any that a client sent. See `deployments/environment.py`.
+CLIENT_HEADER = "x-tokenyard-client"
 
 
 def observe(
@@ -62,8 +63,8 @@ class _Recording:
 
     def _begin(self, scope: Scope) -> RequestContext:
         settings, span, trace = self._service.config.telemetry, None, None
+        headers, (peer, _) = Headers(scope=scope), scope.get("client") or (None, None)
         if settings.otlp_endpoint:
-            headers = Headers(scope=scope)
             parent = {name: headers.get(name, "") for name in ("traceparent", "tracestate")}
             gateway = Trace(settings.otlp_endpoint, parent)
             span = gateway.start("router", scope["method"], SpanKind.SERVER)
@@ -73,6 +74,8 @@ class _Recording:
             on_end=lambda context: self._end(context, scope, span),
             trace=trace,
             keeps_text=keeps_text,
+            client=bounded(_last(headers.getlist(CLIENT_HEADER)) or peer),
+            path=scope["path"][:MAX_QUOTED],
         )
 
     def _end(self, context: RequestContext, scope: Scope, span: Span | None) -> None:
@@ -80,11 +83,13 @@ class _Recording:
         logs = self._service.config.telemetry.log_requests
         if not (logs or span):
             return
+        headers = Headers(scope=scope)
         entry = {
-            "id": Headers(scope=scope).get("x-request-id", "")[:_MAX_QUOTED] or None,
+            "id": bounded(headers.get("x-request-id")),
             "router": self._service.name,
             "method": scope["method"],
-            "path": scope["path"][:_MAX_QUOTED],
+            "path": context.path,
+            "forwarded_for": bounded(", ".join(headers.getlist("x-forwarded-for"))),
             **log_entry(context),
         }
         if span:
@@ -92,3 +97,7 @@ class _Recording:
             entry["trace_id"] = format_trace_id(span.get_span_context().trace_id)
         if logs:
             REQUEST_LOG.info(json.dumps(entry | texts_of(context) if context.keeps_text else entry))
+
+
+def _last(values: list[str]) -> str:
+    return ",".join(values).rpartition(",")[2].strip()

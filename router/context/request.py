@@ -18,6 +18,13 @@ from router.tenants.caller import Caller
 
 logger = logging.getLogger(__name__)
 
+MAX_QUOTED = 256  # Characters.
+
+
+def bounded(value: object) -> str | None:
+    """The start of a text that is the client's to choose. Anything else is None."""
+    return value[:MAX_QUOTED] or None if isinstance(value, str) else None
+
 
 def _unlimited() -> MemoryLease:
     budget = Budget(lambda: sys.maxsize)
@@ -39,6 +46,14 @@ class RequestContext:
     tenant: str = ""
     model: str = ""
     adapter: str | None = None
+    key_name: str | None = None
+    client: str | None = None  # Its address.
+    # These three are the client's own text, each `bounded`.
+    path: str = ""
+    user: str | None = None
+    asked_model: str | None = None
+    response_id: str | None = None
+    prompt_tokens: int | None = None  # Once they are counted. `usage` has them once they run.
     options: dict[str, Any] | None = None  # Set for every request that needs an engine.
     streamed: bool = False
     omitted: set[str] = field(default_factory=set)  # What the model did not get, by kind.

@@ -22,6 +22,7 @@ def fitted(
                 f"This model's maximum context length is {info.context_length} tokens, and the "
                 f"prompt and targets have {len(prompt) + len(targets)}. Shorten one of them.",
                 "targets",
+                len(prompt) + len(targets),
             )
         request = replace(request, prompt=prompt, max_tokens=len(targets), grammar=None)
     check_inspection(request, info, model.tokenizer.size)

@@ -95,6 +95,7 @@ def too_long(context_length: int, count: int | str, param: str) -> ContextLength
         f"This model's maximum context length is {context_length} tokens, and the prompt "
         f"has {count}, which leaves no room for an answer. Shorten the prompt.",
         param,
+        count if isinstance(count, int) else None,
     )
 
 

@@ -16,7 +16,7 @@ from cluster.errors import (
     UnknownModelError,
 )
 from cluster.protocol.engine import Adapter
-from router.context.request import RequestContext
+from router.context.request import RequestContext, bounded
 from router.fleet.admission import Admission
 from router.fleet.fleet import Fleet
 from router.models.model import Model
@@ -103,7 +103,7 @@ class ModelRegistry:
         self, context: RequestContext, name: str | None, adapter: str | None = None
     ) -> Served:
         """`name` may be an adapter's. Or `adapter` is, and `name` is then its model's, if given."""
-        key = context.caller.key
+        key, context.asked_model = context.caller.key, bounded(adapter or name)
         if adapter:
             self._check_adapter(name, adapter, key)
         chosen = adapter or self._meant(name, key)

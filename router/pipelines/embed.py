@@ -59,6 +59,7 @@ async def embed(
     if any(len(ids) > limit for ids in found):
         context.omitted.add("input_tokens")
     encoded = [_cut(model, ids, limit) for ids in found]
+    context.prompt_tokens = sum(map(len, encoded))
     outputs = await _run(context, engine, list(_packs(encoded)))
     return await asyncio.to_thread(_finish, outputs, embedder, dimensions)
 
@@ -157,6 +158,7 @@ def _too_long(limit: int, name: str, count: int | str) -> ContextLengthError:
         f"This model's maximum context length is {limit} tokens, and {name} has {count}. "
         "Split it, or send truncate_prompt_tokens: -1 to embed its start.",
         "input",
+        count if isinstance(count, int) else None,
     )
 
 

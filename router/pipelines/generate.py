@@ -38,6 +38,7 @@ async def generate(
     The block is entered at the first token, so a refusal comes before any of a reply is sent.
     """
     prompts, info = await _prompts(context, model, engine, task, media)
+    context.prompt_tokens = sum(len(prompt.ids) for prompt in prompts)
 
     siblings = task.best_of or task.n
     sequences = [

@@ -1,11 +1,11 @@
-"""An entry of the request log. It holds no text of the client's or the model's unless asked to."""
+"""An entry of the request log. It holds no prompt and no answer unless asked to."""
 
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Any
 
-from cluster.errors import TokenyardError
-from router.context.request import RequestContext
+from cluster.errors import ContextLengthError, TokenyardError
+from router.context.request import RequestContext, bounded
 from router.formats.events import Content, Reasoning
 from router.tokenizer import Tokenizer
 from router.types.conversation import Conversation
@@ -44,14 +44,18 @@ def log_entry(context: RequestContext) -> Json:
     entry = {
         "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
         "tenant": context.tenant or None,
-        "model": context.model or None,
+        "key": context.key_name,
+        "user": context.user,
+        "client": context.client,
+        "response_id": context.response_id,
+        "model": context.model or context.asked_model,
         "adapter": context.adapter,
         "pool": origin and origin.pool,
         "replica": origin and origin.replica,
         "replicas": [each.replica for each in context.origins],
         "stream": context.streamed,
         "options": context.options or {},
-        "prompt_tokens": usage.prompt,
+        "prompt_tokens": _refused_tokens(context) if outcome == "refused" else usage.prompt,
         "cached_tokens": usage.cached,
         "generated_tokens": usage.completion,
         "reasoning_tokens": usage.reasoning,
@@ -66,6 +70,7 @@ def log_entry(context: RequestContext) -> Json:
         "status": context.status,
         "outcome": outcome,
         "reason": reason,
+        "param": bounded(getattr(context.error, "param", None)),
     }
     # A refusal may quote the request. A failure's message is the server's own.
     if outcome == "failed" and isinstance(context.error, TokenyardError):
@@ -98,6 +103,12 @@ def transcript(deltas: Iterable[Delta], choices: int) -> list[Json]:
 
 def present(fields: Json) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def _refused_tokens(context: RequestContext) -> int | None:
+    if isinstance(context.error, ContextLengthError) and context.error.tokens:
+        return context.error.tokens
+    return context.usage.prompt or context.prompt_tokens
 
 
 def _rounded(seconds: float | None) -> float | None:

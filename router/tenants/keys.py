@@ -13,6 +13,7 @@ class Key(Section):
     key: str | None = Field(default=None, min_length=1, repr=False)
     sha256: Annotated[str, Field(pattern=r"^[0-9a-fA-F]{64}$")] | None = None
     tenant: Name
+    name: Name | None = None  # Stands for it in the request log.
     models: Names | None = None  # None allows all.
     weight: Amount = 1.0
     priority: int = 0

@@ -87,7 +87,7 @@ async def test_refusals_count_under_labels_that_no_client_chooses(serve, lines, 
     cases = [
         ("secret", CHAT, good, 401, "", "", "unknown_key"),
         ("narrow", CHAT, good, 403, "", "narrow", "forbidden"),
-        ("red", CHAT, good | {"model": "secret"}, 404, "", "red", "unknown_model"),
+        ("red", CHAT, good | {"model": "unheard"}, 404, "", "red", "unknown_model"),
         ("red", "/v1/nothing", good, 404, "", "red", "not_found"),
         ("red", CHAT, {"messages": "secret"}, 400, "", "red", "invalid"),
         ("red", CHAT, {"messages": "secret" * 5000}, 413, "", "red", "too_large"),
@@ -101,6 +101,7 @@ async def test_refusals_count_under_labels_that_no_client_chooses(serve, lines, 
         assert seen("refusals_total", model=model, tenant=tenant, reason=reason) == 1
     assert seen("requests_total", outcome="refused") == len(cases)
     assert "secret" not in seen.text + json.dumps(lines())
+    assert "unheard" not in seen.text
     assert (await server.http.get("/metrics", headers={"x-api-key": "red"})).status_code == 403
 
 

@@ -30,11 +30,13 @@ SIGNATURE = "unsigned"
 
 class MessageFormatter:
     def __init__(self, request: MessagesRequest, model: str) -> None:
+        self._id = f"msg_{secrets.token_hex(12)}"
         self._model = model
         self._max_tokens = request.max_tokens
         self._omits_thinking = request.thinking.display == "omitted"
 
     async def whole(self, generation: RequestGroup) -> MessageReply:
+        generation.context.response_id = self._id
         (choice,) = await collect(generation)
         usage = generation.usage
         return self._message(
@@ -42,6 +44,7 @@ class MessageFormatter:
         )
 
     async def events(self, generation: RequestGroup) -> AsyncIterator[bytes]:
+        generation.context.response_id = self._id
         unfinished = Ending(stop_reason=None, stop_sequence=None)
         so_far = replace(generation.usage, completion=0, reasoning=0)
         yield named_event(
@@ -67,7 +70,7 @@ class MessageFormatter:
 
     def _message(self, content: list[Block], ending: Ending, usage: Usage) -> MessageReply:
         return {
-            "id": f"msg_{secrets.token_hex(12)}",
+            "id": self._id,
             "type": "message",
             "role": "assistant",
             "model": self._model,

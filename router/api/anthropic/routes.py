@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 from router.api.anthropic.reply import MessageFormatter
 from router.api.anthropic.request import CountTokensRequest, MessagesRequest
 from router.api.anthropic.shapes import Event, MessageReply, TokenCount
-from router.api.common.body import parse_body
+from router.api.common.body import read_body
 from router.api.common.respond import respond
 from router.api.openapi import documented
 from router.api.scope import context_of
@@ -21,14 +21,14 @@ def routes(inference: Inference) -> APIRouter:
     @api.post("", name="create_message")
     @documented(body=MessagesRequest, reply=MessageReply, event=Event)
     async def messages(request: Request) -> Response:
-        body = parse_body(await request.body(), MessagesRequest)
+        body = await read_body(request, MessagesRequest)
         return await create_message(inference, context_of(request), body)
 
     @api.post("/count_tokens")
     @documented(body=CountTokensRequest, reply=TokenCount)
     async def count_tokens(request: Request) -> TokenCount:
         """The length of the prompt, for which a replica is asked only if it has images."""
-        body = parse_body(await request.body(), CountTokensRequest)
+        body = await read_body(request, CountTokensRequest)
         return {"input_tokens": await _input_tokens(inference, context_of(request), body)}
 
     return api

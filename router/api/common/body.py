@@ -14,9 +14,12 @@ from pydantic import (
     model_validator,
 )
 from pydantic_core import CoreSchema
+from starlette.requests import Request
 
 from cluster.config.validation import complaint, location
 from cluster.errors import RequestError
+from router.api.scope import context_of
+from router.context.request import bounded
 
 MAX_NESTING = 64
 
@@ -71,7 +74,22 @@ def by_type(kinds: Mapping[str, type[Body]], expected: str, default: str = "") -
 Schema = TypeVar("Schema", bound=BaseModel)
 
 
+async def read_body(request: Request, schema: type[Schema]) -> Schema:
+    """Who sent it, and for which model, is noted first, so that a refusal is logged with both."""
+    data = _decoded(await request.body(), "The body")
+    if isinstance(data, dict):
+        context, metadata = context_of(request), data.get("metadata")
+        anthropics = metadata.get("user_id") if isinstance(metadata, dict) else None
+        context.user = bounded(data.get("user") or data.get("safety_identifier") or anthropics)
+        context.asked_model = bounded(data.get("model"))
+    return _validated(data, schema, "The body")
+
+
 def parse_body(body: bytes, schema: type[Schema], what: str = "The body") -> Schema:
+    return _validated(_decoded(body, what), schema, what)
+
+
+def _decoded(body: bytes, what: str) -> Any:
     try:
         data = json.loads(body, parse_constant=_refuse_constant)
     except RecursionError:
@@ -79,6 +97,10 @@ def parse_body(body: bytes, schema: type[Schema], what: str = "The body") -> Sch
     except ValueError as error:
         raise RequestError(f"{what} is not valid JSON: {error}.") from None
     _check_values(data, what)
+    return data
+
+
+def _validated(data: Any, schema: type[Schema], what: str) -> Schema:
     try:
         return schema.model_validate(data)
     except ValidationError as error:

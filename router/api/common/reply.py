@@ -100,7 +100,7 @@ def _summary(generation: RequestGroup) -> Json:
 
 
 def _head(generation: RequestGroup, formatter: ResponseFormatter, kind: str, model: str) -> Json:
-    identifier = f"{formatter.id_prefix}-{secrets.token_hex(12)}"
+    identifier = generation.context.response_id = f"{formatter.id_prefix}-{secrets.token_hex(12)}"
     head = {"id": identifier, "object": kind, "created": int(time.time()), "model": model}
     if generation.dropped_messages:
         head["dropped_messages"] = generation.dropped_messages

@@ -8,7 +8,7 @@ from fastapi.responses import HTMLResponse
 from typing_extensions import TypedDict
 
 from cluster.errors import RequestError
-from router.api.common.body import parse_body
+from router.api.common.body import read_body
 from router.api.common.chat_request import ChatRequest
 from router.api.common.respond import json_response
 from router.api.console.page import page, script
@@ -51,7 +51,7 @@ def routes(inference: Inference) -> APIRouter:
     @documented(body=ChatRequest, reply=Rendered)
     async def render_prompt(request: Request) -> Response:
         """The prompt that a chat request becomes. No replica is asked or woken."""
-        body = parse_body(await request.body(), ChatRequest)
+        body = await read_body(request, ChatRequest)
         context = context_of(request)
         served = await inference.models.open(context, body.model)
         task = await asyncio.to_thread(body.task)

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 from cluster.errors import RequestError
 from cluster.version import VERSION
 from router.api.common import openai_shapes as openai
-from router.api.common.body import parse_body
+from router.api.common.body import parse_body, read_body
 from router.api.common.chat_reply import ChatFormatter
 from router.api.common.chat_request import ChatRequest
 from router.api.common.options import MAX_STOPS
@@ -65,7 +65,7 @@ class Endpoints:
     async def either_task(self, request: Request) -> Response:
         """Text generation for a body with `inputs`, and chat completion for one with `messages`."""
         data = await request.body()
-        if parse_body(data, AnyTask).root.get("messages") is not None:
+        if (await read_body(request, AnyTask)).root.get("messages") is not None:
             # This form has no room for a call's arguments in pieces.
             chat = parse_body(data, ChatRequest).model_copy(update={"stream_tool_arguments": False})
             return await self._chat(request, chat, TgiChatFormatter)
@@ -74,24 +74,22 @@ class Endpoints:
 
     @documented(body=GenerateRequest, reply=shapes.GenerateResponse)
     async def generate(self, request: Request) -> Response:
-        body = parse_body(await request.body(), GenerateRequest)
+        body = await read_body(request, GenerateRequest)
         return await self._text(request, body, stream=False)
 
     @documented(body=GenerateRequest, event=shapes.StreamEvent)
     async def generate_stream(self, request: Request) -> Response:
-        body = parse_body(await request.body(), GenerateRequest)
+        body = await read_body(request, GenerateRequest)
         return await self._text(request, body, stream=True)
 
     @documented(body=ChatRequest, reply=openai.ChatCompletion, event=openai.ChatEvent | TgiError)
     async def chat_completions(self, request: Request) -> Response:
         """Where InferenceClient sends a chat, given a model's address."""
-        return await self._chat(
-            request, parse_body(await request.body(), ChatRequest), ChatFormatter
-        )
+        return await self._chat(request, await read_body(request, ChatRequest), ChatFormatter)
 
     @documented(body=GenerateRequest, reply=list[shapes.SimpleToken])
     async def tokenize(self, request: Request) -> Response:
-        text = parse_body(await request.body(), GenerateRequest).inputs
+        text = (await read_body(request, GenerateRequest)).inputs
         tokenizer = (await self._open(request)).model.tokenizer
         return await asyncio.to_thread(lambda: json_response(tokenized(tokenizer, text)))
 

@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Request, Response
 
 from cluster.errors import ForbiddenError
-from router.api.common.body import parse_body
+from router.api.common.body import read_body
 from router.api.common.respond import reply_headers, respond
 from router.api.inspect import shapes
 from router.api.inspect.reply import InspectReply
@@ -21,7 +21,7 @@ def routes(inference: Inference) -> APIRouter:
     @api.post("/inspect")
     @documented(body=InspectRequest, reply=shapes.Inspected, event=shapes.InspectEvent)
     async def inspect(request: Request) -> Response:
-        body = parse_body(await request.body(), InspectRequest)
+        body = await read_body(request, InspectRequest)
         return await create_inspection(inference, context_of(request), body)
 
     return api

@@ -5,7 +5,7 @@ import time
 from fastapi import APIRouter, Request, Response
 
 from router.api.common import openai_shapes
-from router.api.common.body import parse_body
+from router.api.common.body import read_body
 from router.api.common.chat_request import ChatRequest
 from router.api.openai.completions import CompletionRequest
 from router.api.openai.embeddings import EmbeddingList, EmbeddingRequest, create_embeddings
@@ -23,7 +23,7 @@ def routes(inference: Inference) -> APIRouter:
     @api.post("/chat/completions")
     @documented(body=ChatRequest, reply=openai_shapes.ChatCompletion, event=openai_shapes.ChatEvent)
     async def chat_completions(request: Request) -> Response:
-        body = parse_body(await request.body(), ChatRequest)
+        body = await read_body(request, ChatRequest)
         return await create_chat_completion(inference, context_of(request), body)
 
     @api.post("/completions")
@@ -31,13 +31,13 @@ def routes(inference: Inference) -> APIRouter:
         body=CompletionRequest, reply=openai_shapes.Completion, event=openai_shapes.CompletionEvent
     )
     async def completions(request: Request) -> Response:
-        body = parse_body(await request.body(), CompletionRequest)
+        body = await read_body(request, CompletionRequest)
         return await create_completion(inference, context_of(request), body)
 
     @api.post("/embeddings")
     @documented(body=EmbeddingRequest, reply=EmbeddingList)
     async def embeddings(request: Request) -> Response:
-        body = parse_body(await request.body(), EmbeddingRequest)
+        body = await read_body(request, EmbeddingRequest)
         return await create_embeddings(inference, context_of(request), body)
 
     @api.get("/models")

@@ -35,6 +35,7 @@ async def create(
     abort = AbortHandle()
     settings = body.settings(served.name, served.model.metadata.sampling_defaults)
     output = Output(settings, tools, with_events=body.stream)
+    context.response_id = output.response["id"]
     async with AsyncExitStack() as reservation:
         if responses:
             await reservation.enter_async_context(responses.reserved(output.response, items))

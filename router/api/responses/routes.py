@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query, Request, Response
 from starlette.exceptions import HTTPException
 
 from cluster.errors import RequestError
-from router.api.common.body import parse_body
+from router.api.common.body import read_body
 from router.api.common.respond import json_response
 from router.api.common.sse import EventStream
 from router.api.openapi import documented
@@ -35,14 +35,14 @@ def routes(inference: Inference, store: ResponseStore, inflight: InflightRequest
     @api.post("/responses")
     @documented(body=ResponseRequest, reply=ResponseObject, event=ResponseEvent)
     async def create_response(request: Request) -> Response:
-        body = parse_body(await request.body(), ResponseRequest)
+        body = await read_body(request, ResponseRequest)
         return await create(inference, store, context_of(request), body)
 
     @api.post("/responses/input_tokens")
     @documented(body=ResponseRequest, reply=InputTokens)
     async def count_input_tokens(request: Request) -> InputTokens:
         """The length of the prompt, for which a replica is asked only if it has images."""
-        body = parse_body(await request.body(), ResponseRequest)
+        body = await read_body(request, ResponseRequest)
         count = await count_input(inference, store, context_of(request), body)
         return {"object": "response.input_tokens", "input_tokens": count}
 
