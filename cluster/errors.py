@@ -54,7 +54,7 @@ class OverloadedError(TokenyardError):
 
 
 class RateLimitError(OverloadedError):
-    """The API key has used up its rate."""
+    """The API key or its tenant has used up its rate."""
 
 
 class UnavailableError(TokenyardError):

@@ -13,3 +13,8 @@ keys:
   - sha256: "3333333333333333333333333333333333333333333333333333333333333333"
     tenant: platform
     operator: true
+tenants:
+  batch:
+    tokens_per_minute: 500000
+    max_sequences: 8
+    max_tokens: 2048

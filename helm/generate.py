@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from cluster.config.engines import LlamaCppArgs
 from cluster.config.schema import Config
 from deployments.environment import CLUSTER
-from router.tenants.keys import Key
+from router.tenants.keys import Key, TenantLimits
 
 CHART = Path(__file__).parent / "tokenyard"
 
@@ -40,6 +40,7 @@ def values_schema() -> Schema:
     exact = {
         "config": config,
         "keys": {"type": "array", "items": key},
+        "tenants": {"type": "object", "additionalProperties": _define(TenantLimits, definitions)},
         "resources": _closed({"requests": _QUANTITIES, "limits": _QUANTITIES}),
         "pullSecrets": {"type": "array", "items": {"type": "string"}},
         "pullPolicy": {"enum": ["Always", "IfNotPresent", "Never"]},

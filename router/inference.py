@@ -23,6 +23,7 @@ from router.telemetry.request_log import options_of, present, spelled
 from router.telemetry.request_metrics import RequestMetrics
 from router.tenants.keyring import Keyring
 from router.tenants.rates import Rates
+from router.tenants.sequence_caps import SequenceCaps
 from router.types.conversation import Conversation
 from router.types.request import Task
 
@@ -35,12 +36,14 @@ class Inference:
         models: ModelRegistry,
         keys: Keyring,
         rates: Rates,
+        caps: SequenceCaps,
         inflight: InflightRequests,
         metrics: MetricsRegistry,
     ) -> None:
         self.models = models
         self._keys = keys
         self._rates = rates
+        self._caps = caps
         self._inflight = inflight
         self._metrics = metrics
 
@@ -53,6 +56,7 @@ class Inference:
         """A key's rate refuses a request here. Other refusals come when the block is entered."""
         context.authenticated = context.caller.salted(task.cache_salt)
         context.omitted.update(task.omitted)
+        context.token_ceiling = task.lowered_by(context.caller.limits.max_tokens)
         metrics = self._begin(context, served, options_of(task))
         served.model.check_generates()
         abort = abort or AbortHandle()
@@ -111,7 +115,7 @@ class Inference:
         return RequestMetrics(self._metrics, context)
 
     def _admit(self, context: RequestContext, served: Served, metrics: RequestMetrics) -> Failover:
-        key = context.caller.key
+        key, limits = context.caller.key, context.caller.limits
         engine = Failover(
             served.admission,
             context,
@@ -119,9 +123,11 @@ class Inference:
             adapter=served.adapter,
             min_prefill_tokens=served.model.config.min_prefill_tokens,
             metrics=metrics,
+            caps=self._caps,
         )
-        self._rates.admit(key)
-        context.usage.subscribe(lambda event: self._rates.spend_tokens(key, event.total))
+        self._rates.admit(key, limits)
+        spend_tokens = self._rates.token_spender(key, limits)
+        context.usage.subscribe(lambda event: spend_tokens(event.total))
         context.usage.subscribe(engine.charge)
         context.usage.subscribe(metrics.count_usage)
         return engine

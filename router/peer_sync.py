@@ -7,24 +7,41 @@ from cluster.control.peer_sync import Heartbeat, PeerState
 from router.fleet.fleet import Fleet
 from router.pipelines.abort import InflightRequests
 from router.tenants.rates import Rates
+from router.tenants.sequence_caps import SequenceCaps
 
 
 class PeerSync:
-    def __init__(self, router: str, fleet: Fleet, rates: Rates, inflight: InflightRequests) -> None:
+    def __init__(
+        self,
+        router: str,
+        fleet: Fleet,
+        rates: Rates,
+        caps: SequenceCaps,
+        inflight: InflightRequests,
+    ) -> None:
         self.router = router
         self._fleet = fleet
         self._rates = rates
+        self._caps = caps
         self._inflight = inflight
 
     def heartbeat(self) -> Heartbeat:
         self._fleet.forget_idle_tenants()
         demand, spent = self._fleet.demand(), self._rates.take_report()
         stops = self._inflight.orders, self._inflight.answers
-        return Heartbeat(self.router, demand, spent, *stops, self._fleet.cache_serials())
+        return Heartbeat(
+            self.router,
+            demand,
+            spent,
+            *stops,
+            self._fleet.cache_serials(),
+            claims=self._caps.take_claims(),
+        )
 
     def hear(self, heartbeat: Heartbeat, peers: PeerState) -> None:
         """Take in the coordinator's answer to a heartbeat."""
         self._rates.settle(heartbeat.spent, peers.spent, len(peers.demands))
+        self._caps.settle(peers.allowances, len(peers.demands))
         self._inflight.hear(heartbeat, peers)
         self._fleet.share_with(peers.demands)
 

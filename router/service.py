@@ -13,13 +13,15 @@ from router.telemetry.request_metrics import open_series
 from router.tenants.keyring import Keyring
 from router.tenants.keys import ANYONE
 from router.tenants.rates import Rates
+from router.tenants.sequence_caps import SequenceCaps
 
 
 class Service:
     """It takes requests once it has been configured."""
 
     def __init__(self, name: str, connect: Connect, read: ReadAggregator | None = None) -> None:
-        rates = Rates()
+        rates, caps = Rates(), SequenceCaps()
+        self.rates = rates
         self.name = name
         self.keys = Keyring()
         self.fleet = Fleet(connect)
@@ -27,8 +29,8 @@ class Service:
         self.inflight = InflightRequests()
         self.metrics = MetricsRegistry()
         self.store = ResponseStore(self.keys)
-        self.inference = Inference(self.models, self.keys, rates, self.inflight, self.metrics)
-        self.peers = PeerSync(name, self.fleet, rates, self.inflight)
+        self.inference = Inference(self.models, self.keys, rates, caps, self.inflight, self.metrics)
+        self.peers = PeerSync(name, self.fleet, rates, caps, self.inflight)
         self.reporter = MetricsReporter(name, self.metrics, self.fleet, read)
 
     def configure(self, config: Config) -> None:

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from cluster.control.sequence_caps import Claim, allowance
+
 ABSENT_AFTER_S = 3.0
 
 PoolId = tuple[str, str]  # The model's name and the pool's.
@@ -12,7 +14,7 @@ RequestId = tuple[str, str]  # The tenant, and the request's `x-request-id`.
 
 
 class Rate(NamedTuple):
-    key_digest: str
+    owner: str  # A key's digest, or "tenant NAME".
     unit: str
     per_minute: float
 
@@ -28,6 +30,7 @@ class Heartbeat:
     stop_answers: Mapping[str, bool] = field(default_factory=dict)
     # How far it knows the cache of each replica that it follows. See `CacheIndex`.
     cache_serials: Mapping[str, int] = field(default_factory=dict)
+    claims: Mapping[str, Claim] = field(default_factory=dict)  # By tenant, of those with a cap.
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,12 +41,14 @@ class PeerState:
     spent: Mapping[Rate, int] = field(default_factory=dict)  # Since this router last asked.
     stop_orders: Mapping[str, RequestId] = field(default_factory=dict)
     stop_answers: tuple[Mapping[str, bool], ...] = ()
+    allowances: Mapping[str, int] = field(default_factory=dict)  # For each of its claims.
 
 
 @dataclass(slots=True)
 class _Entry:
     time: float
     heartbeat: Heartbeat
+    allowances: Mapping[str, int]
     unheard: Counter[Rate] = field(default_factory=Counter)
 
 
@@ -59,13 +64,15 @@ class PeerTable:
         others = list(self._entries.values())
         for other in others:
             other.unheard.update(heartbeat.spent)
-        self._entries[heartbeat.router] = _Entry(now, heartbeat)
+        allowances = {t: _allowance(t, claim, others, now) for t, claim in heartbeat.claims.items()}
+        self._entries[heartbeat.router] = _Entry(now, heartbeat, allowances)
         heartbeats = [other.heartbeat for other in others]
         return PeerState(
             demands=tuple(other.demand for other in heartbeats),
             spent=previous.unheard if previous else {},
             stop_orders={k: v for other in heartbeats for k, v in other.stop_orders.items()},
             stop_answers=tuple(other.stop_answers for other in heartbeats),
+            allowances=allowances,
         )
 
     def demand(self, pool: PoolId, now: float) -> int:
@@ -78,3 +85,13 @@ class PeerTable:
             for router, entry in self._entries.items()
             if now - entry.time < ABSENT_AFTER_S
         }
+
+
+def _allowance(tenant: str, own: Claim, others: list[_Entry], now: float) -> int:
+    claims, taken = [], 0
+    for other in others:
+        if claim := other.heartbeat.claims.get(tenant):
+            since_s = now - other.time if claim.waiting else 0.0
+            claims.append(claim._replace(waited_s=claim.waited_s + since_s))
+            taken += max(claim.held, other.allowances[tenant])
+    return allowance(own, claims, taken)

@@ -47,7 +47,8 @@ class Access:
         if path in _OPERATORS_ONLY and not key.operator:
             raise ForbiddenError(f"{path} needs an operator's key.")
         request_id = headers.get("x-request-id")  # Serve gives one to a request that has none.
-        return Caller(key, _priority(headers), headers.get(POOL_HEADER), request_id=request_id)
+        pool, limits = headers.get(POOL_HEADER), self._keys.limits_of(key.tenant)
+        return Caller(key, _priority(headers), pool, request_id=request_id, limits=limits)
 
 
 def _secret(headers: Headers) -> str | None:

@@ -23,6 +23,7 @@ from router.api.huggingface import errors as tgi_errors
 from router.api.huggingface import routes as huggingface
 from router.api.huggingface.errors import TgiError
 from router.api.inspect import routes as inspect
+from router.api.limit_headers import limit_headers
 from router.api.memory import RequestMemory
 from router.api.observation import observe
 from router.api.openai import routes as openai
@@ -93,7 +94,10 @@ def build_app(service: Service, snapshot: Callable[[], Awaitable[ClusterSnapshot
     app.add_middleware(RequestMemory, limits=lambda: service.config.limits)
     app.add_middleware(Access, keys=service.keys, config=lambda: service.config)
     app.add_middleware(
-        Connection, max_body_bytes=lambda: service.config.limits.max_body_bytes, refusal=refuse
+        Connection,
+        max_body_bytes=lambda: service.config.limits.max_body_bytes,
+        refusal=refuse,
+        reply_headers=partial(limit_headers, service.rates),
     )
     observe(app, service, snapshot)
     # Outermost, so that a page can read refusals too.

@@ -1,9 +1,9 @@
-"""What every request gets: a bound on its body, errors in the API's shape, and an end if its
-client leaves. Serve adds `x-request-id`.
+"""What every request gets: a bound on its body, errors in the API's shape, its limits in the
+reply's headers, and an end if its client leaves. Serve adds `x-request-id`.
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from router.api.body_size import check_length
 from router.api.scope import context_of
+from router.context.request import RequestContext
 
 
 class Connection:
@@ -21,10 +22,12 @@ class Connection:
         app: ASGIApp,
         max_body_bytes: Callable[[], int],
         refusal: Callable[[str, Exception], Response],
+        reply_headers: Callable[[RequestContext], Mapping[str, str]],
     ) -> None:
         self._app = app
         self._max_body_bytes = max_body_bytes
         self._refusal = refusal
+        self._reply_headers = reply_headers
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -51,6 +54,8 @@ class Connection:
             nonlocal replied
             if not replied:
                 replied, context.status = True, message["status"]
+                added = Headers(self._reply_headers(context)).raw
+                message = {**message, "headers": [*message.get("headers", ()), *added]}
             await send(message)
 
         async def serve() -> None:

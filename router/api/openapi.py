@@ -49,7 +49,7 @@ _FAILURES = {
     "403": "The API key does not allow this.",
     "404": "There is no such model or object.",
     "413": "The body is past the size limit.",
-    "429": "The queue is full, or the key is past its rate. `retry-after` says when to try again.",
+    "429": "The queue is full, or a key or tenant is past a limit. See `retry-after`.",
     "4XX": "The request cannot be honoured as it stands.",
     "503": "No replica of the model can take the request.",
     "5XX": "The engine or the server failed.",

@@ -55,6 +55,7 @@ class RequestContext:
     response_id: str | None = None
     prompt_tokens: int | None = None  # Once they are counted. `usage` has them once they run.
     options: dict[str, Any] | None = None  # Set for every request that needs an engine.
+    token_ceiling: int | None = None  # Its tenant's, if that is below what it asked for.
     streamed: bool = False
     omitted: set[str] = field(default_factory=set)  # What the model did not get, by kind.
     origins: list[Origin] = field(default_factory=list)

@@ -29,6 +29,7 @@ from router.fleet.prefill import prefill
 from router.fleet.routing import Routing
 from router.telemetry.request_metrics import RequestMetrics
 from router.tenants.caller import Caller
+from router.tenants.sequence_caps import SequenceCaps
 
 logger = logging.getLogger(__name__)
 
@@ -56,6 +57,7 @@ class Failover:
         adapter: Adapter | None = None,
         min_prefill_tokens: int = 1,
         metrics: RequestMetrics | None = None,
+        caps: SequenceCaps | None = None,
     ) -> None:
         self._admission = admission
         self._context = context
@@ -64,6 +66,7 @@ class Failover:
         self._adapter = adapter
         self._min_prefill_tokens = min_prefill_tokens
         self._metrics = metrics
+        self._caps = caps
         self._begun = False
         self._allowed_pools()
 
@@ -93,9 +96,12 @@ class Failover:
     ) -> AsyncGenerator[Event, None]:
         """It ends with a finish reason or vectors, or else with an error. Closing it cancels."""
         request = replace(request, cache_salt=_salt(self._caller, request), adapter=self._adapter)
-        queued = await self._acquire(request, affinity_key, resumed=False)
-        handover, failures = None, 0
+        held = ExitStack()
+        queued = handover = None
+        failures = 0
         try:
+            await self._await_permit(held)
+            queued = await self._acquire(request, affinity_key, resumed=False)
             self._begun = True
             yield Admitted()
             source, most_cached = await self._prefill(request, queued)
@@ -121,9 +127,22 @@ class Failover:
                 source = handover.source if handover.reserved else None
                 queued = handover.reserved or await self._acquire(request, affinity_key, True)
         finally:
-            self._admission.release(queued)
+            held.close()
+            if queued:
+                self._admission.release(queued)
             if handover and handover.reserved:
                 self._admission.release(handover.reserved)
+
+    async def _await_permit(self, held: ExitStack) -> None:
+        caller, admission = self._caller, self._admission
+        if not (self._caps and caller.limits.max_sequences):
+            return
+        permit = self._caps.request(caller.key.tenant, caller.limits.max_sequences, caller.priority)
+        held.callback(self._caps.release, permit)
+        if not permit.granted.is_set():
+            timeout_s = admission.limits.queue_timeout_s
+            with self._context.queueing(to_run=False):
+                await self._caps.wait(permit, admission.max_queue, timeout_s, lambda: self._begun)
 
     async def _acquire(
         self, request: EngineRequest, affinity_key: int, resumed: bool

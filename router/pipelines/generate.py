@@ -44,7 +44,7 @@ async def generate(
     sequences = [
         [
             ChildRequest(
-                _request(model, task, prompt, info, sibling),
+                _request(model, task, prompt, info, sibling, context.token_ceiling),
                 prompt.affinity_key,
                 _processor(model, task, prompt, choice=position * siblings + sibling),
                 task.tokens_per_delta,
@@ -114,9 +114,9 @@ def _fitting(
 
 
 def _request(
-    model: Model, task: Task, prompt: Prepared, info: EngineInfo, sibling: int
+    model: Model, task: Task, prompt: Prepared, info: EngineInfo, sibling: int, ceiling: int | None
 ) -> GenerateRequest:
-    room = info.context_length - len(prompt.ids)
+    room = min(info.context_length - len(prompt.ids), ceiling or info.context_length)
     seed = secrets.randbits(63) if task.seed is None else (task.seed + sibling) % 2**63
     settings: dict[str, Any] = dict(model.metadata.sampling_defaults)
     if Capability.MIN_P not in info.capabilities:

@@ -89,7 +89,8 @@ class RequestGroup:
             usage.completion,
             usage.reasoning,
             exhausted=any(
-                s.processor.completion_tokens >= s.request.max_tokens for s in self._sequences
+                s.processor.completion_tokens >= s.request.max_tokens != self.context.token_ceiling
+                for s in self._sequences
             ),
         )
 

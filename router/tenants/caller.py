@@ -4,7 +4,7 @@ import hashlib
 from dataclasses import dataclass, replace
 from typing import Self
 
-from router.tenants.keys import ANYONE, Key
+from router.tenants.keys import ANYONE, UNLIMITED, Key, TenantLimits
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,6 +14,7 @@ class Caller:
     pool: str | None = None  # The one pool that may answer.
     request_id: str | None = None  # By which the tenant can stop the request.
     salt_digest: str | None = None  # Of the request's own `cache_salt`.
+    limits: TenantLimits = UNLIMITED  # Its tenant's.
 
     @property
     def priority(self) -> int:

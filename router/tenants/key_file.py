@@ -3,12 +3,12 @@
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from cluster.config.yaml_file import read_yaml
 from cluster.errors import ConfigError
-from router.tenants.keys import Key, Keys
+from router.tenants.keys import Key, Keys, TenantLimits
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +28,7 @@ class _Version:
     content: bytes | None  # None if the file could not be read.
     keys: dict[str, Key] | None  # By digest. None leaves the last keys in force.
     problem: str | None = None
+    tenants: dict[str, TenantLimits | None] = field(default_factory=dict)
 
 
 class KeyFile:
@@ -36,6 +37,7 @@ class KeyFile:
     def __init__(self, path: Path, clock: Callable[[], float] = time.monotonic) -> None:
         self.path = path
         self.keys: dict[str, Key] = {}
+        self.tenants: dict[str, TenantLimits | None] = {}
         self.problem: str | None = None
         self._clock = clock
         self._content = b""  # That of the keys in force.
@@ -70,6 +72,7 @@ class KeyFile:
             logger.error("The API keys stay as they were. %s", version.problem)
             return
         self.keys, self._content = version.keys, version.content or b""
+        self.tenants = version.tenants
         if version.problem:
             logger.warning("%s", version.problem)
 
@@ -88,7 +91,15 @@ class KeyFile:
         except OSError as error:
             return _Version(None, None, f"Cannot read {self.path}: {error.strerror}.")
         try:
-            keys = {key.digest: key for key in read_yaml(self.path, _KeysOrNone).keys}
+            listed = read_yaml(self.path, _KeysOrNone)
         except ConfigError as error:
             return _Version(content, None, str(error))
-        return _Version(content, keys, None if keys else f"{self.path} lists no API key.")
+        keys = {key.digest: key for key in listed.keys}
+        return _Version(content, keys, self._problem_of(listed), listed.tenants)
+
+    def _problem_of(self, listed: Keys) -> str | None:
+        if not listed.keys:
+            return f"{self.path} lists no API key."
+        if names := ", ".join(listed.keyless_tenants):
+            return f"{self.path} has limits for {names}, but no key has that tenant."
+        return None

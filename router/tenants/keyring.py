@@ -8,7 +8,7 @@ from pathlib import Path
 from cluster.config.schema import Config
 from cluster.errors import UnknownKeyError
 from router.tenants.key_file import KeyFile
-from router.tenants.keys import ANYONE, Key, digest_of
+from router.tenants.keys import ANYONE, UNLIMITED, Key, TenantLimits, digest_of
 
 POLL_S = 0.25
 
@@ -57,6 +57,9 @@ class Keyring:
         if key := self._lookup(digest_of(secret)):
             return key
         raise UnknownKeyError("This API key is not valid.")
+
+    def limits_of(self, tenant: str) -> TenantLimits:
+        return (self.file.tenants.get(tenant) if self.file else None) or UNLIMITED
 
     def check(self, key: Key) -> None:
         """Refuse a key that has been revoked since it was found."""

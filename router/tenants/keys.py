@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from cluster.config.fields import Amount, Name, Names, Section
+from cluster.config.fields import Amount, Count, Name, Names, Section
 
 
 class Key(Section):
@@ -42,8 +42,27 @@ class Key(Section):
         return self.sha256.lower() if self.sha256 else digest_of(self.key or "")
 
 
+class TenantLimits(Section):
+    """Over all of a tenant's keys, models and routers."""
+
+    requests_per_minute: Amount | None = None
+    tokens_per_minute: Amount | None = None
+    max_sequences: Count | None = None  # At once.
+    max_tokens: Count | None = None  # Of one answer.
+
+
+UNLIMITED = TenantLimits()
+
+
 class Keys(Section):
     keys: tuple[Key, ...]
+    # None is a tenant whose every line is commented out.
+    tenants: dict[Name, TenantLimits | None] = Field(default_factory=dict)
+
+    @property
+    def keyless_tenants(self) -> list[str]:
+        """Likely typos. They are no error, or revoking a tenant's last key would not count."""
+        return sorted(self.tenants.keys() - {key.tenant for key in self.keys} - {ANYONE.tenant})
 
     @model_validator(mode="after")
     def _are_distinct(self) -> Self:

@@ -1,5 +1,6 @@
 """Request and token rates that hold across routers."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -7,7 +8,7 @@ from dataclasses import dataclass
 
 from cluster.control.peer_sync import Rate
 from cluster.errors import RateLimitError
-from router.tenants.keys import Key
+from router.tenants.keys import UNLIMITED, Key, TenantLimits
 
 
 @dataclass(slots=True)
@@ -23,6 +24,13 @@ class _Bucket:
         self.time = now
 
 
+@dataclass(frozen=True, slots=True)
+class Headroom:
+    per_minute: float
+    remaining: int
+    reset_s: float  # Until a whole minute's worth is there again.
+
+
 class Rates:
     """Each router keeps every bucket, and learns from the coordinator what the others spent.
 
@@ -36,21 +44,40 @@ class Rates:
         self._unreported: Counter[Rate] = Counter()
         self._peers = 0
 
-    def admit(self, key: Key) -> None:
-        """Count one request, or refuse it."""
-        for unit, limit in ("requests", key.requests_per_minute), ("tokens", key.tokens_per_minute):
-            if limit is None:
-                continue
-            owed = self._bucket(Rate(key.digest, unit, limit)).owed
-            if (excess := owed + min(1, limit) - limit) > 0:
-                message = f"This API key is past its {limit:g} {unit} a minute."
-                raise RateLimitError(message, retry_after_s=excess * 60 / limit)
-        if key.requests_per_minute:
-            self._spend(Rate(key.digest, "requests", key.requests_per_minute), 1)
+    def admit(self, key: Key, tenant: TenantLimits = UNLIMITED) -> None:
+        """Count one request, or refuse it. A refused one counts against no rate."""
+        rates = _rates_of(key, tenant)
+        waits = {rate: self._wait_s(rate) for rate in rates}
+        if any(waits.values()):
+            rate = max(rates, key=waits.__getitem__)
+            who = "This API key" if rate.owner == key.digest else f"The tenant {key.tenant}"
+            message = f"{who} is past its {rate.per_minute:g} {rate.unit} a minute."
+            raise RateLimitError(message, retry_after_s=waits[rate])
+        for rate in rates:
+            if rate.unit == "requests":
+                self._spend(rate, 1)
 
-    def spend_tokens(self, key: Key, tokens: int) -> None:
-        if key.tokens_per_minute:
-            self._spend(Rate(key.digest, "tokens", key.tokens_per_minute), tokens)
+    def token_spender(self, key: Key, tenant: TenantLimits) -> Callable[[int], None]:
+        """It is called for every batch, so the rates are looked up once."""
+        rates = [rate for rate in _rates_of(key, tenant) if rate.unit == "tokens"]
+
+        def spend(tokens: int) -> None:
+            for rate in rates:
+                self._spend(rate, tokens)
+
+        return spend
+
+    def headroom(self, key: Key, tenant: TenantLimits) -> dict[str, Headroom]:
+        """By unit, of the key's rate or its tenant's, whichever has less left."""
+        owed = {rate: self._bucket(rate).owed for rate in _rates_of(key, tenant)}
+        return {
+            rate.unit: Headroom(
+                rate.per_minute,
+                max(0, math.floor(rate.per_minute - owed[rate])),
+                owed[rate] * 60 / rate.per_minute,
+            )
+            for rate in sorted(owed, key=lambda rate: owed[rate] - rate.per_minute)
+        }
 
     def take_report(self) -> Mapping[Rate, int]:
         # A bucket that owes nothing is as a new one, so a removed key leaves none behind.
@@ -66,6 +93,10 @@ class Rates:
             bucket.owed = max(0.0, bucket.owed + correction)
         self._peers = peers
 
+    def _wait_s(self, rate: Rate) -> float:
+        limit = rate.per_minute
+        return max(0.0, self._bucket(rate).owed + min(1, limit) - limit) * 60 / limit
+
     def _spend(self, rate: Rate, amount: int) -> None:
         self._bucket(rate).owed += amount * (1 + self._peers)
         self._unreported[rate] += amount
@@ -75,3 +106,16 @@ class Rates:
         bucket = self._buckets.setdefault(rate, _Bucket(rate.per_minute, 0.0, now))
         bucket.drain(now)
         return bucket
+
+
+def _rates_of(key: Key, tenant: TenantLimits) -> list[Rate]:
+    owners: dict[str, Key | TenantLimits] = {key.digest: key, f"tenant {key.tenant}": tenant}
+    return [
+        Rate(owner, unit, limit)
+        for owner, own in owners.items()
+        for unit, limit in (
+            ("requests", own.requests_per_minute),
+            ("tokens", own.tokens_per_minute),
+        )
+        if limit
+    ]

@@ -42,6 +42,12 @@ class Task:
     stream_tool_arguments: bool | None = False  # None leaves it to the model's configuration.
     omitted: tuple[str, ...] = ()  # What the request has and the model does not get, for a header.
 
+    def lowered_by(self, ceiling: int | None) -> int | None:
+        """The ceiling, if the task asks for more. An inspection's targets are not generated."""
+        if ceiling is None or (self.inspection and self.inspection.targets):
+            return None
+        return ceiling if self.max_tokens is None or self.max_tokens > ceiling else None
+
     @property
     def conversation(self) -> Conversation:
         """Of a chat, which has just one prompt."""

@@ -51,7 +51,8 @@ class Usage:
     cached: int
     completion: int
     reasoning: int
-    exhausted: bool = False  # Whether a choice used every token that it had room for.
+    # Whether a choice used every token that it had room for. A tenant's ceiling does not count.
+    exhausted: bool = False
 
 
 @dataclass(slots=True)

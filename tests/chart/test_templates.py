@@ -184,7 +184,10 @@ def test_secrets_stay_in_secrets_and_the_monitor_has_an_operators_key(tmp_path):
             "hub": {"token": "s3cret-hub"},
             "ray": {"token": "s3cret-ray"},
             "redis": {"password": "s3cret-redis"},
-            "apiKeys": {"keys": [{"key": "s3cret: #key", "tenant": "support"}]},
+            "apiKeys": {
+                "keys": [{"key": "s3cret: #key", "tenant": "support"}],
+                "tenants": {"support": {"max_tokens": 2000000}},
+            },
             "monitoring": {"scrape": True},
         }
     )
@@ -194,7 +197,9 @@ def test_secrets_stay_in_secrets_and_the_monitor_has_an_operators_key(tmp_path):
     credentials = scrape["authorization"]["credentials"]
     secret = {k: base64.b64decode(v).decode() for k, v in secrets[credentials["name"]].items()}
     (tmp_path / "keys.yaml").write_text(secret["keys.yaml"])
-    keys = KeyFile(tmp_path / "keys.yaml").keys
+    file = KeyFile(tmp_path / "keys.yaml")
+    keys = file.keys
+    assert file.tenants["support"].max_tokens == 2000000
     assert keys[digest_of(secret[credentials["key"]])].operator
     assert keys[digest_of("s3cret: #key")].tenant == "support"
     assert scrape["staticConfigs"][0]["targets"] == ["yard-tokenyard.default.svc:8000"]

@@ -11,7 +11,7 @@
 {{- if $config.no_auth -}}
   {{- fail "config.no_auth would open the API to every pod that reaches it: give your gateway a key in apiKeys.keys." -}}
 {{- end -}}
-{{- if and $config.keys_file (or .Values.apiKeys.keys .Values.apiKeys.operatorKey .Values.apiKeys.existingSecret) -}}
+{{- if and $config.keys_file (or .Values.apiKeys.keys .Values.apiKeys.tenants .Values.apiKeys.operatorKey .Values.apiKeys.existingSecret) -}}
   {{- fail "config.keys_file and apiKeys both give the API keys: remove one." -}}
 {{- end -}}
 {{- $_ := set $config "keys_file" ($config.keys_file | default "/etc/tokenyard/keys.yaml") -}}

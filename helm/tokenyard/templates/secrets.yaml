@@ -17,7 +17,9 @@
 {{- $random := $wasGiven | ternary (randAlphaNum 48) (include "tokenyard.generated" (list . "apiKeys" "operator-key")) -}}
 {{- $operator := trim .Values.apiKeys.operatorKey | default $random -}}
 {{- $keys := append .Values.apiKeys.keys (dict "sha256" (sha256sum $operator) "tenant" "operator" "operator" true) -}}
-{{- $_ := set $secrets "apiKeys" (dict "operator-key" $operator "keys.yaml" (dict "keys" $keys | toYaml | printf "%s\n")) -}}
+{{- $file := dict "keys" $keys -}}
+{{- with .Values.apiKeys.tenants }}{{ $_ := set $file "tenants" . }}{{ end -}}
+{{- $_ := set $secrets "apiKeys" (dict "operator-key" $operator "keys.yaml" ($file | toYaml | printf "%s\n")) -}}
 
 {{- with .Values.redis -}}
 {{- if and .enabled (or .password (not .address)) -}}
