@@ -120,7 +120,7 @@ class Resolver:
     def _settle_threads(self, models: list[dict[str, Any]]) -> None:
         """A pool keeps the threads that it started with, and uses fewer while others need cores."""
         pools = {
-            f"{model['name']} {pool['name'] or pool['engine']}": pool
+            f"{model['name']} {PoolConfig.model_construct(**pool).label}": pool
             for model in models
             for pool in model["pools"]
             if not ENGINES[pool["engine"]].uses_gpus

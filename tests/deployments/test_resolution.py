@@ -182,3 +182,8 @@ def test_plan():
     ]
     assert gpus.startswith("GPUs: +1 at the least (4 to 5), +4 at full scale (4 to 8).")
     assert routers.startswith("The number of routers follows the GPUs")
+
+
+def test_a_prefill_pool_gets_its_share_of_the_cores():
+    (model,) = resolver(LAPTOP).resolve(config({"pools": [{}, {"role": "prefill"}]})).models
+    assert [(pool.label, pool.threads) for pool in model.pools] == [("llamacpp", 4), ("prefill", 4)]
