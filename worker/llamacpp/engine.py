@@ -3,8 +3,9 @@
 import asyncio
 import threading
 from collections.abc import AsyncGenerator
-from contextlib import AsyncExitStack, aclosing
+from contextlib import AsyncExitStack, aclosing, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from cluster.config.engines import CacheType, KernelChoice
@@ -22,7 +23,7 @@ from worker.adapters import Adapters
 from worker.checks import check_generation, unsupported
 from worker.llamacpp.adapters import LoraLoader
 from worker.llamacpp.checks import check_request
-from worker.llamacpp.core.loop import BackgroundJob
+from worker.llamacpp.core.loop import MediaLackingError
 from worker.llamacpp.core.output import Output
 from worker.llamacpp.core.request_state import RequestState
 from worker.llamacpp.core.sequence import Sequence
@@ -94,23 +95,38 @@ class LlamaCppEngine:
             growth = len(layout.tokens) - len(request.prompt)
             yield TokenBatch((), finish=output.finish, media_tokens=growth)
             return
-        if layout.missing:
-            assert parts.encoder
-            await complete(self._loop, parts.encoder.encode(layout, self._loop.pause))
         async with AsyncExitStack() as held:
             adapter = await held.enter_async_context(self._adapters.use(request.adapter)) or 0
-            work: RequestState | BackgroundJob
             if request.inspection:
                 await held.enter_async_context(self._inspecting)
-                work = parts.inspector.run(request, output, adapter)
+                batches = submitted(self._loop, parts.inspector.run(request, output, adapter))
             else:
-                work = RequestState(request, output, adapter, layout)
-                await self._find_prefix(request, work.sequence, layout)
-                self._running[request.id] = work
-                held.callback(self._running.pop, request.id, None)
-            async with aclosing(submitted(self._loop, work)) as batches:
+                batches = self._run(request, RequestState(request, output, adapter, layout), layout)
+            async with aclosing(batches):
                 async for batch in batches:
                     yield batch
+
+    async def _run(
+        self, request: GenerateRequest, work: RequestState, layout: Layout
+    ) -> AsyncGenerator[TokenBatch, None]:
+        await self._find_prefix(request, work.sequence, layout)
+        cached = 0
+        if layout.missing:
+            reuse = await self._loop.call(partial(self._loop.scheduler.reuse, work.sequence))
+            cached = reuse.length
+        self._running[request.id] = work
+        try:
+            while True:
+                if layout.missing and (encoder := self._parts.encoder):
+                    await complete(self._loop, encoder.encode(layout, self._loop.pause, cached))
+                with suppress(MediaLackingError):
+                    async with aclosing(submitted(self._loop, work)) as batches:
+                        async for batch in batches:
+                            yield batch
+                    return
+                cached = 0
+        finally:
+            self._running.pop(request.id, None)
 
     async def encode(self, request: PoolingRequest) -> PoolingOutput:
         raise unsupported(request.task)

@@ -374,3 +374,17 @@ async def test_a_prefix_with_media_comes_back_from_disk_for_that_media_alone(
     assert (again.ids, chosen(again)) == (first.ids, pytest.approx(chosen(first), abs=0.02))
     other = await answer(start(), asked(picture(3)))
     assert other.cached_tokens < 3 + 90 + first.media_tokens
+
+
+@pytest.mark.parametrize("damaged", [False, True])
+async def test_media_is_encoded_again_only_if_its_stored_prefix_is_lost(
+    sensing, tmp_path, encoded, damaged
+):
+    asked = showing(picture(1), after=TEXT * 50, sampling=Sampling(seed=1))
+    engine = sensing(disk=(disk := Disk(tmp_path / "kv", 2**30)))
+    first = await answer(engine, asked)
+    await engine.close()
+    for path in disk.path.glob("*/*/*/*") if damaged else ():
+        path.write_bytes(b"")
+    again = await answer(sensing(disk=disk), asked)
+    assert (again.ids, len(encoded)) == (first.ids, 1 + damaged)

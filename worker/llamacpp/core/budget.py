@@ -26,7 +26,7 @@ class Budget:
             extra = min(extra, self.rows)
             self.rows -= extra
         end = min([start + 1 + extra, *(at for at in sequence.checkpoints if at > start)])
-        if sequence.embeddings:
+        if sequence.spans.ordered:
             end = sequence.spans.fit(start, end)
         # A span that cannot be divided overdraws the step.
         self.tokens = max(0, self.tokens - (end - start - 1))

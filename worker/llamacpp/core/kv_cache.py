@@ -100,11 +100,8 @@ class Slots:
         return self.pinned / self._capacity
 
     def longest_prefixes(self, tokens: list[int], salt: str = "") -> tuple[Prefix, Prefix]:
-        """The most of `tokens` that a sequence can go on from, and the most that has cells.
-
-        Some slot must be idle.
-        """
-        ready = cells = Prefix(self._idle[0], 0, salt)
+        """The most of `tokens` that a sequence can go on from, and the most that has cells."""
+        ready = cells = Prefix(self.all[0], 0, salt)
         for slot in self.all:
             length = common_length(slot.tokens, tokens) if slot.salt == salt else 0
             prefix = Prefix(slot, length, salt)
@@ -121,7 +118,7 @@ class Slots:
         return own + sum(cell not in self._pinned for cell in shared)
 
     def target(self, prefix: Prefix) -> Slot:
-        """The slot that claiming the prefix takes."""
+        """The slot that claiming the prefix takes. Some slot must be idle."""
         if self._is_whole(prefix):
             return prefix.slot
         # The rest of the source may be a conversation that comes back, so it stays if it can.

@@ -32,6 +32,10 @@ _POLL_S = 0.002  # While sequences only wait for a disk or a peer.
 _IDLE_TRANSFER_S = 0.005  # For which entries are moved while nothing is computed.
 
 
+class MediaLackingError(EngineError):
+    """The sequence has left the loop, and may join again once all of its media is encoded."""
+
+
 class Loop:
     """`run` occupies one thread. The other public methods but `pause` are for any thread.
 
@@ -65,13 +69,7 @@ class Loop:
 
     def interrupt(self, work: RequestState) -> None:
         """Its reader gets every token that its slot has the cache for, and then an error."""
-
-        def command() -> None:
-            if stream := self._streams.get(work):
-                deliver([(stream, UnavailableError("The sequence goes on elsewhere."))])
-                self._leave(work)
-
-        self.post(command)
+        self.post(partial(self._dismiss, work, UnavailableError("The sequence goes on elsewhere.")))
 
     async def call(self, function: Callable[[], Result]) -> Result:
         """What it gives between two steps."""
@@ -180,16 +178,23 @@ class Loop:
             if work is not self._turn:
                 work.close()
 
+    def _dismiss(self, work: RequestState, error: TokenyardError) -> None:
+        if stream := self._streams.get(work):
+            deliver([(stream, error)])
+            self._leave(work)
+
     def _step(self) -> bool:
         began = time.monotonic()
         computed = self._compute_batches()
+        if lacking := self.scheduler.lacking_media:
+            self._dismiss(self._live[lacking], MediaLackingError("Its media is not encoded."))
         now = time.monotonic()
         # Streams wait for saving and loading no longer than they wait for a step.
         due = now + ((now - began) / 2 if computed else _IDLE_TRANSFER_S)
         moved = self.scheduler.transfer()
         while moved and time.monotonic() < due and self.scheduler.transfer():
             pass
-        self._advanced = computed or moved
+        self._advanced = computed or moved or bool(lacking)
         return self._advanced
 
     def _compute_batches(self) -> bool:

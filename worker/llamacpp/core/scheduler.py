@@ -6,7 +6,7 @@ how wide their gap is.
 """
 
 from collections import deque
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from worker.llamacpp.core.budget import Budget
 from worker.llamacpp.core.cost_model import CostModel
@@ -22,6 +22,19 @@ _WORTH_WAITING = 16
 _STEPS_AHEAD, _SLOTS_AHEAD = 4, 2
 
 
+@dataclass(frozen=True, slots=True)
+class Reuse:
+    """What a sequence need not compute: a prefix of a slot, and then entries of the tiers."""
+
+    prefix: Prefix
+    entries: list[Entry]
+    common: int  # The most that it has in common with any slot.
+
+    @property
+    def length(self) -> int:
+        return self.entries[-1].end if self.entries else self.prefix.length
+
+
 class Scheduler:
     """First come, first served. Any one sequence must fit the cache by itself."""
 
@@ -35,6 +48,8 @@ class Scheduler:
     ) -> None:
         """With `drafts`, the cache must be able to take back any slot's last tokens."""
         self.preemptions = self.draft_tokens = self.accepted_draft_tokens = 0
+        # The next to be admitted, if it has lost media that was cached. The caller removes it.
+        self.lacking_media: Sequence | None = None
         self._slots = slots
         self._drafts = drafts
         self._max_sequences = max_sequences
@@ -66,9 +81,19 @@ class Scheduler:
         else:
             self._waiting.remove(sequence)
 
+    def reuse(self, sequence: Sequence) -> Reuse:
+        """If it were admitted now."""
+        reusable = sequence.reusable
+        ready, cells = self._slots.longest_prefixes(reusable, sequence.salt)
+        if self._offloader and sequence.chain:
+            entries = self._offloader.match(sequence.chain, cells.length, len(reusable))
+            if entries and entries[-1].end > ready.length:
+                return Reuse(replace(cells, length=entries[0].start), entries, cells.length)
+        return Reuse(ready, [], cells.length)
+
     def schedule(self) -> list[Chunk]:
         """Plan a step, and clear the cells for it. Every running sequence advances or loads."""
-        self._in_the_way = None
+        self._in_the_way = self.lacking_media = None
         while self._owed() > self._slots.room:
             self._preempt()
         budget = Budget(self._step_tokens - len(self._running))
@@ -165,30 +190,27 @@ class Scheduler:
             self._offloader.note_idle(slot)
 
     def _admit(self, sequence: Sequence) -> Slot | None:
-        reusable, chain = sequence.reusable, sequence.chain
-        prefix, cells = self._slots.longest_prefixes(reusable, sequence.salt)
-        reused = prefix.length
-        entries: list[Entry] = []
-        if self._offloader and chain:
-            entries = self._offloader.match(chain, cells.length, len(reusable))
-        if loads := bool(entries and entries[-1].end > reused):
-            prefix, reused = replace(cells, length=entries[0].start), entries[-1].end
+        reuse = self.reuse(sequence)
+        prefix = reuse.prefix
+        if sequence.lacks_media(reuse.length):
+            self.lacking_media = sequence
+            return None
         needed = self._slots.cost(prefix) + len(sequence.tokens) - prefix.length + self._owed()
         # Leave a cell for each stream's next token, or the next step would undo this admission.
         if needed + len(self._running) > self._slots.room:
             return None
-        if self._better_prefix_is_coming(sequence, reusable, reused):
+        if self._better_prefix_is_coming(sequence, reuse.length):
             return None
         self._in_the_way = self._unsaved_victim(sequence, prefix)
         if self._in_the_way:
             return None
-        if sequence.checkpoints and cells.length > reused:
-            sequence.checkpoints.add(cells.length)  # Two prompts part here, and so may a third.
-        slot = self._running[sequence] = self._slots.claim(prefix, chain)
-        if self._offloader and chain and loads:
-            self._loading[sequence] = self._offloader.begin(chain, entries)
+        if sequence.checkpoints and reuse.common > reuse.length:
+            sequence.checkpoints.add(reuse.common)  # Two prompts part here, and so may a third.
+        slot = self._running[sequence] = self._slots.claim(prefix, sequence.chain)
+        if self._offloader and sequence.chain and reuse.entries:
+            self._loading[sequence] = self._offloader.begin(sequence.chain, reuse.entries)
         else:
-            sequence.start_from(reused)
+            sequence.start_from(reuse.length)
         return slot
 
     def _unsaved_victim(self, sequence: Sequence, prefix: Prefix) -> Slot | None:
@@ -198,9 +220,9 @@ class Scheduler:
             return target
         return self._slots.first_unsaved(len(sequence.tokens) - prefix.length + self._owed())
 
-    def _better_prefix_is_coming(self, sequence: Sequence, tokens: list[int], reused: int) -> bool:
+    def _better_prefix_is_coming(self, sequence: Sequence, reused: int) -> bool:
         """Whether a running sequence is about to compute much of what this one lacks."""
-        if reused == len(tokens):
+        if reused == len(tokens := sequence.reusable):
             return False
         enough = min(reused + _WORTH_WAITING, len(tokens))
         for other, slot in self._running.items():

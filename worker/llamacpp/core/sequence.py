@@ -22,6 +22,7 @@ class Sequence:
     draft: list[int] = field(default_factory=list)
     matched: int = 0
     # Its media, whose tokens have negative ids, and the rows that each such id stands for.
+    # Media that is expected from the cache is not encoded, and has none.
     spans: Spans = field(default_factory=Spans)
     embeddings: Mapping[int, Floats] = field(default_factory=dict)
     chain: Chain | None = None  # With none, its cache stays in its slot.
@@ -30,6 +31,10 @@ class Sequence:
     @property
     def scoring(self) -> bool:
         return self.scored < self.to_score
+
+    def lacks_media(self, start: int) -> bool:
+        spans = (span for span in self.spans.ordered if span.end > start)
+        return any(self.tokens[span.start] not in self.embeddings for span in spans)
 
     def start_from(self, length: int) -> None:
         if self.cached is None:

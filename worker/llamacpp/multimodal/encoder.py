@@ -44,9 +44,10 @@ class MultimodalEncoder:
             raise RequestError("The prompt ends with media: put some text after it.", "messages")
         return layout
 
-    def encode(self, layout: Layout, pause: Pause) -> BackgroundJob:
-        """Fill in the embeddings, a chunk at each turn."""
-        for key, chunk in layout.missing.items():
+    def encode(self, layout: Layout, pause: Pause, start: int = 0) -> BackgroundJob:
+        """Fill in the embeddings of the tokens from `start` on, a chunk at each turn."""
+        for key in [key for key, (_, end) in layout.missing.items() if end > start]:
+            chunk, _ = layout.missing.pop(key)
             # Another request may have come to it first.
             if (encoded := self._cache.get(key)) is None:
                 with self._buffer.holding(chunk):
@@ -77,7 +78,7 @@ class MultimodalEncoder:
         if encoded := self._cache.get(key):
             layout.embeddings |= encoded
         else:
-            layout.missing[key] = chunk
+            layout.missing[key] = chunk, spans[-1].end if spans else start
 
 
 def _id(key: str, span: int) -> int:

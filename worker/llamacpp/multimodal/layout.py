@@ -19,7 +19,8 @@ class Layout:
     tokens: list[int] = field(default_factory=list)
     spans: Spans = field(default_factory=Spans)
     embeddings: Encoded = field(default_factory=dict)
-    missing: dict[str, MediaChunk] = field(default_factory=dict)  # What `embeddings` still lacks.
+    # What `embeddings` still lacks, each with where its last span ends.
+    missing: dict[str, tuple[MediaChunk, int]] = field(default_factory=dict)
     # By how many tokens the prompt has grown at the end of each of its media.
     growth: list[int] = field(default_factory=list)
 
