@@ -20,6 +20,7 @@ from cluster.protocol.engine import (
     ModelTask,
     PoolingOutput,
     PoolingRequest,
+    Sampling,
     TokenBatch,
 )
 from cluster.protocol.inspection_limits import check_inspection
@@ -136,7 +137,7 @@ class VllmEngine:
         engine = cls(launched, plan, scratch, slots)
         try:
             await engine._run_trials()
-        except UnavailableError as error:
+        except TokenyardError as error:
             await engine.close()
             log = "See the replica's log."
             raise ModelError(f"vLLM started, and stopped on its first request. {log}") from error
@@ -218,7 +219,7 @@ class VllmEngine:
         with translated(self._has_stopped):
             prompt = await self._processor.render(request)
         expanded = fitted(request, prompt["prompt_token_ids"], self._model)
-        sequence = VllmSequence(expanded, self._model)
+        sequence = VllmSequence(replace(expanded, sampling=Sampling(temperature=0)), self._model)
         async with self._submit(request, sequence, prompt, self._name(request)) as submission:
             yield replace(submission, for_peer=True)
 

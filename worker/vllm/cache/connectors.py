@@ -102,9 +102,11 @@ def _check_folder(plan: CachePlan) -> None:
 @contextmanager
 def _side_channel(plan: CachePlan) -> Iterator[dict[str, str]]:
     host = side_channel_host()
-    defaults = {"UCX_NET_DEVICES": "lo"} if is_loopback(host) else {}  # Or it listens on all.
+    variables = {HOST_VARIABLE: host}
+    if is_loopback(host):  # Or UCX listens on every interface.
+        variables["UCX_NET_DEVICES"] = os.environ.get("UCX_NET_DEVICES", "lo")
     if plan.recurrent:
-        defaults["VLLM_SSM_CONV_STATE_LAYOUT"] = "DS"  # The only one that NIXL can read.
+        variables["VLLM_SSM_CONV_STATE_LAYOUT"] = "DS"  # The only one that NIXL can read.
     # vLLM waits for ever if its port is taken. Bound like this, the port is kept for it alone.
     with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as placeholder:
         placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -112,10 +114,7 @@ def _side_channel(plan: CachePlan) -> Iterator[dict[str, str]]:
             placeholder.bind((host, 0))
         except OSError as error:
             raise ConfigError(f"NIXL cannot listen on {HOST_VARIABLE}={host}: {error}") from error
-        yield {name: os.environ.get(name, value) for name, value in defaults.items()} | {
-            HOST_VARIABLE: host,
-            "VLLM_NIXL_SIDE_CHANNEL_PORT": str(placeholder.getsockname()[1]),
-        }
+        yield variables | {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(placeholder.getsockname()[1])}
 
 
 @contextmanager

@@ -13,7 +13,7 @@ _HARMLESS = {
     *("max_num_seqs", "max_num_batched_tokens", "long_prefill_token_threshold"),
     *("scheduling_policy", "async_scheduling", "enforce_eager", "compilation_config"),
     *("disable_log_stats", "enable_log_requests", "kv_events_config", "kv_transfer_config"),
-    # NIXL converts between sizes, and vLLM puts the size into the names of its folders.
+    # NIXL converts between sizes. On disk, the size is part of the device.
     *("tensor_parallel_size", "distributed_executor_backend"),
 }
 _MODEL_FILES = ("*.safetensors", "*.bin", "*.pt", "*.py", "config.json", "*processor_config.json")

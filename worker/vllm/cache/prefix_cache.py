@@ -48,7 +48,7 @@ class VllmCache:
         length = max(tracker.block_tokens, BLOCK_TOKENS) * 2 + 1
         if not tracker.works or length >= self._context_length:
             return
-        request = GenerateRequest("trial", (10,) * length, 2, cache_salt="\0trial")
+        request = GenerateRequest("trial", (10,) * length, 2, cache_salt="trial")
         async with self._submit(request) as submission:
             async for _ in tracker.outputs(submission):
                 pass

@@ -27,6 +27,7 @@ SERIAL = "tokenyard_serial"  # The key in `extra_args` by which a report names a
 
 _TIERS = {"GPU": Tier.ENGINE, "CPU": Tier.MEMORY}  # The disk's files tell of themselves.
 _REMEMBERED_READS = 2**16
+_MOST_EVENTS = 2**21
 
 
 @dataclass(slots=True)
@@ -99,6 +100,8 @@ class Reporter:
             self._requests[extra[SERIAL]] = request, 0
 
     def _published(self, batch: Any) -> None:
+        if len(self._report.events) > _MOST_EVENTS:
+            raise OverflowError("The replica has stopped taking reports.")
         for event in batch.events:
             kind = type(event).__name__
             if kind == "AllBlocksCleared":

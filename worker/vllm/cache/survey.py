@@ -24,13 +24,14 @@ def survey(config: Any, arguments: Mapping[str, Any], hooks: Set[Hook], release:
 
     model = config.model_config
     on_gpu = not current_platform.is_cpu()
+    name = current_platform.get_device_name() if on_gpu else "cpu"
     return Survey(
         version=version_of(release),
         hooks=hooks,
         kv_format=digest(kv_format(release, arguments), str(model.dtype), on_gpu),
         # On loopback it can reach no replica of another machine.
         reach=socket.gethostname() if is_loopback(side_channel_host()) else "",
-        device=current_platform.get_device_name() if on_gpu else "cpu",
+        device=f"{config.parallel_config.tensor_parallel_size} x {name}",
         offloads=on_gpu,
         has_nixl=find_spec("nixl") is not None,
         caches_prefixes=model.runner_type != "pooling"

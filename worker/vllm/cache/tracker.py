@@ -46,9 +46,10 @@ class Tracker:
         serial, transfer = next(self._serials), dict(transfer or {})
         if self._has_connector and not submission.prefix.keep_prefix:
             transfer["max_offload_tokens"] = 0
-        extra = {SERIAL: serial} | ({"kv_transfer_params": transfer} if transfer else {})
+        extra: dict[str, Any] = {"kv_transfer_params": transfer} if transfer else {}
         sequence = TrackedSequence(submission.prefix, submission.media_tokens)
         if self.works:
+            extra[SERIAL] = serial
             self._sequences[serial] = sequence
             if not submission.for_peer:
                 self._of_clients.add(sequence)
