@@ -70,8 +70,8 @@ def test_a_busy_router_does_not_keep_a_cap_of_one_to_itself():
         routers.request(number, cap=1)
         routers.exchange()
     while routers.permits:
-        routers.exchange()
-        routers.exchange()
+        for _ in range(3):
+            routers.exchange()
         (entry,) = routers.running
         served.append(entry[0])
         routers.release(entry)
