@@ -45,6 +45,10 @@ class ForbiddenError(TokenyardError):
     """The API key does not allow this."""
 
 
+class StoppedError(TokenyardError):
+    """An operator stopped the request."""
+
+
 class OverloadedError(TokenyardError):
     """The model's queue is full. The same request may succeed later."""
 

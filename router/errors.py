@@ -16,6 +16,8 @@ class ErrorClass(NamedTuple):
 
     @property
     def outcome(self) -> Outcome:
+        if self.reason == "operator":
+            return "cancelled"
         return "refused" if self.status < 500 else "failed"
 
 
@@ -27,6 +29,8 @@ _CLASSES: dict[type, ErrorClass] = {
     errors.ContextLengthError: ErrorClass(400, "context_length", "context_length_exceeded"),
     errors.UnknownKeyError: ErrorClass(401, "unknown_key", "invalid_api_key"),
     errors.ForbiddenError: ErrorClass(403, "forbidden", "forbidden"),
+    # No SDK retries a 403, which would start the work again.
+    errors.StoppedError: ErrorClass(403, "operator", "stopped_by_operator"),
     errors.UnknownModelError: ErrorClass(404, "unknown_model", "model_not_found"),
     errors.BodyTooLargeError: ErrorClass(413, "too_large", "body_too_large"),
     errors.OverloadedError: ErrorClass(429, "overloaded", "queue_full"),

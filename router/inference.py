@@ -17,6 +17,7 @@ from router.models.registry import ModelRegistry, Served
 from router.pipelines.abort import AbortableEngine, AbortHandle, InflightRequests
 from router.pipelines.embed import Input, Vectors, embed
 from router.pipelines.generate import generate
+from router.pipelines.open_requests import OpenRequests
 from router.pipelines.request_group import RequestGroup
 from router.telemetry.metrics import MetricsRegistry
 from router.telemetry.request_log import options_of, present, spelled
@@ -38,6 +39,7 @@ class Inference:
         rates: Rates,
         caps: SequenceCaps,
         inflight: InflightRequests,
+        open_requests: OpenRequests,
         metrics: MetricsRegistry,
     ) -> None:
         self.models = models
@@ -45,6 +47,7 @@ class Inference:
         self._rates = rates
         self._caps = caps
         self._inflight = inflight
+        self._open_requests = open_requests
         self._metrics = metrics
 
     def configure(self, config: Config) -> None:
@@ -94,7 +97,7 @@ class Inference:
         metrics = self._begin(context, served, options)
         engine = self._admit(context, served, metrics)
         work = partial(embed, context, served.model, engine, inputs, dimensions, truncate_to)
-        vectors = await self._unless_revoked(context, work)
+        vectors = await self._unless_ended(context, work)
         context.unfinished = False
         metrics.answered()
         if context.keeps_text:
@@ -104,7 +107,7 @@ class Inference:
 
     async def ready(self, context: RequestContext, served: Served) -> EngineInfo:
         """What the model's pools can do. It spends no rate, but wakes a model that never ran."""
-        return await self._unless_revoked(context, Failover(served.admission, context).ready)
+        return await self._unless_ended(context, Failover(served.admission, context).ready)
 
     def _begin(
         self, context: RequestContext, served: Served, options: dict[str, Any]
@@ -132,11 +135,14 @@ class Inference:
         context.usage.subscribe(metrics.count_usage)
         return engine
 
-    async def _unless_revoked(
+    async def _unless_ended(
         self, context: RequestContext, work: Callable[[], Awaitable[Result]]
     ) -> Result:
         abort = AbortHandle()
-        with self._keys.on_revocation(context.caller.key, abort.fail):
+        with (
+            self._keys.on_revocation(context.caller.key, abort.fail),
+            self._open_requests.listed(context, abort),
+        ):
             return await abort.complete(work)
 
     @asynccontextmanager
@@ -151,6 +157,7 @@ class Inference:
             context.held(),
             self._keys.on_revocation(caller.key, abort.fail),
             self._inflight.listed((caller.key.tenant, caller.request_id or ""), abort),
+            self._open_requests.listed(context, abort),
         ):
             try:
                 async with start as generation:

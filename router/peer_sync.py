@@ -1,4 +1,4 @@
-"""This router's side of what routers tell each other: demand, spent rates and orders to stop."""
+"""This router's side of what routers tell each other: demand, use of limits, and orders."""
 
 from collections.abc import Mapping
 
@@ -6,6 +6,7 @@ from cluster.control.cache_directory import CacheUpdate
 from cluster.control.peer_sync import Heartbeat, PeerState
 from router.fleet.fleet import Fleet
 from router.pipelines.abort import InflightRequests
+from router.pipelines.open_requests import OpenRequests
 from router.tenants.rates import Rates
 from router.tenants.sequence_caps import SequenceCaps
 
@@ -18,12 +19,14 @@ class PeerSync:
         rates: Rates,
         caps: SequenceCaps,
         inflight: InflightRequests,
+        open_requests: OpenRequests,
     ) -> None:
         self.router = router
         self._fleet = fleet
         self._rates = rates
         self._caps = caps
         self._inflight = inflight
+        self._open_requests = open_requests
 
     def heartbeat(self) -> Heartbeat:
         self._fleet.forget_idle_tenants()
@@ -36,6 +39,8 @@ class PeerSync:
             *stops,
             self._fleet.cache_serials(),
             claims=self._caps.take_claims(),
+            list_orders=self._open_requests.orders,
+            listing=self._open_requests.answer(),
         )
 
     def hear(self, heartbeat: Heartbeat, peers: PeerState) -> None:
@@ -43,6 +48,7 @@ class PeerSync:
         self._rates.settle(heartbeat.spent, peers.spent, len(peers.demands))
         self._caps.settle(peers.allowances, len(peers.demands))
         self._inflight.hear(heartbeat, peers)
+        self._open_requests.hear(heartbeat.list_orders, peers)
         self._fleet.share_with(peers.demands)
 
     def hear_caches(self, updates: Mapping[str, CacheUpdate]) -> None:

@@ -6,6 +6,7 @@ from router.inference import Inference
 from router.models.registry import ModelRegistry
 from router.peer_sync import PeerSync
 from router.pipelines.abort import InflightRequests
+from router.pipelines.open_requests import OpenRequests
 from router.store.store import ResponseStore
 from router.telemetry.metrics import MetricsRegistry
 from router.telemetry.reporter import MetricsReporter, ReadAggregator
@@ -27,10 +28,13 @@ class Service:
         self.fleet = Fleet(connect)
         self.models = ModelRegistry(self.fleet)
         self.inflight = InflightRequests()
+        self.open_requests = OpenRequests(name, self.inflight)
         self.metrics = MetricsRegistry()
         self.store = ResponseStore(self.keys)
-        self.inference = Inference(self.models, self.keys, rates, caps, self.inflight, self.metrics)
-        self.peers = PeerSync(name, self.fleet, rates, caps, self.inflight)
+        self.inference = Inference(
+            self.models, self.keys, rates, caps, self.inflight, self.open_requests, self.metrics
+        )
+        self.peers = PeerSync(name, self.fleet, rates, caps, self.inflight, self.open_requests)
         self.reporter = MetricsReporter(name, self.metrics, self.fleet, read)
 
     def configure(self, config: Config) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from cluster.control.open_requests import Listing
 from cluster.control.sequence_caps import Claim, allowance
 
 ABSENT_AFTER_S = 3.0
@@ -31,6 +32,8 @@ class Heartbeat:
     # How far it knows the cache of each replica that it follows. See `CacheIndex`.
     cache_serials: Mapping[str, int] = field(default_factory=dict)
     claims: Mapping[str, Claim] = field(default_factory=dict)  # By tenant, of those with a cap.
+    list_orders: frozenset[str] = frozenset()  # One for each operator who waits for a list.
+    listing: Listing | None = None  # Only while another router asks for it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +45,8 @@ class PeerState:
     stop_orders: Mapping[str, RequestId] = field(default_factory=dict)
     stop_answers: tuple[Mapping[str, bool], ...] = ()
     allowances: Mapping[str, int] = field(default_factory=dict)  # For each of its claims.
+    list_orders: frozenset[str] = frozenset()
+    listings: tuple[Listing | None, ...] = ()  # Only for a router that asks.
 
 
 @dataclass(slots=True)
@@ -73,6 +78,8 @@ class PeerTable:
             stop_orders={k: v for other in heartbeats for k, v in other.stop_orders.items()},
             stop_answers=tuple(other.stop_answers for other in heartbeats),
             allowances=allowances,
+            list_orders=frozenset().union(*(other.list_orders for other in heartbeats)),
+            listings=tuple(other.listing for other in heartbeats if heartbeat.list_orders),
         )
 
     def demand(self, pool: PoolId, now: float) -> int:

@@ -11,6 +11,7 @@ from cluster.version import VERSION
 from deployments.bench.command import bench
 from deployments.cli.check import check
 from deployments.cli.offline import parse, plan, render, validate
+from deployments.cli.open_requests import requests, stop
 from deployments.cli.serve import serve
 from deployments.cli.status import status
 
@@ -20,7 +21,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in serve, validate, render, parse, check, status, plan, bench:
+for command in serve, validate, render, parse, check, status, requests, stop, plan, bench:
     app.command()(command)
 
 

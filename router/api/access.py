@@ -21,7 +21,7 @@ REPLICA_HEADER = "x-tokenyard-replica"
 _PROBES = {"/health", "/ready"}
 OPEN_PATHS = {*_PROBES, "/console"}
 _CONSOLE_SCRIPT = re.compile(r"/console/\w+\.js")
-_OPERATORS_ONLY = {"/status", "/metrics"}
+_OPERATORS_ONLY = {"status", "metrics", "requests"}  # By a path's first segment.
 
 
 class Access:
@@ -44,8 +44,8 @@ class Access:
     def _identify(self, context: RequestContext, path: str, headers: Headers) -> Caller:
         key = self._keys.find(_secret(headers))
         context.tenant, context.key_name = key.tenant, key.name
-        if path in _OPERATORS_ONLY and not key.operator:
-            raise ForbiddenError(f"{path} needs an operator's key.")
+        if (first := path[1:].partition("/")[0]) in _OPERATORS_ONLY and not key.operator:
+            raise ForbiddenError(f"/{first} needs an operator's key.")
         request_id = headers.get("x-request-id")  # Serve gives one to a request that has none.
         pool, limits = headers.get(POOL_HEADER), self._keys.limits_of(key.tenant)
         return Caller(key, _priority(headers), pool, request_id=request_id, limits=limits)

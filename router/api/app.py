@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 
 from cluster.config.validation import complaint, location
 from cluster.errors import RequestError
+from router.api import open_requests
 from router.api.access import Access
 from router.api.anthropic import errors as anthropic_errors
 from router.api.anthropic import routes as anthropic
@@ -58,6 +59,7 @@ def build_app(service: Service, snapshot: Callable[[], Awaitable[ClusterSnapshot
     for protocol in protocols:
         app.include_router(protocol.api)
     app.include_router(console.routes(service.inference))
+    open_requests.add_routes(app, service.open_requests)
     refuse = partial(refusal, protocols)
 
     @app.get("/health")

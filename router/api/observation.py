@@ -53,7 +53,7 @@ class _Recording:
         self._service = service
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"][1:].partition("/")[0] in _UNRECORDED:
+        if scope["type"] != "http" or _is_unrecorded(scope["path"]):
             context = RequestContext()
         else:
             context = self._begin(scope)
@@ -97,6 +97,11 @@ class _Recording:
             entry["trace_id"] = format_trace_id(span.get_span_context().trace_id)
         if logs:
             REQUEST_LOG.info(json.dumps(entry | texts_of(context) if context.keeps_text else entry))
+
+
+def _is_unrecorded(path: str) -> bool:
+    """The console polls the list of requests. A stop, below that path, is recorded."""
+    return path == "/requests" or path[1:].partition("/")[0] in _UNRECORDED
 
 
 def _last(values: list[str]) -> str:

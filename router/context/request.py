@@ -60,6 +60,7 @@ class RequestContext:
     omitted: set[str] = field(default_factory=set)  # What the model did not get, by kind.
     origins: list[Origin] = field(default_factory=list)
 
+    running: int = 0  # Its sequences that are on a replica now.
     queue_s: float = 0.0
     admitted_s: float | None = None
     first_token_s: float | None = None

@@ -110,6 +110,7 @@ class Failover:
                 sent, generated = self._sourced(request, queued.assignment, source), list[int]()
                 successor = partial(self._successor, request, generated, affinity_key)
                 handover = Handover(self._admission, queued.assignment, sent, successor)
+                self._context.running += 1
                 try:
                     async with aclosing(self._attempt(sent, queued.assignment, handover)) as events:
                         async for event in events:
@@ -122,6 +123,8 @@ class Failover:
                 except UnavailableError as error:
                     failures += not handover.reserved
                     self._note_break(error, handover, failures)
+                finally:
+                    self._context.running -= 1
                 self._admission.release(queued)
                 request = _resumed(request, generated)
                 source = handover.source if handover.reserved else None

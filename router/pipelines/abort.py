@@ -5,7 +5,7 @@ import secrets
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping
 from contextlib import aclosing, contextmanager
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from cluster.control.peer_sync import ABSENT_AFTER_S, Heartbeat, PeerState, RequestId
 from cluster.errors import RequestError, UnavailableError
@@ -103,6 +103,10 @@ class AbortableEngine:
             accepting.cancel()
 
 
+class Stoppable(Protocol):
+    def stop(self) -> None: ...
+
+
 @dataclass(slots=True)
 class _Order:
     target: RequestId
@@ -115,14 +119,18 @@ class InflightRequests:
 
     def __init__(self) -> None:
         # Clients may send one id more than once.
-        self._handles: dict[RequestId, set[AbortHandle]] = {}
+        self._handles: dict[RequestId, set[Stoppable]] = {}
         self._orders: dict[str, _Order] = {}
         self._has_peers = False
         self.expects_peers = False  # By the configuration, though none may have been heard yet.
         self.answers: Mapping[str, bool] = {}
 
+    @property
+    def is_alone(self) -> bool:
+        return not (self.expects_peers or self._has_peers)
+
     @contextmanager
-    def listed(self, target: RequestId, handle: AbortHandle) -> Iterator[None]:
+    def listed(self, target: RequestId, handle: Stoppable) -> Iterator[None]:
         handles = self._handles.setdefault(target, set())
         handles.add(handle)
         try:
@@ -135,7 +143,7 @@ class InflightRequests:
     async def stop(self, target: RequestId) -> bool:
         """Whether any router was running the request."""
         order = _Order(target, self._stop_here(target))
-        if not (self.expects_peers or self._has_peers):
+        if self.is_alone:
             return order.found
         self._orders[name := secrets.token_hex(8)] = order
         try:

@@ -5,6 +5,7 @@ import { chartMetrics } from "./charts.js";
 import { showCluster } from "./cluster.js";
 import { byId, fill } from "./dom.js";
 import { draft, startChat } from "./playground.js";
+import { offerRequests } from "./requests.js";
 import { showModels } from "./settings.js";
 import { openTab } from "./tabs.js";
 
@@ -57,6 +58,7 @@ async function refresh(stale, signal) {
 function showOperations(allowed) {
   for (const id of OPERATIONS) byId(id).hidden = !allowed;
   byId("no-cluster").hidden = allowed;
+  offerRequests(allowed);
 }
 
 function showPulse(state, text) {
