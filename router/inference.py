@@ -63,7 +63,9 @@ class Inference:
         metrics = self._begin(context, served, options_of(task))
         served.model.check_generates()
         abort = abort or AbortHandle()
-        engine = AbortableEngine(self._admit(context, served, metrics), abort)
+        engine = AbortableEngine(
+            self._admit(context, served, metrics, task.seed is not None), abort
+        )
         start = generate(context, metrics, served.model, engine, task, self._media)
         return self._abortable(context, abort, start)
 
@@ -117,7 +119,9 @@ class Inference:
         context.unfinished = True
         return RequestMetrics(self._metrics, context)
 
-    def _admit(self, context: RequestContext, served: Served, metrics: RequestMetrics) -> Failover:
+    def _admit(
+        self, context: RequestContext, served: Served, metrics: RequestMetrics, seeded: bool = False
+    ) -> Failover:
         key, limits = context.caller.key, context.caller.limits
         engine = Failover(
             served.admission,
@@ -127,6 +131,7 @@ class Inference:
             min_prefill_tokens=served.model.config.min_prefill_tokens,
             metrics=metrics,
             caps=self._caps,
+            seeded=seeded,
         )
         self._rates.admit(key, limits)
         spend_tokens = self._rates.token_spender(key, limits)

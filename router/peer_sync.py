@@ -41,6 +41,7 @@ class PeerSync:
             claims=self._caps.take_claims(),
             list_orders=self._open_requests.orders,
             listing=self._open_requests.answer(),
+            slot_use=self._fleet.slot_use(),
         )
 
     def hear(self, heartbeat: Heartbeat, peers: PeerState) -> None:
@@ -49,6 +50,7 @@ class PeerSync:
         self._caps.settle(peers.allowances, len(peers.demands))
         self._inflight.hear(heartbeat, peers)
         self._open_requests.hear(heartbeat.list_orders, peers)
+        self._fleet.hear_slot_uses(peers.slot_uses)
         self._fleet.share_with(peers.demands)
 
     def hear_caches(self, updates: Mapping[str, CacheUpdate]) -> None:

@@ -153,6 +153,7 @@ class Limits(Section):
     max_request_memory_bytes: Count = 1024**3  # For all of a router's bodies and prompts.
     max_queue: CountOrZero | None = None  # Unset, it follows the model's slots.
     queue_timeout_s: Amount = 60
+    pause_after_s: Amount | None = None  # Unset, 5 or half of `queue_timeout_s` if that is less.
     wake_timeout_s: Amount = 300
     stall_timeout_s: Annotated[Amount, Field(ge=3)] = 60
     drain_timeout_s: Seconds = 600

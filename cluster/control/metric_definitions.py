@@ -58,6 +58,9 @@ FAILOVERS = _counter("tokenyard_failovers_total", "Times that a sequence lost it
 HANDOVERS = _counter(
     "tokenyard_handovers_total", "Running sequences that moved off a draining replica."
 )
+PAUSES = _counter(
+    "tokenyard_pauses_total", "Running sequences that gave up their slot to another tenant."
+)
 REMOTE_PREFILLS = _counter(
     "tokenyard_remote_prefills_total",
     "Long prompts for a prefill pool: done there, skipped as it had no room, or failed.",

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-State = Literal["running", "waiting"]
+State = Literal["running", "waiting", "paused"]
 
 
 @dataclass(frozen=True, slots=True)

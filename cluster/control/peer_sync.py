@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from cluster.control.open_requests import Listing
 from cluster.control.sequence_caps import Claim, allowance
+from cluster.control.slot_use import SlotUse
 
 ABSENT_AFTER_S = 3.0
 
@@ -34,6 +35,7 @@ class Heartbeat:
     claims: Mapping[str, Claim] = field(default_factory=dict)  # By tenant, of those with a cap.
     list_orders: frozenset[str] = frozenset()  # One for each operator who waits for a list.
     listing: Listing | None = None  # Only while another router asks for it.
+    slot_use: Mapping[PoolId, SlotUse] = field(default_factory=dict)  # Where some wait long.
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +49,7 @@ class PeerState:
     allowances: Mapping[str, int] = field(default_factory=dict)  # For each of its claims.
     list_orders: frozenset[str] = frozenset()
     listings: tuple[Listing | None, ...] = ()  # Only for a router that asks.
+    slot_uses: tuple[Mapping[PoolId, SlotUse], ...] = ()
 
 
 @dataclass(slots=True)
@@ -78,6 +81,7 @@ class PeerTable:
             stop_orders={k: v for other in heartbeats for k, v in other.stop_orders.items()},
             stop_answers=tuple(other.stop_answers for other in heartbeats),
             allowances=allowances,
+            slot_uses=tuple(other.slot_use for other in heartbeats if other.slot_use),
             list_orders=frozenset().union(*(other.list_orders for other in heartbeats)),
             listings=tuple(other.listing for other in heartbeats if heartbeat.list_orders),
         )

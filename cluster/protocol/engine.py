@@ -234,6 +234,8 @@ class EngineInfo:
     tasks: frozenset[ModelTask] = frozenset({ModelTask.GENERATE})
     # Replicas with the same can use each other's caches. Empty if it can use none.
     kv_format: str = ""
+    # Whether a sequence that goes on from `generated` draws what its seed would have given.
+    resumes_seeds: bool = False
 
 
 @dataclass(frozen=True, slots=True)

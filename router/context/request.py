@@ -67,6 +67,7 @@ class RequestContext:
     usage: UsageCounter = field(default_factory=UsageCounter)
     finishes: list[str] = field(default_factory=list)
     failovers: int = 0
+    pauses: int = 0
     tool_calls: int = 0
     broken_tool_calls: int = 0
     prompts: list[str] = field(default_factory=list)

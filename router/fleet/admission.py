@@ -12,6 +12,7 @@ from cluster.errors import OverloadedError, TokenyardError, UnavailableError
 from cluster.protocol.replica import ReplicaMessage
 from router.fleet.balancer import PoolBalancer, SlotLease
 from router.fleet.fair_queue import FairQueue, Lane
+from router.fleet.pausing import Pausing
 from router.fleet.routing import Routing
 
 _RECHECK_S = 0.25
@@ -38,6 +39,7 @@ class QueuedRequest:
     cost: float = 0.0
     # Whether the answer has begun. If so, neither a full queue nor a long one may refuse it.
     begun: Callable[[], bool] = lambda: False
+    paused: bool = False  # If so, it goes before its tenant's other requests.
     passed_over: tuple[str, ...] = ()  # Prefill pools that had no room for its prompt.
     first_turn_at: float = math.inf
     assignment: Assignment | None = None
@@ -48,6 +50,7 @@ class QueuedRequest:
 class Admission:
     def __init__(self, model: str, pools: Mapping[str, PoolBalancer], limits: Limits) -> None:
         self.pools: Mapping[str, PoolBalancer] = {}  # In order of preference.
+        self.pausing = Pausing(self)
         self._model = model
         self._queue: FairQueue[QueuedRequest] = FairQueue()
         self._running: dict[QueuedRequest, Assignment] = {}
@@ -140,6 +143,15 @@ class Admission:
                 break
         return queued.assignment
 
+    def send_to(self, queued: QueuedRequest, pool: str, replica: str) -> None:
+        """Take a waiting request out of its turn, to a replica where a sequence will be paused."""
+        assert queued.routing
+        self._queue.discard(queued.lane, queued)
+        lease = self.pools[pool].take_on(replica, queued.routing)
+        queued.assignment = self._running[queued] = Assignment(pool, self.pools[pool], lease)
+        queued.settled.set()
+        self.charge(queued.lane.tenant, queued.cost)
+
     def pass_over(self, queued: QueuedRequest, pools: tuple[str, ...]) -> None:
         """Until its first token, it counts as demand for these prefill pools."""
         queued.passed_over = pools
@@ -153,7 +165,7 @@ class Admission:
     async def wait(self, queued: QueuedRequest) -> None:
         """Wait for its turn."""
         try:
-            self._queue.push(queued.lane, queued)
+            self._queue.push(queued.lane, queued, first=queued.paused)
             self.dispatch()
             self._shed()
             await self._until_settled(queued)

@@ -30,6 +30,7 @@ async def attempt(
     pinned: bool,
     most_silence_s: float = math.inf,
     on_message: Callable[[], None] = lambda: None,
+    is_paused: Callable[[], bool] = lambda: False,
 ) -> AsyncGenerator[Started | TokenBatch | PoolingOutput, None]:
     """Unless it is `pinned` to the lease's replica, Serve chooses one by its load."""
     balancer, lease = assignment.balancer, assignment.lease
@@ -42,7 +43,8 @@ async def attempt(
                 async with asyncio.timeout(silence):
                     message = await anext(messages)
             except (UnavailableError, TimeoutError, StopAsyncIteration) as error:
-                if replica:
+                # A replica that ends a stream because it was told to is well.
+                if replica and (isinstance(error, TimeoutError) or not is_paused()):
                     balancer.eject(replica)
                 if isinstance(error, TimeoutError):
                     raise UnavailableError(f"A replica was silent for {silence:g} s.") from None

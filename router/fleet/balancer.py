@@ -150,6 +150,13 @@ class PoolBalancer:
         self._hold(lease)
         return lease
 
+    def take_on(self, replica: str, routing: Routing) -> SlotLease:
+        """A place in a full replica's own queue, for a slot that is about to be freed."""
+        holdings = self.holdings(routing)
+        self._affinity.place(routing, [replica], holdings)
+        self._hold(lease := SlotLease(replica, routing, True, holdings))
+        return lease
+
     def hear(self, lease: SlotLease, message: ReplicaMessage) -> None:
         """Take in what a message tells of the replica that sent it."""
         if message.origin and message.origin.replica != lease.replica:  # Serve chose another.

@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator
 from contextlib import ExitStack, aclosing
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Literal
 
 from cluster.errors import RequestError, UnavailableError
 from cluster.protocol.capability import refusal
@@ -25,6 +26,7 @@ from router.fleet.attempt import Started, attempt
 from router.fleet.fair_queue import Lane
 from router.fleet.handover import Handover
 from router.fleet.kv_source import best_source
+from router.fleet.pausing import TrackedSequence
 from router.fleet.prefill import prefill
 from router.fleet.routing import Routing
 from router.telemetry.request_metrics import RequestMetrics
@@ -43,6 +45,7 @@ class Admitted:
 
 
 Event = Admitted | Started | TokenBatch | PoolingOutput
+Cause = Literal["new", "moved", "paused"]  # Why a sequence needs a slot.
 
 
 class Failover:
@@ -58,6 +61,7 @@ class Failover:
         min_prefill_tokens: int = 1,
         metrics: RequestMetrics | None = None,
         caps: SequenceCaps | None = None,
+        seeded: bool = False,
     ) -> None:
         self._admission = admission
         self._context = context
@@ -67,6 +71,7 @@ class Failover:
         self._min_prefill_tokens = min_prefill_tokens
         self._metrics = metrics
         self._caps = caps
+        self._seeded = seeded
         self._begun = False
         self._allowed_pools()
 
@@ -96,12 +101,12 @@ class Failover:
     ) -> AsyncGenerator[Event, None]:
         """It ends with a finish reason or vectors, or else with an error. Closing it cancels."""
         request = replace(request, cache_salt=_salt(self._caller, request), adapter=self._adapter)
-        held = ExitStack()
-        queued = handover = None
-        failures = 0
+        pausing, held = self._admission.pausing, ExitStack()
+        queued, handover, failures = None, None, 0
         try:
             await self._await_permit(held)
-            queued = await self._acquire(request, affinity_key, resumed=False)
+            sequence = held.enter_context(pausing.tracking(self._caller, request, self._seeded))
+            queued = await self._acquire(sequence, affinity_key, "new")
             self._begun = True
             yield Admitted()
             source, most_cached = await self._prefill(request, queued)
@@ -112,23 +117,28 @@ class Failover:
                 handover = Handover(self._admission, queued.assignment, sent, successor)
                 self._context.running += 1
                 try:
-                    async with aclosing(self._attempt(sent, queued.assignment, handover)) as events:
+                    async with aclosing(self._attempt(sent, sequence, handover)) as events:
                         async for event in events:
                             if isinstance(event, TokenBatch):
                                 generated += event.ids
                                 if event.cached_tokens > most_cached:
                                     event = replace(event, cached_tokens=int(most_cached))
+                            elif isinstance(event, Started):
+                                pausing.note_start(sequence)
                             yield event
                     return
                 except UnavailableError as error:
-                    failures += not handover.reserved
-                    self._note_break(error, handover, failures)
+                    paused = pausing.note_break(sequence)
+                    failures += not (paused or handover.reserved)
+                    self._note_break(error, handover, failures, paused)
                 finally:
                     self._context.running -= 1
                 self._admission.release(queued)
-                request = _resumed(request, generated)
+                request = sequence.request = _resumed(request, generated)
                 source = handover.source if handover.reserved else None
-                queued = handover.reserved or await self._acquire(request, affinity_key, True)
+                queued = sequence.queued = handover.reserved or await self._acquire(
+                    sequence, affinity_key, "paused" if paused else "moved"
+                )
         finally:
             held.close()
             if queued:
@@ -148,34 +158,37 @@ class Failover:
                 await self._caps.wait(permit, admission.max_queue, timeout_s, lambda: self._begun)
 
     async def _acquire(
-        self, request: EngineRequest, affinity_key: int, resumed: bool
+        self, sequence: TrackedSequence, affinity_key: int, cause: Cause
     ) -> QueuedRequest:
         """A pool that wakes for the first time may turn out unable, and is then passed over."""
         while True:
-            queued = self._queued(request, affinity_key, resumed)
+            queued = sequence.queued = self._queued(sequence.request, affinity_key, cause)
             with self._context.queueing(to_run=True):
                 assignment = await self._admission.acquire(queued)
             with ExitStack() as unless_able:
                 unless_able.callback(self._admission.release, queued)
-                if assignment.pool in self._able_pools(request):
+                if assignment.pool in self._able_pools(sequence.request):
                     unless_able.pop_all()
                     return queued
 
-    def _queued(self, request: EngineRequest, affinity_key: int, resumed: bool) -> QueuedRequest:
+    def _queued(self, request: EngineRequest, affinity_key: int, cause: Cause) -> QueuedRequest:
         # A lost replica is not the tenant's doing, so a resumed stream goes first, at no cost.
+        # A paused one keeps its priority, or it would take back the slot that it gave up.
+        priority = math.inf if cause == "moved" else self._caller.priority
         return QueuedRequest(
-            self._lane(self._able_pools(request), math.inf if resumed else self._caller.priority),
+            self._lane(self._able_pools(request), priority),
             lambda: self._able_pools(request),
             Routing.of(request, affinity_key),
-            0 if resumed else request.prompt_tokens / self._caller.key.weight,
+            request.prompt_tokens / self._caller.key.weight if cause == "new" else 0,
             lambda: self._begun,
+            paused=cause == "paused",
         )
 
     def _successor(
         self, request: EngineRequest, generated: list[int], affinity_key: int
     ) -> QueuedRequest:
         # It may have a token by the time that it stops, and the next pool must take that too.
-        return self._queued(_resumed(request, generated or [0]), affinity_key, resumed=True)
+        return self._queued(_resumed(request, generated or [0]), affinity_key, "moved")
 
     async def _prefill(
         self, request: EngineRequest, queued: QueuedRequest
@@ -199,18 +212,26 @@ class Failover:
         return replace(request, kv_source=source) if source else request
 
     def _attempt(
-        self, request: EngineRequest, assignment: Assignment, handover: Handover
+        self, request: EngineRequest, sequence: TrackedSequence, handover: Handover
     ) -> AsyncGenerator[Event, None]:
+        assert sequence.assignment
         return attempt(
             self._admission,
-            assignment,
+            sequence.assignment,
             request,
             self._context.trace,
             pinned=self._by_prefix,
             on_message=handover.consider,
+            is_paused=lambda: sequence.interrupted_at is not None,
         )
 
-    def _note_break(self, error: UnavailableError, handover: Handover, failures: int) -> None:
+    def _note_break(
+        self, error: UnavailableError, handover: Handover, failures: int, paused: bool
+    ) -> None:
+        if paused:
+            if self._metrics:
+                self._metrics.paused()
+            return
         if self._metrics:
             (self._metrics.handed_over if handover.reserved else self._metrics.failed_over)()
         if not handover.reserved:

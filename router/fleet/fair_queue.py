@@ -32,12 +32,14 @@ class FairQueue(Generic[Item]):
     def lanes(self) -> Iterator[tuple[Lane, int]]:
         return ((lane, len(items)) for lane, items in self._lanes.items())
 
-    def push(self, lane: Lane, item: Item) -> None:
+    def push(self, lane: Lane, item: Item, *, first: bool = False) -> None:
+        """With `first`, it goes before the items of its lane, as one that arrived before them."""
         if all(other.tenant != lane.tenant for other in self._lanes):
             # Time spent idle earns no credit.
             self._served[lane.tenant] = max(self._served.get(lane.tenant, 0.0), self._clock)
         self._arrivals += 1
-        self._lanes.setdefault(lane, OrderedDict())[item] = self._arrivals
+        self._lanes.setdefault(lane, OrderedDict())[item] = self._arrivals * (-1 if first else 1)
+        self._lanes[lane].move_to_end(item, last=not first)
 
     def discard(self, lane: Lane, item: Item) -> None:
         if lane in self._lanes:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from cluster.config.schema import Config, ModelConfig, PoolConfig
 from cluster.control.cache_directory import CacheIndex, CacheUpdate
 from cluster.control.peer_sync import PoolId
+from cluster.control.slot_use import SlotUse
 from router.fleet.admission import Admission
 from router.fleet.balancer import PoolBalancer
 from router.fleet.pool import Pool
@@ -55,6 +56,22 @@ class Fleet:
             for pool, balancer in admission.pools.items():
                 balancer.other_demands = [demand.get((name, pool), 0) for demand in peer_demands]
             admission.dispatch()
+
+    def slot_use(self) -> dict[PoolId, SlotUse]:
+        return {
+            (name, pool): use
+            for name, admission in self.admissions.items()
+            for pool, use in admission.pausing.reports().items()
+        }
+
+    def hear_slot_uses(self, peers: Sequence[Mapping[PoolId, SlotUse]]) -> None:
+        for name, admission in self.admissions.items():
+            admission.pausing.hear(
+                {
+                    pool: [uses[name, pool] for uses in peers if (name, pool) in uses]
+                    for pool in admission.pools
+                }
+            )
 
     def cache_serials(self) -> dict[str, int]:
         return {replica: report.serial for replica, report in self._cache_reports()}

@@ -103,7 +103,7 @@ class OpenRequests:
             client=context.client,
             path=context.path,
             model=context.model,
-            state="running" if context.running else "waiting",
+            state="running" if context.running else "paused" if context.pauses else "waiting",
             age_s=round(context.elapsed_s, 3),
             running_sequences=context.running,
             prompt_tokens=context.usage.prompt or context.prompt_tokens,

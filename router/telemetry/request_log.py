@@ -64,6 +64,7 @@ def log_entry(context: RequestContext) -> Json:
         "first_token_s": _rounded(context.first_token_s),
         "total_s": _rounded(context.elapsed_s),
         "failovers": context.failovers,
+        "pauses": context.pauses,
         "tool_calls": context.tool_calls,
         "broken_tool_calls": context.broken_tool_calls,
         "finish_reasons": context.finishes,

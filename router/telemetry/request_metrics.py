@@ -52,6 +52,10 @@ class RequestMetrics:
     def handed_over(self) -> None:
         self._metrics.add(defined.HANDOVERS, 1, self._context.model)
 
+    def paused(self) -> None:
+        self._context.pauses += 1
+        self._metrics.add(defined.PAUSES, 1, self._context.model)
+
     def prefilled(self, outcome: PrefillOutcome) -> None:
         self._metrics.add(defined.REMOTE_PREFILLS, 1, self._context.model, outcome)
 

@@ -128,6 +128,7 @@ def _load(resources: ExitStack, plan: Plan, drafts: bool) -> Parts:
         quantization=model.quantization,
         kernels=model.kernels,
         kv_format=cache_format,
+        resumes_seeds=True,
     )
     takes_checkpoints = memory.stateful and offloader and offloader.stores
     return Parts(
