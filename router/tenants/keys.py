@@ -4,7 +4,7 @@ import hashlib
 from functools import cached_property
 from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
 from cluster.config.fields import Amount, Count, Name, Names, Section
 
@@ -44,6 +44,8 @@ class Key(Section):
 
 class TenantLimits(Section):
     """Over all of a tenant's keys, models and routers."""
+
+    model_config = ConfigDict(title="Tenants")  # The section that a misplaced key is sent to.
 
     requests_per_minute: Amount | None = None
     tokens_per_minute: Amount | None = None

@@ -21,7 +21,7 @@ PROMPT = [1000] * 1000
 def charged(monkeypatch):
     """What has been spent of rates, and of fair shares."""
     rate, share, charge = [], [], Admission.charge
-    monkeypatch.setattr(Rates, "spend_tokens", lambda _, __, tokens: rate.append(tokens))
+    monkeypatch.setattr(Rates, "token_spender", lambda *_: rate.append)
     monkeypatch.setattr(Admission, "charge", lambda *call: share.append(call[-1]) or charge(*call))
     return lambda: (sum(rate), sum(share))
 
