@@ -108,7 +108,7 @@ class LlamaCppPrefixCache:
 
     def stats(self) -> CacheStats:
         stored: dict[Store, int] = {"memory": self._memory.used}
-        stored["disk"] = self._disk.folder.used if self._disk else 0
+        stored["disk"] = self._disk.folder.files.used if self._disk else 0
         return CacheStats(stored, dict(self._counters.loaded_tokens), dict(self._counters.faults))
 
     async def flush(self) -> None:

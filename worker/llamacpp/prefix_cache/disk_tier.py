@@ -28,11 +28,12 @@ class DiskTier:
         self._writer = ThreadPoolExecutor(1, "kv-writer")
         self._readers = ThreadPoolExecutor(2, "kv-reader")
         try:
-            folder.open()
+            folder.files.open()
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT) and type(error) is not TimeoutError:
                 raise ConfigError(
-                    f"The KV cache cannot be kept in {folder.root}: {error.strerror or error}. "
+                    f"The KV cache cannot be kept in {folder.files.root}: "
+                    f"{error.strerror or error}. "
                     "Set kv_cache.path to a folder that this user can write."
                 ) from None
             counters.fault("write", error)

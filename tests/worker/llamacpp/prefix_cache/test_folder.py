@@ -13,7 +13,7 @@ def block(number):
 
 def opened(path, kv_format="format", capacity=CAPACITY):
     folder = Folder(path, capacity, kv_format)
-    folder.open()
+    folder.files.open()
     return folder
 
 
@@ -35,7 +35,7 @@ def test_replicas_of_any_model_keep_one_folder_within_its_size(tmp_path):
         folder = opened(tmp_path, kv_format)
         for number in range(60):
             folder.write(block(number), DATA)
-            assert folder.used <= CAPACITY
+            assert folder.files.used <= CAPACITY
 
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(fill, "abcd"))
@@ -59,10 +59,10 @@ def test_it_goes_on_after_a_half_written_file_a_lost_count_or_its_own_deletion(t
     folder.write(block(0), DATA)
     (written,) = tmp_path.glob("*/*/*/*")
     written.with_name("tmp1234.part").write_bytes(bytes(CAPACITY))
-    (folder.root / "size").write_text("")
+    (folder.files.root / "size").write_text("")
     assert folder.children([0]) == [block(0)]
     folder.write(block(1), DATA)
     assert size(tmp_path) <= CAPACITY
-    shutil.rmtree(folder.root)
+    shutil.rmtree(folder.files.root)
     folder.write(block(2), DATA)
     assert folder.read(block(2)) == DATA
