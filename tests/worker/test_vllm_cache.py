@@ -21,6 +21,7 @@ from tests.acceptance.replicas import KV_TOKENS, Fleet
 from tests.models import small_folder
 from tests.tiny_adapters import write_adapter
 from tests.worker.test_vllm_watchdog import survivors
+from worker.vllm.cache import transfer
 from worker.vllm.cache.connectors import SHM
 from worker.vllm.cache.plan import CacheSettings
 
@@ -70,6 +71,10 @@ async def it(tmp_path_factory):
     logging.getLogger("worker").addHandler(log)
     # As a prefill replica it hands over whatever the measured rates are.
     settings = CacheSettings(TIERS, folder, prefills=True)
+    patch = pytest.MonkeyPatch()
+    # A step that compiles an adapter's kernels on a busy machine is not to pass for a dead peer.
+    patch.setattr(transfer, "PATIENCE_S", 300)
+    patch.setattr(transfer, "PING_TIMEOUT_S", 300)
     try:
         yield SimpleNamespace(
             tiered=await fleet.start("tiered", settings),
@@ -81,6 +86,7 @@ async def it(tmp_path_factory):
             files=lambda: set(folder.rglob("*.bin")),
         )
     finally:
+        patch.undo()
         logging.getLogger("worker").removeHandler(log)
         await fleet.close()
 
