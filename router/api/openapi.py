@@ -61,18 +61,20 @@ class Shapes:
     body: Any
     reply: Any
     event: Any
+    line: Any
 
 
 def documented(
-    *, body: Any = None, reply: Any = None, event: Any = None
+    *, body: Any = None, reply: Any = None, event: Any = None, line: Any = None
 ) -> Callable[[Endpoint], Endpoint]:
     """Declare a route's body, its JSON reply and the data of its events, under its decorator.
 
     Each is a type that Pydantic can describe: a model, a `TypedDict`, or a union or list of them.
+    `line` is for a stream of JSON lines.
     """
 
     def declare(endpoint: Endpoint) -> Endpoint:
-        vars(endpoint)["shapes"] = Shapes(body, reply, event)
+        vars(endpoint)["shapes"] = Shapes(body, reply, event, line)
         return endpoint
 
     return declare
@@ -141,6 +143,8 @@ def _add_shapes(operation: Json, shapes: Shapes, schemas: _Schemas) -> None:
         content["application/json"] = {"schema": schemas.of(shapes.reply)}
     if shapes.event:
         content["text/event-stream"] = {"schema": schemas.of(shapes.event)}
+    if shapes.line:
+        content["application/x-ndjson"] = {"schema": schemas.of(shapes.line)}
     description = (
         "Success. A stream's schema is that of each event's data." if shapes.event else "Success."
     )

@@ -90,6 +90,8 @@ async def _tokenized(
     )
     check_ids(model, tuple(task.logit_bias), "logit_bias")
     info = await engine.ready()
+    if task.context_length and task.context_length < info.context_length:
+        info = replace(info, context_length=task.context_length)
     fitting = await in_thread(
         task.prompts,
         lambda: [

@@ -17,6 +17,7 @@ class Task:
     n: int = 1
     best_of: int | None = None  # Generate so many for each prompt, and give the likeliest n.
     max_tokens: int | None = None  # None runs to the end of the context.
+    context_length: int | None = None  # For prompt and answer, if it is less than the model's.
     # The fields of `Sampling` that the client set. The model's defaults fill in the rest.
     sampling: Mapping[str, float] = field(default_factory=dict)
     logit_bias: Mapping[int, float] = field(default_factory=dict)

@@ -4,9 +4,6 @@ import secrets
 from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import replace
 from itertools import groupby
-from typing import Any
-
-from pydantic_core import from_json
 
 from router.api.anthropic.errors import describe
 from router.api.anthropic.request import MessagesRequest
@@ -20,6 +17,7 @@ from router.api.anthropic.shapes import (
     StopReason,
 )
 from router.api.common.sse import named_event
+from router.api.common.tools import arguments_as_object
 from router.formats.events import Arguments, Content, Reasoning
 from router.pipelines.request_group import RequestGroup
 from router.types.response import CallStart, Choice, Delta, Part, Usage, calls_of, collect, text_of
@@ -142,16 +140,8 @@ def _blocks(parts: Iterable[Part]) -> Iterator[Block]:
             yield {"type": "thinking", "thinking": text_of(run, Reasoning), "signature": SIGNATURE}
         else:
             for call in calls_of(run):
-                arguments = _input(call.arguments)
+                arguments = arguments_as_object(call.arguments)
                 yield {"type": "tool_use", "id": call.id, "name": call.name, "input": arguments}
-
-
-def _input(arguments: str) -> dict[str, Any]:
-    try:
-        value: dict[str, Any] = from_json(arguments)
-    except ValueError:  # Half of a character, say, which a client's decoder would refuse too.
-        return {"raw_arguments": arguments}
-    return value
 
 
 def _usage(usage: Usage) -> MessageUsage:

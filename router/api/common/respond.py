@@ -13,10 +13,13 @@ from router.pipelines.request_group import RequestGroup
 
 _MAX_OMISSIONS = 32
 
+_Stream = Callable[[AsyncIterator[bytes], AsyncExitStack, Mapping[str, str]], Response]
+
 
 async def respond(
     start: AbstractAsyncContextManager[RequestGroup],
     format_reply: Callable[[RequestGroup], Awaitable[object] | AsyncIterator[bytes]],
+    stream: _Stream = EventStream,
 ) -> Response:
     """`format_reply` gives an awaitable of the JSON reply, or a generator of events."""
     async with AsyncExitStack() as resources:
@@ -24,7 +27,7 @@ async def respond(
         headers, reply = reply_headers(generation), format_reply(generation)
         if isinstance(reply, AsyncIterator):
             generation.context.streamed = True
-            return EventStream(reply, resources.pop_all(), headers)
+            return stream(reply, resources.pop_all(), headers)
         return json_response(await reply, headers)
 
 

@@ -24,14 +24,21 @@ def named_event(data: Mapping[str, object]) -> bytes:
 class EventStream(Response):
     """Sends events as they come, and a comment whenever none has come for a while.
 
-    It takes over `resources`, and closes them however the stream ends.
+    It takes over `resources`, and closes them however the stream ends. A stream in another format
+    gives its own `media_type`, and what to send in place of the comment.
     """
 
-    media_type = "text/event-stream"
-
     def __init__(
-        self, events: AsyncIterator[bytes], resources: AsyncExitStack, headers: Mapping[str, str]
+        self,
+        events: AsyncIterator[bytes],
+        resources: AsyncExitStack,
+        headers: Mapping[str, str],
+        *,
+        media_type: str = "text/event-stream",
+        keep_alive: bytes = b": keep-alive\n\n",
     ) -> None:
+        self.media_type = media_type
+        self._filler = keep_alive
         self._events = events
         self._resources = resources
         self._silent = False
@@ -56,5 +63,4 @@ class EventStream(Response):
             self._silent = True
             await asyncio.sleep(KEEP_ALIVE_S)
             if self._silent:
-                comment = b": keep-alive\n\n"
-                await send({"type": "http.response.body", "body": comment, "more_body": True})
+                await send({"type": "http.response.body", "body": self._filler, "more_body": True})

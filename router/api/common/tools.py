@@ -81,6 +81,14 @@ def text_of_arguments(arguments: str) -> str:
     return arguments
 
 
+def arguments_as_object(arguments: str) -> dict[str, Any]:
+    try:
+        value: dict[str, Any] = from_json(arguments)
+    except ValueError:  # Half of a character, say, which a client's decoder would refuse too.
+        return {"raw_arguments": arguments}
+    return value
+
+
 def declaration(tool: Tool) -> str:
     """Tells of a tool in mid-conversation, which leaves the prompt's start as it was."""
     written = json.dumps(describe(tool), ensure_ascii=False)

@@ -18,7 +18,7 @@ from router.inference import Inference
 from router.pipelines.embed import MAX_INPUTS, Input, Vectors
 
 # What a number of the reply takes, in all its copies.
-_NUMBER_BYTES = {"float": 56, "base64": 24}
+NUMBER_BYTES = {"float": 56, "base64": 24}
 
 
 def _not_too_many(inputs: tuple[Input, ...]) -> tuple[Input, ...]:
@@ -68,7 +68,7 @@ async def create_embeddings(
     context.authenticated = context.caller.salted(body.cache_salt)
     served = await inference.models.open(context, body.model)
     numbers = len(body.input) * served.model.embedder.width
-    context.memory.add(numbers * _NUMBER_BYTES[body.encoding_format])
+    context.memory.add(numbers * NUMBER_BYTES[body.encoding_format])
     vectors = await inference.embed(
         context, served, body.input, body.dimensions, body.truncate_prompt_tokens
     )
