@@ -27,6 +27,7 @@ _BY_PATH = {
         "error": _MESSAGE,
         "error_type": "overloaded",
     },
+    "^/api(/|$)": {"error": _MESSAGE},
     "^": {
         "error": {
             "message": _MESSAGE,

@@ -25,6 +25,9 @@ from router.api.huggingface.errors import TgiError
 from router.api.inspect import routes as inspect
 from router.api.memory import RequestMemory
 from router.api.observation import observe
+from router.api.ollama import errors as ollama_errors
+from router.api.ollama import routes as ollama
+from router.api.ollama.errors import OllamaError
 from router.api.openai import routes as openai
 from router.api.openapi import document
 from router.api.origins import Cors
@@ -47,6 +50,7 @@ def _protocols(service: Service) -> list[Protocol]:
             "Anthropic", anthropic.routes(inference), anthropic_errors.describe, AnthropicError
         ),
         Protocol("Hugging Face", huggingface.routes(inference), tgi_errors.describe, TgiError),
+        Protocol("Ollama", ollama.routes(inference), ollama_errors.describe, OllamaError),
         Protocol("Inspection", inspect.routes(inference), openai_errors.describe, OpenAIError),
     ]
 

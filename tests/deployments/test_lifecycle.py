@@ -48,7 +48,7 @@ def test_a_bare_gguf_serves_and_sigterm_to_every_process_lets_an_answer_finish(t
             with suppress(psutil.NoSuchProcess):
                 process.terminate()
         wait_for(lambda: health(server) != 200)
-        for path in "/v1/chat/completions", "/v1/messages", "/generate":
+        for path in "/v1/chat/completions", "/v1/messages", "/generate", "/api/chat":
             assert health(server, "POST", path) == 503
         choices = [chunk.choices[0] for chunk in chunks]
         assert "Paris" in "".join(choice.delta.content or "" for choice in choices)

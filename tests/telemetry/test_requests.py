@@ -68,6 +68,14 @@ async def test_every_api_counts_the_tokens_that_it_reports(server, lines):
         assert seen(f"{name}_seconds_count", model="chat") == 5
 
 
+async def test_ollamas_api_counts_too(server, lines):
+    reply = await server.http.post("/api/chat", json={"model": "chat:latest", "messages": HELLO})
+    line, seen = await logged(lines), await scrape(server)
+    assert (line["path"], line["model"], line["generated_tokens"]) == ("/api/chat", "chat", 4)
+    assert '"eval_count":4' in reply.text
+    assert seen("requests_total", model="chat", outcome="ok") == 1
+
+
 async def test_embeddings_count_too(serve, lines):
     server = await serve(name="mini", source=str(embedding_folder()))
     await add_scripted(server, "first")

@@ -22,8 +22,9 @@ CHAT = {"messages": HELLO, "max_tokens": 8}
 # A body that works, by the end of its path. The first that matches counts.
 USUAL = {
     ("/chat/completions", "/messages", "/count_tokens", "/inspect", "/render"): CHAT,
-    ("/completions",): {"prompt": "Hi"},
-    ("/responses", "/input_tokens", "/embeddings"): {"input": "Hi"},
+    ("/completions", "/api/generate", "/api/embeddings"): {"prompt": "Hi"},
+    ("/responses", "/input_tokens", "/embeddings", "/embed"): {"input": "Hi"},
+    ("/api/chat",): CHAT,
     ("",): {"inputs": "Hi"},
 }
 
@@ -42,6 +43,8 @@ def check_reply(document, operation, status, content_type, text):
     schema = (replies.get(str(status)) or replies[f"{status // 100}XX"])["content"][kind]["schema"]
     if kind == "application/json":
         values = [json.loads(text)]
+    elif kind == "application/x-ndjson":
+        values = list(map(json.loads, text.splitlines()))
     else:
         lines = [line[6:] for line in text.split("\n") if line.startswith("data: ")]
         values = [line if line == "[DONE]" else json.loads(line) for line in lines]
@@ -92,6 +95,8 @@ async def test_usual_requests_and_their_replies_are_as_described(server, documen
         ("/v1/responses", {"input": HELLO, "tool_choice": "none"}),
         ("/", {"inputs": "Hi", "parameters": {"details": True, "top_n_tokens": 1, "stop": ["So"]}}),
         ("/", {"messages": HELLO, "tools": [WEATHER]}),
+        ("/api/chat", {"messages": HELLO, "tools": [WEATHER], "logprobs": True}),
+        ("/api/generate", {"prompt": "Hi", "options": {"stop": ["So"], "num_predict": 9}}),
     ]:
         operation = document["paths"][path]["post"]
         check(document, operation["requestBody"]["content"]["application/json"]["schema"], body)
@@ -144,6 +149,6 @@ async def test_generated_requests_meet_no_server_error(serve, server, document):
     for found in schemathesis.openapi.from_dict(document).get_all_operations():
         operation = found.ok()
         if "parameters" in operation.definition.raw:  # The others take no input.
-            url = embedder.url if operation.path == "/v1/embeddings" else server.url
+            url = embedder.url if "/embed" in operation.path else server.url
             statuses = await asyncio.to_thread(explore, document, operation, url)
             assert 200 in statuses or not operation.body, operation.label

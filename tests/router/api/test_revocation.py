@@ -18,6 +18,7 @@ BODIES = {
     "/v1/responses": {"input": "Hi"},
     "/v1/messages": {"messages": HELLO, "max_tokens": 99},
     "/": {"inputs": "Hi"},
+    "/api/chat": {"messages": HELLO},
 }
 
 pytestmark = pytest.mark.usefixtures("quick_keys")
@@ -55,6 +56,7 @@ async def test_a_running_answer_ends_in_an_error(server, path, stream):
     assert REVOKED in reply.text
     for ending in '"finish_reason":"', "message_stop", "response.completed", "response.incomplete":
         assert ending not in reply.text
+    assert "done_reason" not in reply.text
     await until(lambda: not server.engine.running)
 
 
