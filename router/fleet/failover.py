@@ -114,7 +114,7 @@ class Failover:
                 assert queued.assignment
                 sent, generated = self._sourced(request, queued.assignment, source), list[int]()
                 successor = partial(self._successor, request, generated, affinity_key)
-                handover = Handover(self._admission, queued.assignment, sent, successor)
+                handover = Handover(self._admission, queued.assignment, sequence, successor)
                 self._context.running += 1
                 try:
                     async with aclosing(self._attempt(sent, sequence, handover)) as events:

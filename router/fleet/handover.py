@@ -5,8 +5,8 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from cluster.errors import TokenyardError
-from cluster.protocol.engine import EngineRequest, GenerateRequest
 from router.fleet.admission import Admission, Assignment, QueuedRequest
+from router.fleet.pausing import TrackedSequence
 
 _TRY_EVERY_S = 0.5
 
@@ -18,13 +18,13 @@ class Handover:
         self,
         admission: Admission,
         assignment: Assignment,
-        request: EngineRequest,
+        sequence: TrackedSequence,
         successor: Callable[[], QueuedRequest],
     ) -> None:
         self.reserved: QueuedRequest | None = None  # Its next slot, which the caller releases.
         self._admission = admission
         self._assignment = assignment
-        self._request = request
+        self._sequence = sequence
         self._successor = successor
         self._next_try = 0.0
 
@@ -38,16 +38,9 @@ class Handover:
         if balancer.is_listed(replica) or time.monotonic() < self._next_try:
             return
         self._next_try = time.monotonic() + _TRY_EVERY_S
-        if not self.reserved and _can_move(self._request):
+        if not self.reserved and balancer.info and self._sequence.resumes_exactly(balancer.info):
             with suppress(TokenyardError):  # No other pool can go on with it.
                 if self._admission.try_acquire(queued := self._successor()):
                     self.reserved = queued
         if self.reserved:
-            balancer.pool.interrupt(replica, self._request.id)
-
-
-def _can_move(request: EngineRequest) -> bool:
-    """An inspection has a cache of its own, and what Mirostat has learned is not in its tokens."""
-    return isinstance(request, GenerateRequest) and not (
-        request.inspection or request.sampling.mirostat
-    )
+            balancer.pool.interrupt(replica, self._sequence.request.id)

@@ -9,7 +9,7 @@ import pytest
 from worker.vllm.cache.block_files import BlockFiles
 
 SIZE = 20_000
-ROOM_FOR_TEN = 10 * (SIZE + 4200)
+ROOM_FOR_TEN = 10 * 6 * 4096  # Each takes five blocks of the disk, and one for its folder.
 
 
 def name(number):
@@ -102,15 +102,16 @@ def test_the_end_of_the_least_recently_used_prefix_makes_room(tmp_path):
 
 def test_writers_stay_within_the_size_together_and_within_a_smaller_one_later(tmp_path):
     writers = [BlockFiles(tmp_path, ROOM_FOR_TEN) for _ in range(3)]
-    (tmp_path / "usage").write_text("damaged")
-    (tmp_path / "of a killed writer.tmp").write_bytes(content(0))
+    (tmp_path / "size").write_text("damaged")
+    (tmp_path / "format").mkdir()
+    (tmp_path / "format/of a killed writer.part").write_bytes(content(0))
     with ThreadPoolExecutor(3) as pool:
         for number in range(90):
             pool.submit(store, writers[number % 3], tmp_path, number)
     assert 5 < len(held(tmp_path)) <= 10
-    assert not list(tmp_path.rglob("*.tmp"))
+    assert not list(tmp_path.rglob("*.part"))
     BlockFiles(tmp_path, ROOM_FOR_TEN // 5)
-    assert len(held(tmp_path)) == 2
+    assert len(held(tmp_path)) == 1
 
 
 def test_a_write_that_fails_leaves_nothing(tmp_path):
@@ -122,4 +123,4 @@ def test_a_write_that_fails_leaves_nothing(tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert files.take_changes().faults == {"write": 1}
-    assert [it.name for it in tmp_path.rglob("*") if it.is_file()] == ["usage"]
+    assert {it.name for it in tmp_path.rglob("*") if it.is_file()} <= {"lock", "size"}
