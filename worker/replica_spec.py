@@ -75,12 +75,14 @@ class ReplicaSpec:
         pool = hashlib.sha256(f"{self.source} {self.pool}".encode()).hexdigest()[:16]
         return Path(self.kv_cache.path or cache_folder() / "kv" / pool)
 
-    @property
-    def coalescing(self) -> CoalescePolicy:
-        """On a CPU, messages are paid for with the cores that compute the tokens."""
+    def coalescing(self, *, has_prefill_pool: bool = False) -> CoalescePolicy:
+        """On a CPU, messages are paid for with the cores that compute the tokens.
+
+        A prefill pool is there for smooth streams, and leaves the others time for more messages.
+        """
         if self.backend.uses_gpus:
             return CoalescePolicy(4000)
-        return CoalescePolicy(50 * self.threads, 0.04)
+        return CoalescePolicy((100 if has_prefill_pool else 50) * self.threads, 0.04)
 
     def describe(self) -> str:
         size = f"{self.gpus} GPU(s)" if self.backend.uses_gpus else f"{self.threads} thread(s)"

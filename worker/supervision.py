@@ -44,7 +44,7 @@ class Supervised:
         self.stall_timeout_s = stall_timeout_s
         self.streams = 0
         self._origin = origin
-        self._coalescing = coalescing
+        self.coalescing = coalescing
         self._progress = engine.load().progress
         self._progress_time = time.monotonic()
         self._stalled = False
@@ -100,8 +100,8 @@ class Supervised:
                     if isinstance(output, PoolingOutput) or output.finish:
                         return
                     origin = None
-                    gap = self.streams / self._coalescing.messages_per_second
-                    await asyncio.sleep(max(self._coalescing.least_gap_s, gap))
+                    gap = self.streams / self.coalescing.messages_per_second
+                    await asyncio.sleep(max(self.coalescing.least_gap_s, gap))
 
     def _outputs(self, request: EngineRequest) -> AsyncGenerator[Output, None]:
         if isinstance(request, GenerateRequest):

@@ -149,6 +149,7 @@ def _pool(
         user_config={
             "stall_timeout_s": config.limits.stall_timeout_s,
             "threads": thread_limit(release.choices, model, pool),
+            "has_prefill_pool": any(each.role == "prefill" for each in model.pools),
         },
         # Routers keep to the slots. The margin covers what they do not yet know of each other.
         max_ongoing_requests=2 * spec.sequence_limit + 2,

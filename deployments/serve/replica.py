@@ -42,7 +42,7 @@ class ReplicaDeployment:
         if engine.cache and info.kv_format:
             self._sharing = CacheSharing(engine.cache, self._reporter, address)
             await self._sharing.start_warm()
-        self._supervised = Supervised(engine, self._origin, spec.coalescing)
+        self._supervised = Supervised(engine, self._origin, spec.coalescing())
         self._reporting = [
             supervise(self._reporter.report_load, "The report of the replica's load"),
             supervise(self._reporter.report_cache, "The report of the replica's cache"),
@@ -50,6 +50,8 @@ class ReplicaDeployment:
 
     async def reconfigure(self, settings: dict[str, Any]) -> None:
         self._supervised.stall_timeout_s = settings["stall_timeout_s"]
+        has_prefill_pool = settings.get("has_prefill_pool", False)
+        self._supervised.coalescing = self._spec.coalescing(has_prefill_pool=has_prefill_pool)
         limit_threads(settings.get("threads"))
 
     async def run(

@@ -62,8 +62,8 @@ async def load(spec):
     ids = tuple(tokenizer.encode(texts.words(random.Random(0), 2048)))
     tuned = spec.pool == "tuned"
     # A step so short is a GPU's, so messages are coalesced as a GPU's replica does it.
-    coalescing = replace(spec, engine="vllm").coalescing
-    type(spec).coalescing = coalescing if tuned else CoalescePolicy()
+    coalescing = replace(spec, engine="vllm").coalescing()
+    type(spec).coalescing = lambda *_, **__: coalescing if tuned else CoalescePolicy()
     return ClockedEngine(ids, len(ids) if tuned else 1, vocabulary=tokenizer.fingerprint)
 
 
