@@ -58,7 +58,8 @@ async def soak(server, minutes):
 if __name__ == "__main__":
     small_gguf()
     models = [
-        model("chat", {"max_sequences": 2}),
+        # A memory tier that fills would look like a leak.
+        model("chat", {"max_sequences": 2, "kv_cache": {"memory": 0}}),
         model("busy", {"name": "scripted", "max_sequences": 8}),
     ]
     with nodes(workers=1, cpus=2) as cluster, cluster.serving({"models": models}) as server:
