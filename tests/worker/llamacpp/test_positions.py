@@ -36,7 +36,8 @@ def test_a_chunk_is_text_or_one_span_and_a_stream_keeps_going(parts, causal, ste
         tokens += [2] * words + [-1 - number] * length
         spans.append(span(start, range(start, start + length), start + length, causal))
     seeing = rig.add([*tokens, 2])
-    seeing.spans, seeing.embeddings = Spans(tuple(spans)), {-1: np.empty(0)}
+    seeing.spans = Spans(tuple(spans))
+    seeing.embeddings = {token: np.empty(0) for token in tokens if token < 0}
     if not causal:
         rig.step_tokens += 30  # The rig's own check of the budget.
     while seeing in rig.left:
