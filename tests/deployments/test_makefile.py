@@ -73,7 +73,9 @@ def test_acceptance_installs_only_when_it_fetches(make, nvidia_smi, venv):
 
 def test_the_image_and_the_makefile_install_the_same_allowed_vllm():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    (allowed,) = map(Requirement, project["optional-dependencies"]["cuda"])
+    extra = {each.name: each for each in map(Requirement, project["optional-dependencies"]["cuda"])}
     (pinned,) = re.findall(r"(?m)^vllm==(.+)", (ROOT / "constraints-cuda.txt").read_text())
-    assert pinned in allowed.specifier
-    assert f"ARG VLLM_VERSION={pinned}\n" in (ROOT / "docker/cuda.Dockerfile").read_text()
+    assert pinned in extra["vllm"].specifier
+    dockerfile = (ROOT / "docker/cuda.Dockerfile").read_text()
+    assert f"ARG VLLM_VERSION={pinned}\n" in dockerfile
+    assert all(re.search(f"pip install .*{name}", dockerfile) for name in extra)
