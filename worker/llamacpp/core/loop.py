@@ -14,11 +14,11 @@ from typing import TypeVar
 
 from cluster.errors import EngineError, TokenyardError, UnavailableError
 from cluster.protocol.engine import TokenBatch
-from worker.llamacpp.core.pace import Pace
 from worker.llamacpp.core.request_state import RequestState
 from worker.llamacpp.core.scheduler import Scheduler
 from worker.llamacpp.core.sequence import Chunk, Sequence
 from worker.llamacpp.native.context import Context
+from worker.pace import Pace
 from worker.stream import Outcome, Stream, deliver
 
 logger = logging.getLogger(__name__)

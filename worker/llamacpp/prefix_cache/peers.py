@@ -7,9 +7,9 @@ from typing import Any, Literal, NamedTuple
 
 from cluster.errors import UnavailableError
 from cluster.protocol.kv_cache import AskPeer
-from worker.llamacpp.core.pace import Pace
 from worker.llamacpp.prefix_cache.counters import Counters
 from worker.llamacpp.prefix_cache.entry import Data, Entry
+from worker.pace import Pace
 
 _READS_AT_ONCE = 2  # Each takes room in Ray's object store.
 _LEAST_PATIENCE_S, _MOST_PATIENCE_S = 3.0, 30.0

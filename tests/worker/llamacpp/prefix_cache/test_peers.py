@@ -9,8 +9,8 @@ from cluster.errors import UnavailableError
 from cluster.protocol.engine import Sampling
 from tests.worker.llamacpp.answers import answer, request, words
 from tests.worker.llamacpp.tiny import END_OF_MESSAGE
-from worker.llamacpp.core.pace import Pace
 from worker.llamacpp.prefix_cache import peers
+from worker.pace import Pace
 
 PROMPT = words(1, 700)
 
